@@ -1,0 +1,111 @@
+"""Conditional text generation: any encoder, any decoder, one trainer and one search.
+
+Names are imported on first use, so that `import condgen` does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+_HOMES = {
+    "config.resolve": ["load_config"],
+    "config.schema": ["Config"],
+    "data.examples": ["Example"],
+    "data.featurizers": ["TextFeaturizer"],
+    "errors": ["CondgenError"],
+    "evaluation.scores": ["Scores", "compute_metrics"],
+    "hookspecs": ["Offer", "hookimpl"],
+    "interfaces.decoder": ["Decoder", "Loss", "Targets"],
+    "interfaces.encoder": ["Encoder", "Memory"],
+    "interfaces.featurizer": ["Arrays", "Features", "Featurizer"],
+    "interfaces.language_model": ["ConditionalLM", "State", "Step"],
+    "interfaces.metric": ["Metric", "Sample"],
+    "interfaces.preset": ["Preset"],
+    "interfaces.reader": ["Reader", "Record"],
+    "interfaces.tokens": ["TextOptions", "Vocabulary"],
+    "model.inference": ["Evaluation", "Generation"],
+    "model.model": ["Model", "load"],
+    "options": ["Options"],
+    "registry": ["register"],
+    "textfile": ["read_lines"],
+    "training.events": ["Callback", "Update", "Validation"],
+    "training.run": ["check", "train"],
+}
+
+if TYPE_CHECKING:
+    from condgen.config.resolve import load_config
+    from condgen.config.schema import Config
+    from condgen.data.examples import Example
+    from condgen.data.featurizers import TextFeaturizer
+    from condgen.errors import CondgenError
+    from condgen.evaluation.scores import Scores, compute_metrics
+    from condgen.hookspecs import Offer, hookimpl
+    from condgen.interfaces.decoder import Decoder, Loss, Targets
+    from condgen.interfaces.encoder import Encoder, Memory
+    from condgen.interfaces.featurizer import Arrays, Features, Featurizer
+    from condgen.interfaces.language_model import ConditionalLM, State, Step
+    from condgen.interfaces.metric import Metric, Sample
+    from condgen.interfaces.preset import Preset
+    from condgen.interfaces.reader import Reader, Record
+    from condgen.interfaces.tokens import TextOptions, Vocabulary
+    from condgen.model.inference import Evaluation, Generation
+    from condgen.model.model import Model, load
+    from condgen.options import Options
+    from condgen.registry import register
+    from condgen.textfile import read_lines
+    from condgen.training.events import Callback, Update, Validation
+    from condgen.training.run import check, train
+
+__all__ = [
+    "Arrays",
+    "Callback",
+    "CondgenError",
+    "ConditionalLM",
+    "Config",
+    "Decoder",
+    "Encoder",
+    "Evaluation",
+    "Example",
+    "Features",
+    "Featurizer",
+    "Generation",
+    "Loss",
+    "Memory",
+    "Metric",
+    "Model",
+    "Offer",
+    "Options",
+    "Preset",
+    "Reader",
+    "Record",
+    "Sample",
+    "Scores",
+    "State",
+    "Step",
+    "Targets",
+    "TextFeaturizer",
+    "TextOptions",
+    "Update",
+    "Validation",
+    "Vocabulary",
+    "check",
+    "compute_metrics",
+    "hookimpl",
+    "load",
+    "load_config",
+    "read_lines",
+    "register",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"condgen.{module}"), name)
+    if name == "nn":
+        return importlib.import_module("condgen.nn")
+    raise AttributeError(f"module 'condgen' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

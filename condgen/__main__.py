@@ -1,0 +1,3 @@
+from condgen.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,28 @@
+"""The readers and metrics that come with the core, offered through the same hook as any plugin's."""
+
+from condgen.hookspecs import Offer, hookimpl
+
+_READERS = {
+    "csv": ("delimited:CsvReader", "Values apart by commas, semicolons or another delimiter."),
+    "tsv": ("delimited:TsvReader", "Values apart by tabs, quoted or not."),
+    "json": ("structured:JsonReader", "A JSON array of objects."),
+    "jsonl": ("structured:JsonLinesReader", "One JSON object on each line."),
+    "parquet": ("structured:ParquetReader", "A Parquet table. Needs the 'parquet' extra."),
+}
+_METRICS = {
+    "bleu": ("translation:Bleu", "sacreBLEU."),
+    "chrf": ("translation:Chrf", "chrF, the F-score of character n-grams, by sacrebleu."),
+    "bleu_linear": ("translation:LinearBleu", "The textbook BLEU, with a linear brevity penalty."),
+    "exact_match": ("matching:ExactMatch", "The share of outputs that equal a reference."),
+    "wer": ("matching:WordErrorRate", "Word error rate."),
+    "cer": ("matching:CharacterErrorRate", "Character error rate."),
+    "perplexity": ("perplexity:Perplexity", "The model's perplexity on the references, per token."),
+}
+
+
+@hookimpl
+def condgen_components() -> list[Offer]:
+    return [
+        *(Offer("reader", name, f"condgen.data.{at}", about) for name, (at, about) in _READERS.items()),
+        *(Offer("metric", name, f"condgen.evaluation.{at}", about) for name, (at, about) in _METRICS.items()),
+    ]

@@ -1,0 +1,81 @@
+"""The command line. Each command is a module with `configure` and `run`, imported only when it is called."""
+
+import argparse
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from condgen.errors import CondgenError, Interrupted, suggest
+
+COMMANDS = {
+    "demo": "Write small synthetic data, train on it, and show held-out outputs.",
+    "check": "Check a configuration and its data, without training.",
+    "train": "Train a model.",
+    "generate": "Write one output for each input.",
+    "score": "Print the log-probability of each source and target pair.",
+    "evaluate": "Generate, and score the outputs against references.",
+    "metrics": "Score a file of outputs against references.",
+    "plugins": "List the components on offer, or the options of one.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    try:
+        with _warnings_shown():
+            _dispatch(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (CondgenError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as stop:
+        print(stop if isinstance(stop, Interrupted) else "Stopped.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    top = argparse.ArgumentParser(
+        prog="condgen",
+        usage="condgen COMMAND [ARGUMENTS]",
+        description=f"Conditional text generation.\n\ncommands:\n{listing}",
+        epilog="'condgen COMMAND --help' explains one command.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="store_true", help="show the version and exit")
+    top.add_argument("command", nargs="?", help=argparse.SUPPRESS)
+    chosen = top.parse_args(arguments[:1])
+    if chosen.version:
+        print("condgen", importlib.import_module("importlib.metadata").version("condgen"))
+    elif chosen.command is None:
+        top.print_help()
+    elif chosen.command not in COMMANDS:
+        raise CondgenError(f"There is no command '{chosen.command}'. {suggest(chosen.command, COMMANDS)}")
+    else:
+        command = importlib.import_module(f"condgen.cli.{chosen.command}")
+        parser = argparse.ArgumentParser(
+            prog=f"condgen {chosen.command}", description=COMMANDS[chosen.command], allow_abbrev=False
+        )
+        command.configure(parser)
+        command.run(parser.parse_intermixed_args(arguments[1:]))
+
+
+@contextmanager
+def _warnings_shown() -> Iterator[None]:
+    logger, handler = logging.getLogger("condgen"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

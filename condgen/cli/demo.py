@@ -1,0 +1,35 @@
+"""condgen demo"""
+
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import condgen
+from condgen.cli.printing import one_line
+
+_SHOWN = 4
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, default=Path("condgen-demo"), metavar="DIR", help="by default condgen-demo"
+    )
+
+
+def run(args: Namespace) -> None:
+    from condgen.demo import JOBS, write_job
+
+    configs = {name: write_job(name, args.out / name) for name in JOBS}
+    for name, config in configs.items():
+        print(f"Training {config} on synthetic data.", file=sys.stderr)
+        model = condgen.train(config, config.parent / "model", overwrite=True)
+        result = model.evaluate()
+        scores = ", ".join(f"{metric} {value:.1f}" for metric, value in result.scores.items())
+        print(f"\n{name}: {scores} on {len(result.samples)} held-out examples, such as:")
+        for sample in result.samples[:_SHOWN]:
+            print(f"  {one_line(sample.source)}\n    → {sample.output}")
+        print(flush=True)
+    folder = args.out / "translate"
+    print(f"Try it:   echo '개가 짖었다' | condgen generate {shlex.quote(str(folder / 'model'))}")
+    print(f"Then copy {folder / 'task.yaml'}, and point it at your own data.")

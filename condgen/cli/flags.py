@@ -1,0 +1,109 @@
+"""Flags that several commands share, each group beside the function that reads it."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import condgen
+from condgen.config.document import parse_override, parse_value
+from condgen.config.schema import SearchOptions
+
+
+def add_plugins(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        help="a module or .py file that offers components; repeatable",
+    )
+
+
+def add_setup(parser: ArgumentParser) -> None:
+    add_plugins(parser)
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a key, as in train.epochs=3; repeatable",
+    )
+
+
+def setup(args: Namespace) -> dict[str, Any]:
+    return {"plugins": args.plugin, "overrides": dict(map(parse_override, args.set))}
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' wrote")
+    parser.add_argument("--task", help="which task, if the model has several")
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda or mps; by default the best that is there"
+    )
+    add_setup(parser)
+
+
+def model(args: Namespace) -> "condgen.Model":
+    return condgen.load(args.model, device=args.device, **setup(args))
+
+
+def add_search(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
+    for name, field in SearchOptions.model_fields.items():
+        metavar = "NAME" if isinstance(field.default, str) else "N"
+        group.add_argument("--" + name.replace("_", "-"), metavar=metavar, help=field.description)
+
+
+def search(args: Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in SearchOptions.model_fields}
+    return {name: parse_value(text, name) for name, text in given.items() if text is not None}
+
+
+def add_encoding(parser: ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="of the files read, if not UTF-8")
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    add_encoding(parser)
+    group = parser.add_argument_group("record files", "By default, read as the model's training data was.")
+    group.add_argument("--format", help="a reader, or 'lines'; by default the file's extension")
+    group.add_argument("--source-field", action="append", metavar="FIELD", help="repeatable")
+    group.add_argument("--target-field", action="append", metavar="FIELD", help="repeatable")
+    group.add_argument(
+        "--read",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a reader's option, as in header=false",
+    )
+
+
+def reading(args: Namespace) -> dict[str, Any]:
+    given = {
+        "encoding": args.encoding,
+        "format": args.format,
+        "source": _one_or_all(args.source_field),
+        "target": _one_or_all(args.target_field),
+    }
+    return dict(map(parse_override, args.read)) | {key: value for key, value in given.items() if value}
+
+
+def add_metrics(parser: ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        help=f"a name, or '{{type: bleu, tokenize: none}}'; repeatable; by default {default}",
+    )
+    parser.add_argument("--lowercase", action="store_true", help="ignore case")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+
+
+def metrics(args: Namespace, default: list[Any]) -> list[Any]:
+    from condgen.evaluation.scores import ignoring_case
+
+    chosen = [parse_value(text, "--metric") for text in args.metric] or default
+    return list(map(ignoring_case, chosen)) if args.lowercase else chosen
+
+
+def _one_or_all(fields: list[str] | None) -> str | list[str] | None:
+    return fields[0] if fields and len(fields) == 1 else fields

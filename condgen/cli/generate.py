@@ -1,0 +1,80 @@
+"""condgen generate"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import condgen
+from condgen.cli import flags
+from condgen.cli.chunks import as_they_come, in_chunks
+from condgen.cli.printing import as_json, one_line
+from condgen.data.examples import Example
+from condgen.errors import CondgenError
+from condgen.textfile import decode_lines
+
+
+def configure(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        type=Path,
+        metavar="INPUT",
+        help="a file of lines or records; by default standard input",
+    )
+    parser.add_argument("--split", help="take the inputs from the model's train, dev or test data")
+    parser.add_argument(
+        "--with-input", action="store_true", help="print each input and a tab before its output"
+    )
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each input")
+    flags.add_reading(parser)
+    flags.add_search(parser)
+
+
+def run(args: Namespace) -> None:
+    model, search = flags.model(args), flags.search(args)
+    model.generate([], task=args.task, **search)  # refuses bad settings before anyone types an input
+    for examples in _chunks(model, args):
+        for example, output in zip(examples, model.generate(examples, task=args.task, **search), strict=True):
+            print(_line(example.source, output, args))
+        sys.stdout.flush()
+
+
+def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:
+    reading = flags.reading(args)
+    if args.split and args.inputs:
+        raise CondgenError("Give an INPUT or --split, not both.")
+    if args.split:
+        return in_chunks(model.examples(args.split, task=args.task))
+    if args.inputs not in ([], [Path("-")]):
+        files = [model.read(path, task=args.task, targets=False, **reading) for path in args.inputs]
+        return in_chunks(example for file in files for example in file)
+    if reading.keys() - {"encoding"}:
+        raise CondgenError("Standard input is read as lines. Give records as a file.")
+    return as_they_come(_typed(args.encoding or "utf-8"))
+
+
+def _typed(encoding: str) -> Iterator[Example]:
+    name = "standard input"
+    # Unbuffered: a thread that waits on a buffered stream holds a lock that Python needs at exit.
+    stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+    for number, line in enumerate(decode_lines(stream, name, encoding), 1):
+        yield Example(line, place=f"{name}:{number}")
+
+
+def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
+    if args.json:
+        return as_json({"input": source, **_fields(output)})
+    cells = [source] * args.with_input + [each.text for each in output.n_best or [output]]
+    return (
+        "\t".join(one_line(cell).replace("\t", " ") for cell in cells)
+        if len(cells) > 1
+        else one_line(cells[0])
+    )
+
+
+def _fields(output: "condgen.Generation") -> dict[str, Any]:
+    fields = {name: getattr(output, name) for name in ("text", "log_prob", "score", "finished", "tokens")}
+    return fields | ({"n_best": list(map(_fields, output.n_best))} if output.n_best else {})

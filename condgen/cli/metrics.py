@@ -1,0 +1,55 @@
+"""condgen metrics"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import condgen
+from condgen.cli import flags
+from condgen.cli.printing import as_json, print_scores
+from condgen.config.document import parse_override
+from condgen.registry import registry
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("outputs", type=Path, metavar="HYP", help="the outputs: lines or records")
+    parser.add_argument("references", type=Path, nargs="+", metavar="REF", help="the references, likewise")
+    flags.add_metrics(parser, "bleu and chrf")
+    flags.add_encoding(parser)
+    flags.add_plugins(parser)
+    parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs, for metrics that read them")
+    group = parser.add_argument_group("record files")
+    group.add_argument("--hyp-field", metavar="FIELD", help="the field of HYP that holds the output")
+    group.add_argument("--ref-field", metavar="FIELD", help="the field of REF that holds the reference")
+    group.add_argument(
+        "--key", metavar="FIELD", help="the field to join and group on; else rows pair in order"
+    )
+    group.add_argument("--format", help="a reader, or 'lines'; by default each file's extension")
+    group.add_argument(
+        "--read",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a reader's option, as in quoting=true",
+    )
+
+
+def run(args: Namespace) -> None:
+    from condgen.evaluation.files import read_outputs
+
+    registry.load_plugins(args.plugin)
+    options = dict(map(parse_override, args.read)) | {"format": args.format, "encoding": args.encoding}
+    outputs, references, sources = read_outputs(
+        args.outputs,
+        args.references,
+        sources=args.source,
+        output_field=args.hyp_field,
+        reference_field=args.ref_field,
+        key=args.key,
+        options={key: value for key, value in options.items() if value is not None},
+    )
+    scores = condgen.compute_metrics(
+        outputs, references, flags.metrics(args, ["bleu", "chrf"]), sources=sources
+    )
+    if args.json:
+        print(as_json(scores))
+    print_scores({"": scores}, signatures_only=args.json)

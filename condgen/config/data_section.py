@@ -1,0 +1,126 @@
+"""Resolves a task's `data` section: shared keys are handed to each split, and paths made absolute."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from condgen.config.document import Document
+from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Rows, SplitFiles
+from condgen.errors import CondgenError, at
+from condgen.interfaces.reader import Reader
+from condgen.options import KeyPath, validate
+from condgen.registry import registry
+from condgen.textfile import extension
+
+_OWN_KEYS = [key for key in DataConfig.model_fields if key not in SPLITS]
+
+
+def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
+    if not isinstance(raw, Mapping):
+        raise CondgenError(
+            f"{document.describe(path)} must name the training data, as in "
+            "{train: {source: train.de, target: train.en}}."
+        )
+    shared = {key: value for key, value in raw.items() if key not in DataConfig.model_fields}
+    values = {key: raw[key] for key in _OWN_KEYS if key in raw}
+    for name in SPLITS:
+        if raw.get(name) is not None or name == "train":
+            values[name] = _resolve_split(document, shared, _long_form(raw.get(name)), path, name)
+    data = validate(DataConfig, values, describe=lambda inner: document.describe(path + inner))
+    for name in ("dev", "test"):
+        if data.split and getattr(data.split, name) and getattr(data, name):
+            raise CondgenError(
+                f"{document.describe((*path, 'split', name))}: {name} is also given. Keep one."
+            )
+    return data
+
+
+def describe_file(
+    path: Path, options: Mapping[str, Any], defaults: Mapping[str, Any], trained: SplitFiles | None = None
+) -> SplitFiles | None:
+    """How to read a record file that no configuration names, or None if it is a file of lines.
+
+    A file in the format of the `trained` one takes over its reader's options. `options` win over all.
+    """
+    same_file = trained is not None and trained.path is not None and trained.path.resolve() == path.resolve()
+    format = options.get("format") or (trained.format if trained and same_file else guess_format(path))
+    if format in (None, "lines"):
+        return None
+    inherited = dict(trained.model_extra or {}) if trained and trained.format == format else {}
+    if not same_file:
+        inherited.pop("encoding", None)
+    values = {**inherited, **defaults, **options, "path": path, "format": format}
+    return _resolve_split(Document({}), values, {}, (), "")
+
+
+def guess_format(path: str | os.PathLike[str]) -> str | None:
+    """The reader named by a file's extension, if there is one."""
+    name = extension(path).replace("ndjson", "jsonl")
+    return name if name in registry.names("reader") else None
+
+
+def _long_form(split: Any) -> Mapping[str, Any]:
+    if split is None or isinstance(split, Mapping):
+        return split or {}
+    return {"path": split} if isinstance(split, str | os.PathLike) else {"records": split}
+
+
+def _resolve_split(
+    document: Document, shared: Mapping[str, Any], own: Mapping[str, Any], data_path: KeyPath, name: str
+) -> SplitFiles:
+    def written_at(inner: KeyPath) -> KeyPath:
+        inherited = not own if not inner else inner[0] in shared and inner[0] not in own
+        return (*data_path, *inner) if inherited else (*data_path, name, *inner)
+
+    def describe(inner: KeyPath) -> str:
+        return document.describe(written_at(inner)) or "the file"
+
+    values = {
+        key: _paths_as_text(key, value) for key, value in {**shared, **own}.items() if value is not None
+    }
+    if "records" in values:
+        rows = values["records"]
+        if isinstance(rows, str) or not (isinstance(rows, Rows) or hasattr(rows, "__iter__")):
+            raise CondgenError(f"{describe(('records',))} must be a list of rows; for a file, use 'path'.")
+        if not isinstance(rows, Rows):
+            rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
+        values |= {"records": rows, "format": IN_MEMORY}
+    files = validate(SplitFiles, values, describe=describe)
+
+    reader: Any = Reader
+    if files.path is not None:
+        values["path"] = document.locate(written_at(("path",)), files.path)
+        values["format"] = files.format or guess_format(files.path)
+        if values["format"] is None:
+            raise CondgenError(
+                f"{describe(('path',))}: the name {files.path.name} does not tell its format. Add 'format', "
+                f"one of: {', '.join(registry.names('reader'))}."
+            )
+        with at(describe(("format",))):
+            reader = registry.find("reader", values["format"]).load()
+    siblings = [*SplitFiles.model_fields, *DataConfig.model_fields]
+    validate(reader.Options, files.model_extra, describe=describe, siblings=siblings)
+
+    if files.line_aligned:
+        if files.target is None or files.format is not None or isinstance(files.source, list):
+            raise CondgenError(
+                f"{describe(())} needs either 'path', for a record file, or one 'source' file and a "
+                "'target' file with one example on each line."
+            )
+        for side in ("source", "target"):
+            values[side] = _map_names(
+                getattr(files, side), lambda f, s=side: document.locate(written_at((s,)), f)
+            )
+    return SplitFiles.model_validate(values)
+
+
+def _paths_as_text(key: str, value: Any) -> Any:
+    return _map_names(value, lambda name: name) if key in ("source", "target") else value
+
+
+def _map_names(value: Any, function: Callable[..., Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _map_names(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_names(item, function) for item in value]
+    return os.fspath(function(value)) if isinstance(value, str | os.PathLike) else value

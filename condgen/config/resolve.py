@@ -1,0 +1,194 @@
+"""Turns the short forms that users write into a complete `Config`, checked against the registry."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from condgen.config.data_section import resolve_data
+from condgen.config.document import Document
+from condgen.config.schema import SPLITS, Choice, Config, SearchOptions, Sources, TaskConfig, TrainOptions
+from condgen.errors import CondgenError, at, suggest
+from condgen.hookspecs import Kind
+from condgen.interfaces.preset import Preset
+from condgen.options import KeyPath, OptionsT, validate
+from condgen.registry import registry
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+ONLY_TASK = "main"
+
+
+def load_config(
+    source: ConfigSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+) -> Config:
+    """Reads and checks a YAML file, a dict of the same shape, or a Config.
+
+    `overrides` sets dotted keys, as in {"train.epochs": 3}. `plugins` are modules or .py files to load first.
+    """
+    if isinstance(source, Config):
+        document = Document(source.model_dump())
+    elif isinstance(source, Mapping):
+        document = Document(dict(source))
+    else:
+        document = Document.from_file(Path(source))
+    document.override(overrides or {})
+    registry.load_plugins(plugins)
+    return _Resolver(document).config()
+
+
+class _Resolver:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.preset = Preset()
+        self.modules: dict[str, dict[str, Choice]] = {"encoder": {}, "decoder": {}}
+
+    def config(self) -> Config:
+        raw = self._section(
+            self.document.values, (), [*Config.model_fields, *TaskConfig.model_fields, "preset"]
+        )
+        plugins = self._load_plugins(raw.get("plugins", []))
+        if "preset" in raw:
+            with at(self.document.describe(("preset",))):
+                self.preset = registry.find("preset", str(raw["preset"])).load()()
+        tasks = self._tasks(raw)
+        for kind, used in self.modules.items():
+            for name in self._declared(kind).keys() - used.keys():
+                raise CondgenError(f"{self.document.describe((kind + 's', name))} is not used by any task.")
+        values = {
+            "seed": raw.get("seed", Config.model_fields["seed"].default),
+            "plugins": plugins,
+            "encoders": self.modules["encoder"],
+            "decoders": self.modules["decoder"],
+            "tasks": tasks,
+            "train": self._with_defaults(TrainOptions, "train", self.preset.train),
+            "search": self._with_defaults(SearchOptions, "search", self.preset.search),
+        }
+        return self._validate(Config, values, ())
+
+    def _load_plugins(self, raw: Any) -> list[str]:
+        plugins = []
+        for index, plugin in enumerate(map(str, raw if isinstance(raw, list) else [raw])):
+            path = ("plugins", index)
+            plugins.append(str(self.document.locate(path, plugin)) if plugin.endswith(".py") else plugin)
+            with at(self.document.describe(path)):
+                registry.load_plugins(plugins[-1:])
+        return plugins
+
+    def _tasks(self, raw: Mapping[str, Any]) -> dict[str, TaskConfig]:
+        inline = {key: raw[key] for key in TaskConfig.model_fields if key in raw}
+        if "tasks" not in raw:
+            return {ONLY_TASK: self._task(ONLY_TASK, inline, ())}
+        for key in inline:
+            raise CondgenError(
+                f"{self.document.describe((key,))} cannot stand beside 'tasks'. Move it into one."
+            )
+        tasks = self._section(raw["tasks"], ("tasks",))
+        return {name: self._task(name, task, ("tasks", name)) for name, task in tasks.items()}
+
+    def _task(self, name: str, section: object, path: KeyPath) -> TaskConfig:
+        raw = self._section(section, path, TaskConfig.model_fields)
+        for key, example in (("data", "{path: pairs.csv}"), ("encoder", "text"), ("decoder", "lstm")):
+            if key not in raw:
+                raise CondgenError(
+                    f"{self.document.describe((*path, key))} is missing. Add '{key}: {example}'."
+                )
+        decoder = self._module("decoder", name, raw["decoder"], (*path, "decoder"), None)
+        encoder = self._encoder(name, raw["encoder"], (*path, "encoder"), self.modules["decoder"][decoder])
+        metrics = raw.get("metrics", ["perplexity"] if encoder == "none" else ["bleu", "chrf"])
+        values = raw | {
+            "data": resolve_data(self.document, raw["data"], (*path, "data")),
+            "encoder": encoder,
+            "decoder": decoder,
+            "metrics": [
+                self._choice("metric", metric, (*path, "metrics", index), None)
+                for index, metric in enumerate(metrics if isinstance(metrics, list) else [metrics])
+            ],
+        }
+        task = self._validate(TaskConfig, values, path)
+        self._check_sources(task, (*path, "data"))
+        return task
+
+    def _encoder(self, task: str, raw: Any, path: KeyPath, decoder: Choice) -> str | Sources:
+        if raw in ("none", {"type": "none"}):
+            return "none"
+        if not (isinstance(raw, Mapping) and "sources" in raw and "type" not in raw):
+            return self._module("encoder", task, raw, path, decoder)
+        sources = self._section(self._section(raw, path, ["sources"])["sources"], (*path, "sources"))
+        names = {
+            source: self._module("encoder", f"{task}-{source}", value, (*path, "sources", source), decoder)
+            for source, value in sources.items()
+        }
+        return self._validate(Sources, {"sources": names}, path)
+
+    def _module(self, kind: Kind, name: str, raw: Any, path: KeyPath, decoder: Choice | None) -> str:
+        """Resolves a declared module that `raw` names, or else the task's own, and returns its name."""
+        declared = self._declared(kind)
+        if isinstance(raw, str | int) and str(raw) in declared:
+            name = str(raw)
+            raw, path = declared[name], (f"{kind}s", name)
+        elif isinstance(raw, str) and declared and raw not in registry.names(kind):
+            choices = [*declared, *registry.names(kind)]
+            raise CondgenError(
+                f"{self.document.describe(path)}: there is no {kind} '{raw}'. {suggest(raw, choices)}"
+            )
+        else:
+            while name in declared or name in self.modules[kind] or name == "none":
+                name += "_"
+        if name not in self.modules[kind]:
+            self.modules[kind][name] = self._choice(kind, raw, path, decoder)
+        return name
+
+    def _choice(self, kind: Kind, raw: Any, path: KeyPath, decoder: Choice | None) -> Choice:
+        choice = self._validate(Choice, raw, path)
+        with at(self.document.describe(path)):
+            component = registry.find(kind, choice.type).load()
+        defaults: Mapping[str, Any] = {}
+        if kind == "decoder":
+            defaults = self.preset.decoder(choice.type)
+        elif decoder is not None:
+            defaults = self.preset.encoder(choice.type, decoder.model_dump())
+        options = self._validate(
+            component.Options, {**defaults, **(choice.model_extra or {})}, path, choice.type
+        )
+        return Choice(type=choice.type, **options.model_dump(mode="json"))
+
+    def _check_sources(self, task: TaskConfig, path: KeyPath) -> None:
+        for files in filter(None, (getattr(task.data, split) for split in SPLITS)):
+            named = sorted(files.source) if isinstance(files.source, dict) else []
+            wanted = sorted(task.encoder.sources) if isinstance(task.encoder, Sources) else []
+            if task.encoder == "none" or (wanted and files.source is None and not files.line_aligned):
+                continue
+            if named != wanted:
+                raise CondgenError(
+                    f"{self.document.describe(path)} names the sources {named or 'without names'}, but the "
+                    f"encoder has {wanted or 'one'}. Use the same names under 'source' and 'encoder.sources'."
+                )
+            if files.line_aligned and files.source is None:
+                raise CondgenError(
+                    f"{self.document.describe(path)} has no 'source'. Add one, or 'encoder: none'."
+                )
+
+    def _declared(self, kind: str) -> dict[str, Any]:
+        return self._section(self.document.values.get(f"{kind}s") or {}, (f"{kind}s",))
+
+    def _with_defaults(self, model: type[OptionsT], key: str, defaults: Mapping[str, Any]) -> OptionsT:
+        return self._validate(
+            model, {**defaults, **self._section(self.document.values.get(key) or {}, (key,))}, (key,)
+        )
+
+    def _section(self, raw: object, path: KeyPath, keys: Iterable[str] | None = None) -> dict[str, Any]:
+        """`raw` as a dict without its empty values, checked to have only `keys`."""
+        if not isinstance(raw, Mapping):
+            raise CondgenError(f"{self.document.describe(path)}: expected keys and values, not {raw!r:.60}.")
+        for key in raw:
+            if keys is not None and key not in keys:
+                raise CondgenError(
+                    f"{self.document.describe((*path, key))} is not a known key. {suggest(str(key), set(keys))}"
+                )
+        return {str(key): value for key, value in raw.items() if value is not None}
+
+    def _validate(self, model: type[OptionsT], raw: object, path: KeyPath, owner: str = "") -> OptionsT:
+        return validate(model, raw, owner=owner, describe=lambda inner: self.document.describe(path + inner))

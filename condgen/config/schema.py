@@ -1,0 +1,209 @@
+"""The resolved configuration: plain data, with every module named and every default written out."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    field_serializer,
+    model_validator,
+)
+
+from condgen.hookspecs import Kind
+from condgen.options import Options, validate
+from condgen.registry import registry
+
+Name = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
+Fields = str | list[str]
+Precision = Literal["auto", "fp32", "bf16"]
+SPLITS = ("train", "dev", "test")
+IN_MEMORY = "memory"
+
+
+class Choice(Options):
+    """A component's name, with its options beside it."""
+
+    model_config = ConfigDict(extra="allow")
+    type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+    def load(self, kind: Kind) -> tuple[Any, Any]:
+        """The component's class and its checked options."""
+        component = registry.find(kind, self.type).load()
+        return component, validate(component.Options, self.model_extra, owner=self.type)
+
+
+class Rows:
+    """Data given in memory. The wrapper keeps pydantic from copying it."""
+
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self.rows = rows
+
+
+class SplitFiles(Options):
+    """Where one split's examples come from. Further keys are the reader's options."""
+
+    model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
+
+    path: Path | None = None
+    """A record file. Without it, `source` and `target` name line-aligned files."""
+    records: Rows | None = None
+    """From Python, in place of a file: dicts, (source, target) pairs, a DataFrame or a dataset."""
+    format: str | None = None
+    """The reader for `path`. By default the file's extension."""
+    source: Fields | dict[str, Fields] | None = None
+    """A file; or a field, a list of fields, or "*" for all but the target. By name for several sources."""
+    target: Fields | None = None
+    """A file or a field; or a list of them, for several references."""
+    lists: Literal["references", "tokens"] | None = None
+    """What a list in the target field holds. Needed only where that is unclear."""
+
+    @field_serializer("records", when_used="json")
+    def _rows_are_not_saved(self, records: Rows | None) -> None:
+        return None
+
+    @property
+    def line_aligned(self) -> bool:
+        return self.path is None and self.format != IN_MEMORY
+
+
+class Cut(Options):
+    """Splits to cut from the training data. No source or target stands in two splits."""
+
+    dev: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
+    """A number of distinct sources, or a share of them."""
+    test: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
+    """Likewise."""
+    seed: NonNegativeInt = 0
+    """Apart from the run's seed, so that runs with different seeds are tested on the same examples."""
+    share_targets: bool = False
+    """Let a target stand in several splits. For data with few distinct targets."""
+
+
+class DataConfig(Options):
+    train: SplitFiles
+    dev: SplitFiles | None = None
+    test: SplitFiles | None = None
+    split: Cut | None = None
+    """Cut dev or test from train, as in {dev: 500, test: 500}."""
+    max_length: PositiveInt = 1024
+    """Training skips, and counts, pairs with more positions than this on either side."""
+
+
+class Sources(Options):
+    sources: dict[Name, str]
+
+
+class TaskConfig(Options):
+    data: DataConfig
+    encoder: str | Sources
+    """The name of an encoder, one for each of several sources, or none."""
+    decoder: str
+    metrics: list[Choice] = Field(min_length=1)
+    """The first picks the best model."""
+    weight: PositiveFloat = 1.0
+    """Scales how often the task is trained on, among several."""
+
+    @property
+    def encoders(self) -> dict[str, str]:
+        """Each source's encoder. A task's only source has the empty name."""
+        if isinstance(self.encoder, Sources):
+            return self.encoder.sources
+        return {} if self.encoder == "none" else {"": self.encoder}
+
+
+class TrainOptions(Options):
+    epochs: PositiveFloat | None = None
+    """Passes over the data. The first budget reached ends the run; with none, the data's size sets this."""
+    steps: PositiveInt | None = None
+    """Updates."""
+    minutes: PositiveFloat | None = None
+    """Time for training and validation, summed over resumes. Preparing the data is not counted."""
+    batch_tokens: PositiveInt | None = None
+    """Target tokens in a batch, padding included. By default 1,000, and fewer for a small corpus."""
+    accumulate: PositiveInt = 1
+    """Batches in each update."""
+    optimizer: Literal["muon", "adamw", "sgd"] = "muon"
+    """muon uses Muon for matrices, and AdamW for embeddings and vectors."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate. By default 0.007 for muon, 0.005 for adamw and 1 for sgd."""
+    warmup: NonNegativeInt = 30
+    """Steps over which the rate rises to its peak."""
+    decay: float = Field(0.7, ge=0, le=1)
+    """The last share of the budget, over which the rate falls linearly to zero."""
+    weight_decay: NonNegativeFloat = 0.05
+    """Decoupled weight decay, for muon and adamw."""
+    clip: NonNegativeFloat = 1.0
+    """The largest gradient norm; 0 for no clipping."""
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    """The share of each target's probability that is spread over the vocabulary."""
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """For modules that set none of their own. By default it grows with the passes made over the data."""
+    average: PositiveInt | None = None
+    """Validate and save a moving average of the weights over about this many steps."""
+    validate_every: PositiveInt | None = None
+    """Steps between validations. By default about an epoch; more if the dev set is large beside it."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a new best."""
+    save_every: PositiveInt | None = None
+    """Steps between checkpoints. By default one a minute, and one at each validation."""
+    device: str = "auto"
+    """cpu, cuda, cuda:1 or mps. auto takes the first of CUDA, MPS and CPU that is there."""
+    precision: Precision = "auto"
+    """auto is bf16 where the hardware has it, else fp32."""
+
+
+class SearchOptions(Options):
+    beam: int = Field(5, ge=1, le=10_000)
+    """Hypotheses kept for each input; 1 is greedy search."""
+    n_best: PositiveInt = 1
+    """Outputs to return for each input."""
+    length_penalty: float = Field(1.0, ge=0, le=10)
+    """Outputs are ranked by log-probability / length ** this, where the length counts STOP."""
+    max_length: int | None = Field(None, ge=1, le=100_000)
+    """The most tokens in an output. By default a quarter more than the longest training target."""
+    batch_size: PositiveInt = 64
+    """Inputs decoded together."""
+    precision: Precision = "fp32"
+    """bf16 can be faster, but lets batch mates change an output at near ties."""
+
+    @model_validator(mode="after")
+    def _beam_holds_the_list(self) -> Self:
+        if self.n_best > self.beam:
+            raise ValueError(f"n_best is {self.n_best} but the beam is {self.beam}. Widen the beam")
+        return self
+
+
+class Config(Options):
+    """A whole experiment. `condgen.load_config` makes one from the shorter forms that YAML allows."""
+
+    seed: int = Field(1, ge=0, lt=2**32)
+    plugins: list[str] = []
+    encoders: dict[Name, Choice] = {}
+    decoders: dict[Name, Choice]
+    tasks: dict[Name, TaskConfig] = Field(min_length=1)
+    train: TrainOptions = TrainOptions()
+    search: SearchOptions = SearchOptions()
+
+    def modules(self) -> Iterator[tuple[Kind, str, Choice]]:
+        """The kind, name and component of every encoder and decoder."""
+        yield from (("encoder", name, choice) for name, choice in self.encoders.items())
+        yield from (("decoder", name, choice) for name, choice in self.decoders.items())
+
+    @model_validator(mode="after")
+    def _tasks_name_modules(self) -> Self:
+        for name, task in self.tasks.items():
+            if task.decoder not in self.decoders or not set(task.encoders.values()) <= self.encoders.keys():
+                raise ValueError(f"the task '{name}' names a module that is not declared")
+        return self

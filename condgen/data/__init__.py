@@ -1,0 +1,1 @@
+"""From files to batches: readers, examples, splits, tokenizers, featurizers, storage and batching."""

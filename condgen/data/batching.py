@@ -1,0 +1,31 @@
+"""Groups examples of like length into batches of about the same number of tokens."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.intp]
+_SOURCE_DISCOUNT = 4  # a source position has no softmax to pay for
+
+
+def plan_batches(
+    lengths: NDArray[np.int32],
+    tokens: int,
+    *,
+    rows: int | None = None,
+    rng: np.random.Generator | None = None,
+) -> list[Indices]:
+    """Batches of indices into `lengths` [N, (source, target)], each of at most `tokens` with its padding.
+
+    An example that is larger than that gets a batch of its own. With `rng`, the batches differ from call
+    to call, in their members and in their order.
+    """
+    source, target = lengths.T
+    cost = np.maximum(target, -(-source // _SOURCE_DISCOUNT))
+    tiebreak = source if rng is None else source + 2 * rng.random(len(source), np.float32)
+    order = np.lexsort((tiebreak, -cost))
+    batches, start = [], 0
+    while start < len(order):
+        count = min(max(tokens // int(cost[order[start]]), 1), rows or len(order))
+        batches.append(order[start : start + count])
+        start += count
+    return batches if rng is None else [batches[index] for index in rng.permutation(len(batches))]

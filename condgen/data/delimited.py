@@ -1,0 +1,179 @@
+"""Readers for CSV and TSV files as people and spreadsheets save them."""
+
+import csv
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field
+
+from condgen.data.fields import fold
+from condgen.errors import CondgenError
+from condgen.interfaces.reader import Reader, Record
+from condgen.textfile import MAX_LINE, read_lines
+
+logger = logging.getLogger("condgen")
+Row = tuple[int, list[str]]  # the first line's number, and the cells
+_LOOKAHEAD = 50
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    quoted: bool
+    header: Row | None
+
+
+class CsvReader(Reader):
+    """Every cell stays the text it is. Title rows above the header, and empty rows, are passed over."""
+
+    class Options(Reader.Options):
+        header: bool | None = None
+        """Whether a row names the columns. By default true, unless all fields are given by number."""
+        delimiter: str | None = Field(None, min_length=1, max_length=1)
+        """By default whichever of comma, semicolon, tab and bar fits the first rows."""
+        quoting: bool | None = None
+        """Whether double quotes enclose cells. By default true, but for tabs judged from the file."""
+
+    options: Options
+    delimiters: ClassVar[str] = ",;\t|"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._layouts: dict[Path, _Layout] = {}
+
+    def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+        if path not in self._layouts:
+            self._layouts[path] = self._find_layout(path, wanted)
+        layout = self._layouts[path]
+        rows = self._rows(path, layout.delimiter, layout.quoted)
+        if layout.header is None:
+            for line, cells in rows:
+                yield Record({str(number): cell for number, cell in enumerate(cells, 1)}, line)
+            return
+        header_line, header = layout.header
+        names = _column_names(header, f"{path}:{header_line}")
+        for line, cells in rows:
+            if line <= header_line or cells == header:
+                continue
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise CondgenError(
+                    f"{path}:{line}: {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
+                    f"Put double quotes around a cell that holds {layout.delimiter!r}."
+                )
+            padded = cells + [""] * (len(names) - len(cells))
+            yield Record(dict(zip(names, padded, strict=False)), line)
+
+    def _rows(self, path: Path, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Row]:
+        lines = read_lines(path, self.options.encoding)
+        rows = _quoted_rows(lines, delimiter, path, strict) if quoted else _plain_rows(lines, delimiter)
+        return ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+
+    def _find_layout(self, path: Path, wanted: Sequence[str]) -> _Layout:
+        def first_rows(delimiter: str, quoted: bool) -> list[Row]:
+            return list(islice(self._rows(path, delimiter, quoted, strict=False), _LOOKAHEAD))
+
+        def fit(delimiter: str) -> tuple[bool, float]:
+            rows = first_rows(delimiter, self.options.quoting is not False)
+            named = _naming_row(rows, wanted)
+            widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+            if delimiter == self.delimiters[0] == "\t" and widths:  # prose has commas by chance, but no tabs
+                return bool(named), 1
+            return bool(named), max(widths.values(), default=0) / max(len(rows), 1)
+
+        delimiter = self.options.delimiter or max(self.delimiters, key=fit)
+        quoted = self.options.quoting
+        if quoted is None:
+            quoted = delimiter != "\t" or self._tabs_are_quoted(path)
+        return _Layout(delimiter, quoted, self._find_header(path, first_rows(delimiter, quoted), wanted))
+
+    def _find_header(self, path: Path, rows: list[Row], wanted: Sequence[str]) -> Row | None:
+        if self.options.header is False or not rows:
+            return None
+        numbers = bool(wanted) and all(name.isdecimal() for name in wanted)
+        by_position = numbers and all(int(name) <= max(len(cells) for _, cells in rows) for name in wanted)
+        if by_position and self.options.header is None:
+            logger.warning(
+                f"{path}: fields are given by number, so line 1 is read as data. 'header' settles this."
+            )
+            return None
+        if not by_position and (named := _naming_row(rows, wanted)):
+            return named
+        return next((row for row in rows if sum(bool(cell.strip()) for cell in row[1]) > 1), rows[0])
+
+    def _tabs_are_quoted(self, path: Path) -> bool:
+        """Whether a program quoted this file's cells. In a typed TSV file, quotes are part of the text."""
+        opening: Counter[int] = Counter()  # by column: cells that begin with a quote
+        widths: Counter[int] = Counter()
+        first, needless = 0, False
+        for line, cells in self._rows(path, "\t", quoted=False):
+            widths[len(cells)] += 1
+            for column, cell in enumerate(cells):
+                if cell.startswith('"'):
+                    opening[column] += 1
+                    first = first or line
+                    needless |= len(cell) > 1 and cell.endswith('"') and not {'"', ","} & set(cell[1:-1])
+        if not opening:
+            return False
+        try:
+            quoted_rows = sum(1 for _ in self._rows(path, "\t", quoted=True))
+        except CondgenError:
+            return False
+        if quoted_rows < widths.total() and len(widths) == 1:  # whole rows would merge
+            return False
+        if needless and max(opening.values()) < max(2, quoted_rows - 1, 0.9 * quoted_rows - 1):
+            logger.warning(
+                f"{path}:{first}: double quotes are kept as text. If they enclose cells, set 'quoting: true'."
+            )
+            return False
+        return True
+
+
+class TsvReader(CsvReader):
+    """As for CSV, but a quote is text unless the whole file is properly quoted."""
+
+    delimiters = "\t,;|"
+
+
+def _plain_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    return ((number, line.split(delimiter)) for number, line in enumerate(lines, 1))
+
+
+def _quoted_rows(lines: Iterable[str], delimiter: str, path: Path, strict: bool) -> Iterator[Row]:
+    # csv ends a row at a stray carriage return. NUL, which read_lines never yields, stands in for it.
+    rows = csv.reader(
+        (line.replace("\r", "\0") + "\n" for line in lines),
+        delimiter=delimiter,
+        strict=strict,
+        skipinitialspace=delimiter not in "\t ",
+    )
+    line = 1
+    try:
+        for cells in rows:
+            yield line, [cell.replace("\0", "\r") for cell in cells]
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise CondgenError(
+            f"{path}:{line}: a quoted cell is not closed properly ({error}). Double the quotes inside it, "
+            "or set 'quoting: false' if quotes are text."
+        ) from None
+
+
+def _naming_row(rows: Sequence[Row], wanted: Sequence[str]) -> Row | None:
+    names = {fold(name) for name in wanted}
+    return next((row for row in rows if names and names <= set(map(fold, row[1]))), None)
+
+
+def _column_names(header: Sequence[str], place: str) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise CondgenError(
+                f"{place}: {count} columns are called '{name}'. Rename them, or set 'header: false'."
+            )
+    return names

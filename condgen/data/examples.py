@@ -1,0 +1,81 @@
+"""An example: a raw source with its references, and the place that it came from."""
+
+import hashlib
+import json
+import math
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from condgen.errors import CondgenError
+
+
+@dataclass(frozen=True)
+class Example:
+    source: Any
+    """What the featurizer takes: a dict by name for several sources, and None under `encoder: none`."""
+    references: tuple[str, ...] = ()
+    _: KW_ONLY
+    place: str = ""
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, Mapping):
+        return all(map(is_blank, value.values()))
+    if isinstance(value, list):
+        return all(map(is_blank, value))
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    """A text, a number or a list of words as text, in NFC and without white space around it."""
+    if not isinstance(value, str):
+        if is_blank(value):
+            return ""
+        if isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
+            value = " ".join(map(str, value))
+        elif isinstance(value, int | float):
+            value = str(value)
+        else:
+            raise CondgenError(f"expected text, not {value!r:.60}. Name a field that holds text.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise CondgenError(
+            "the text holds half of a surrogate pair, as a cut emoji does. Remove it."
+        ) from None
+    return unicodedata.normalize("NFC", value).strip()
+
+
+def as_rows(rows: Any) -> Iterable[Any]:
+    """The rows of a list, a dataset or a DataFrame, which would otherwise iterate over its column names."""
+    return (
+        rows.astype(object).where(rows.notna(), None).to_dict("records")
+        if hasattr(rows, "itertuples")
+        else rows
+    )
+
+
+def fingerprint(value: Any) -> int:
+    """A 64-bit hash, equal for values that differ only in key order or in white space around a text."""
+    if isinstance(value, str):
+        text = unicodedata.normalize("NFC", value).strip()
+    else:
+        text = json.dumps(value, sort_keys=True, default=_content, skipkeys=True)
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def _content(value: Any) -> str:
+    """Arrays and pictures in memory are known by their bytes."""
+    return hashlib.blake2b(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
+
+
+def group_by_source(examples: Iterable[Example]) -> list[Example]:
+    """Joins examples with the same source into one with several references, in first-seen order."""
+    groups: dict[int, tuple[Example, list[str]]] = {}
+    for example in examples:
+        groups.setdefault(fingerprint(example.source), (example, []))[1].extend(example.references)
+    return [replace(first, references=tuple(references)) for first, references in groups.values()]

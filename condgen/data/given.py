@@ -1,0 +1,71 @@
+"""Reads files that are given to a trained model, in the way that its training data was read."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from condgen.config.data_section import describe_file
+from condgen.config.schema import SplitFiles, TaskConfig
+from condgen.data.examples import Example
+from condgen.data.reading import aligned_lines, read_examples
+from condgen.errors import CondgenError
+from condgen.textfile import read_lines
+
+
+def read_given(
+    task: TaskConfig, path: Path | None, targets: bool | Sequence[Path], options: Mapping[str, Any]
+) -> Iterable[Example]:
+    """The rows of `path`. Their references come from the line files `targets`; or, if it is True, from `path`."""
+    sources, encoding = list(task.encoders), options.get("encoding", "utf-8")
+    if path is None and sources:
+        raise CondgenError("This model has an encoder, so it needs sources (--source).")
+    files = None if path is None else _describe(task, path, options)
+    if files is not None:
+        rows = read_examples(files, sources, targets=targets is True)
+        return rows if isinstance(targets, bool) else _with_references(list(rows), targets, encoding)
+    if options.keys() - {"encoding", "format"}:
+        raise CondgenError(
+            f"{path} is read as lines, since its extension tells no format. For records, pass --format."
+        )
+    if path is not None and targets is False:
+        lines = enumerate(read_lines(path, encoding), 1)
+        return (Example(line, place=f"{path}:{number}") for number, line in lines)
+    if targets is True and sources:
+        raise CondgenError(
+            f"{path} is not named as a record file. Pass --format, or give --source and --target."
+        )
+    paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
+    return _aligned(paths, path is not None and targets is not True, encoding)
+
+
+def _describe(task: TaskConfig, path: Path, options: Mapping[str, Any]) -> SplitFiles | None:
+    splits = [
+        files
+        for files in (task.data.train, task.data.dev, task.data.test)
+        if files and not files.line_aligned
+    ]
+    trained = next(
+        (files for files in splits if files.path == path.absolute()), splits[0] if splits else None
+    )
+    fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
+    if len(task.encoders) > 1 and isinstance(options.get("source"), list):
+        if len(options["source"]) != len(task.encoders):
+            raise CondgenError(f"Name a source field for each of: {', '.join(task.encoders)}.")
+        options = {**options, "source": dict(zip(task.encoders, options["source"], strict=True))}
+    return describe_file(path, options, fields, trained)
+
+
+def _aligned(paths: Sequence[Path], has_source: bool, encoding: str) -> Iterator[Example]:
+    for number, lines in enumerate(aligned_lines(paths, encoding), 1):
+        references = tuple(filter(None, map(str.strip, lines[has_source:])))
+        yield Example(lines[0] if has_source else None, references, place=f"{paths[0]}:{number}")
+
+
+def _with_references(rows: list[Example], paths: Sequence[Path], encoding: str) -> list[Example]:
+    lines = list(_aligned(paths, False, encoding))
+    if len(lines) != len(rows):
+        raise CondgenError(
+            f"There are {len(rows):,} sources, but {paths[0]} has {len(lines):,} lines. They must match."
+        )
+    return [replace(row, references=line.references) for row, line in zip(rows, lines, strict=True)]

@@ -1,0 +1,141 @@
+"""Reads the examples of one split: from line-aligned files, a record file, or rows in memory."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from condgen.config.schema import Choice, Fields, SplitFiles
+from condgen.data.examples import Example, as_rows, as_text, is_blank
+from condgen.data.fields import find_key, pick
+from condgen.errors import CondgenError, at
+from condgen.interfaces.reader import Reader, Record
+from condgen.textfile import read_lines
+
+_SURELY_TOKENS = 20  # no one gives this many references of one word each
+
+
+def aligned_lines(paths: Sequence[Path], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
+    """Line N of every file, for each N. Blank lines at the end of the files do not count."""
+    blanks = 0
+    for lines in zip_longest(*(read_lines(path, encoding) for path in paths)):
+        if all(map(is_blank, lines)):
+            blanks += 1
+            continue
+        if None in lines:
+            counts = {path: _count_lines(path, encoding) for path in paths}
+            longest, shortest = max(counts, key=counts.__getitem__), paths[lines.index(None)]
+            raise CondgenError(
+                f"{longest} has {counts[longest]:,} lines but {shortest} has {counts[shortest]:,}. "
+                "Line-aligned files must be the same length."
+            )
+        yield from [("",) * len(paths)] * blanks
+        blanks = 0
+        yield lines
+
+
+def _count_lines(path: Path, encoding: str) -> int:
+    return max(
+        (number for number, line in enumerate(read_lines(path, encoding), 1) if line.strip()), default=0
+    )
+
+
+def read_examples(files: SplitFiles, sources: Sequence[str], *, targets: bool = True) -> Iterable[Example]:
+    """The split's examples, read afresh on each pass, so that a corpus need not fit in memory.
+
+    `sources` are the names of the task's sources: [""] for one, and none for a plain language model.
+    """
+    return _LineExamples(files, sources) if files.line_aligned else _RecordExamples(files, sources, targets)
+
+
+def join_sources(names: Sequence[str], values: Sequence[Any]) -> Any:
+    """The `source` of an example, from a value for each of the task's sources."""
+    if not names:
+        return None
+    return values[0] if list(names) == [""] else dict(zip(names, values, strict=True))
+
+
+def _by_source(files: SplitFiles, names: Sequence[str], default: Fields) -> list[Fields]:
+    if isinstance(files.source, dict):
+        return [files.source[name] for name in names]
+    return [name or files.source or default for name in names]
+
+
+def _listed(fields: Fields | None) -> list[str]:
+    return [fields] if isinstance(fields, str) else fields or []
+
+
+class _LineExamples:
+    def __init__(self, files: SplitFiles, sources: Sequence[str]) -> None:
+        self.sources = sources
+        self.paths = [Path(str(name)) for name in [*_by_source(files, sources, ""), *_listed(files.target)]]
+        self.encoding = Reader.Options.model_validate(files.model_extra).encoding
+
+    def __iter__(self) -> Iterator[Example]:
+        count, name = len(self.sources), str(self.paths[0])
+        for number, lines in enumerate(aligned_lines(self.paths, self.encoding), 1):
+            references = tuple(filter(None, map(str.strip, lines[count:])))
+            yield Example(join_sources(self.sources, lines[:count]), references, place=f"{name}:{number}")
+
+
+class _RecordExamples:
+    def __init__(self, files: SplitFiles, sources: Sequence[str], targets: bool) -> None:
+        self.files, self.sources, self.read_targets = files, sources, targets
+        defaults: Any = Reader
+        if files.path is not None:
+            defaults, options = Choice(type=files.format or "", **(files.model_extra or {})).load("reader")
+            self.reader: Reader = defaults(options)
+        self.source_fields = _by_source(files, sources, defaults.source)
+        self.target_fields = _listed(files.target or defaults.target)
+
+    def __iter__(self) -> Iterator[Example]:
+        name = self.files.path or "the data in memory"
+        for record in self._records():
+            place = f"{name}:{record.line}"
+            with at(place):
+                values = [self._select(record.fields, fields) for fields in self.source_fields]
+                targets = [pick(record.fields, field) for field in self.target_fields if self.read_targets]
+                references = tuple(text for target in targets for text in self._references(target) if text)
+            yield Example(join_sources(self.sources, values), references, place=place)
+
+    def _records(self) -> Iterator[Record]:
+        if self.files.path is not None:
+            wanted = [name for fields in self.source_fields for name in _listed(fields) if name != "*"]
+            return self.reader.read(self.files.path, wanted + self.target_fields * self.read_targets)
+        if self.files.records is None:
+            raise CondgenError(
+                "This split was given in memory, and is not saved with the model. Pass the data."
+            )
+        rows = as_rows(self.files.records.rows)
+        return (Record(self._as_fields(row, number), number) for number, row in enumerate(rows, 1))
+
+    def _as_fields(self, row: Any, number: int) -> Mapping[str, Any]:
+        if isinstance(row, Mapping):
+            return row
+        if isinstance(row, str) and not self.sources:
+            return {"target": row}
+        if isinstance(row, tuple | list) and len(row) == 2:
+            several = isinstance(row[0], Mapping) and list(self.sources) != [""]
+            return {**(row[0] if several else {"source": row[0]}), "target": row[1]}
+        raise CondgenError(
+            f"Row {number} of the data must be a dict or a (source, target) pair, not {row!r:.60}."
+        )
+
+    def _select(self, record: Mapping[str, Any], fields: Fields) -> Any:
+        if fields == "*":
+            targets = {find_key(record, name) for name in self.target_fields}
+            return {key: value for key, value in record.items() if key not in targets}
+        return (
+            pick(record, fields) if isinstance(fields, str) else {name: pick(record, name) for name in fields}
+        )
+
+    def _references(self, target: Any) -> list[str]:
+        if not isinstance(target, list | tuple) or self.files.lists == "tokens":
+            return [as_text(target)]
+        texts = [as_text(item) for item in target]
+        spaced = sum(len(text.split()) > 1 for text in texts)
+        if self.files.lists is None and len(texts) > 1 and spaced < len(texts) / 4:
+            if len(texts) >= _SURELY_TOKENS:
+                return [" ".join(texts)]
+            raise CondgenError("the target is a list of words. Set 'lists: tokens' or 'lists: references'.")
+        return texts

@@ -1,0 +1,139 @@
+"""A task's train, dev and test examples: as given, or cut from the training data without leaks."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from condgen.config.schema import SPLITS, Cut, SplitFiles, TaskConfig
+from condgen.data.examples import Example, fingerprint, group_by_source, is_blank
+from condgen.data.reading import read_examples
+from condgen.errors import CondgenError, suggest
+
+MAX_HELD_OUT = 500
+
+
+@dataclass(frozen=True)
+class _Subset:
+    examples: Iterable[Example]
+    chosen: NDArray[np.bool_]
+
+    def __iter__(self) -> Iterator[Example]:
+        return compress(self.examples, self.chosen)
+
+
+class Splits:
+    def __init__(self, task: TaskConfig) -> None:
+        self.data = task.data
+        self.sources = list(task.encoders)
+        self._pool = read_examples(self.data.train, self.sources)
+
+    @property
+    def names(self) -> list[str]:
+        return list(SPLITS if self.data.test or (self.data.split and self.data.split.test) else SPLITS[:2])
+
+    def train(self) -> Iterable[Example]:
+        """The training rows, read afresh on each pass."""
+        return self._pool if self.data.dev and not self.data.split else self._rows("train")
+
+    def examples(self, name: str) -> list[Example]:
+        """A split as it is scored: in a record file, rows with the same source form one example."""
+        if name not in self.names:
+            raise CondgenError(f"The data has no split '{name}'. {suggest(name, self.names)}")
+        given = getattr(self.data, name) if name != "train" else None
+        if given:
+            return for_scoring(read_examples(given, self.sources), given, self.sources)
+        rows = self.train() if name == "train" else self._rows(name)
+        return for_scoring(rows, self.data.train, self.sources)
+
+    def is_pair(self, example: Example) -> bool:
+        """Whether an example has both sides, so that it can be trained on."""
+        return bool(example.references) and not (self.sources and is_blank(example.source))
+
+    def _rows(self, name: str) -> Iterable[Example]:
+        return _Subset(self._pool, self._assignment == SPLITS.index(name))
+
+    @cached_property
+    def _assignment(self) -> NDArray[np.int8]:
+        """For each row of the training data, the index of its split."""
+        rows, sources, targets = array("i"), array("Q"), array("Q")
+        count = 0
+        for count, example in enumerate(self._pool, 1):
+            for reference in example.references if self.is_pair(example) else ():
+                rows.append(count - 1)
+                sources.append(fingerprint(example.source if self.sources else reference))
+                targets.append(fingerprint(reference))
+        assignment = np.zeros(count, np.int8)
+        if rows:
+            cut = self.data.split or Cut(share_targets=True)
+            assignment[np.asarray(rows)] = _cut(
+                np.asarray(sources), np.asarray(targets), cut, not self.data.dev
+            )
+        return assignment
+
+
+def for_scoring(examples: Iterable[Example], files: SplitFiles, sources: list[str]) -> list[Example]:
+    return group_by_source(examples) if sources and not files.line_aligned else list(examples)
+
+
+def _cut(
+    sources: NDArray[np.uint64], targets: NDArray[np.uint64], cut: Cut, needs_dev: bool
+) -> NDArray[np.int8]:
+    """Assigns whole groups of linked pairs to test, then dev, in an order that the rows' order cannot change."""
+    source_ids = _ranks(sources)
+    groups = np.arange(source_ids.max() + 1, dtype=np.int32)  # for each distinct source
+    if not cut.share_targets:
+        groups = _link(groups, source_ids, _ranks(targets))
+    total = len(groups)
+    sizes = np.bincount(groups, minlength=total)
+    candidates = np.random.default_rng(cut.seed).permutation(np.flatnonzero(sizes))
+    wanted = {name: _count(getattr(cut, name), total) for name in ("test", "dev")}
+    if needs_dev and not wanted["dev"]:
+        wanted["dev"] = min(max(total // 10, 1), MAX_HELD_OUT)
+    if sum(wanted.values()) >= total:
+        raise CondgenError(
+            f"The training data has {total:,} distinct sources, too few to hold out {sum(wanted.values()):,}. "
+            "Add data, ask for fewer under 'split', or give a dev split."
+        )
+    split_of = np.zeros(total, np.int8)
+    for name, missing in wanted.items():
+        for group in candidates:
+            if not missing:
+                break
+            if not split_of[group] and sizes[group] <= missing:
+                split_of[group] = SPLITS.index(name)
+                missing -= sizes[group]
+        if missing > wanted[name] // 2:
+            raise CondgenError(
+                f"{name} cannot be cut so that no target crosses splits, because many sources share their "
+                "targets. Set 'share_targets: true' under 'split'."
+            )
+    return split_of[groups[source_ids]]
+
+
+def _count(size: float, total: int) -> int:
+    return max(1, round(size * total)) if 0 < size < 1 else int(size)
+
+
+def _ranks(hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
+    return np.unique(hashes, return_inverse=True)[1].astype(np.int32)
+
+
+def _link(
+    groups: NDArray[np.int32], sources: NDArray[np.int32], targets: NDArray[np.int32]
+) -> NDArray[np.int32]:
+    """Connected components: sources that share a target, however indirectly, get the same group."""
+    while True:
+        lowest = np.full(targets.max() + 1, len(groups), np.int32)
+        np.minimum.at(lowest, targets, groups[sources])
+        linked = groups.copy()
+        np.minimum.at(linked, groups[sources], lowest[targets])
+        while not np.array_equal(jumped := linked[linked], linked):
+            linked = jumped
+        if np.array_equal(linked, groups):
+            return groups
+        groups = linked

@@ -1,0 +1,98 @@
+"""Readers for JSON, JSON Lines and Parquet."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from condgen.errors import CondgenError
+from condgen.interfaces.reader import Reader, Record
+from condgen.textfile import read_lines
+
+MAX_JSON = 1_000_000_000  # a JSON file is often a single line
+
+
+class _WrittenFloat(float):
+    """A number that prints as it was written: 1.50 stays "1.50"."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_json(text: str, name: object, first_line: int = 1) -> Any:
+    """Parses JSON that begins on `first_line` of the file `name`."""
+    try:
+        return json.loads(text, parse_float=_WrittenFloat, object_pairs_hook=_without_repeats, strict=False)
+    except json.JSONDecodeError as error:
+        hint = " For one object on each line, use 'format: jsonl'." if error.msg == "Extra data" else ""
+        raise CondgenError(
+            f"{name}:{first_line + error.lineno - 1}: not valid JSON: {error.msg} at column {error.colno}.{hint}"
+        ) from None
+    except RecursionError:
+        raise CondgenError(f"{name}:{first_line}: the JSON is nested too deeply. Flatten it.") from None
+    except ValueError as error:
+        raise CondgenError(f"{name}:{first_line}: {error}") from None
+
+
+def read_json(path: Path, encoding: str = "utf-8") -> Any:
+    """The contents of a JSON file, plain or compressed."""
+    return parse_json("\n".join(read_lines(path, encoding, limit=MAX_JSON)), path)
+
+
+class JsonReader(Reader):
+    """An array of objects, or an object that holds one such array. Messages count rows, not lines."""
+
+    def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        rows = read_json(path, self.options.encoding)
+        if isinstance(rows, dict):
+            tables = [v for v in rows.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            rows = tables[0] if len(tables) == 1 and not set(wanted) & set(rows) else [rows]
+        for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+            yield _record(row, path, number)
+
+
+class JsonLinesReader(Reader):
+    """One object on each line. Blank lines are passed over."""
+
+    def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        for number, line in enumerate(read_lines(path, self.options.encoding), 1):
+            if line.strip():
+                yield _record(parse_json(line, path, number), path, number)
+
+
+class ParquetReader(Reader):
+    """A Parquet table, read a part at a time."""
+
+    def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise CondgenError(f"{path}: reading Parquet needs pyarrow. Run: pip install pyarrow") from None
+        try:
+            parts = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+            for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
+                yield Record(row, number)
+        except (OSError, pyarrow.ArrowException) as error:
+            raise CondgenError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _record(row: Any, path: Path, number: int) -> Record:
+    if isinstance(row, list):
+        return Record({str(column): value for column, value in enumerate(row, 1)}, number)
+    if not isinstance(row, dict):
+        raise CondgenError(f'{path}:{number}: expected an object such as {{"source": ...}}, not {row!r:.40}.')
+    return Record(row, number)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key '{key}' stands twice in one object. Keep one.")
+            seen.add(key)
+    return fields

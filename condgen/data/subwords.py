@@ -1,0 +1,127 @@
+"""Lossless byte-pair subwords, learnt by SentencePiece."""
+
+import io
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import sentencepiece
+
+from condgen.data.tokenizers import RESERVED, Tokenizer
+from condgen.errors import CondgenError
+from condgen.interfaces.tokens import PAD, STOP, UNKNOWN
+
+_SPACE = "▁"  # how SentencePiece writes a space
+_FIRST_BYTE = len(RESERVED)
+_FIRST_PIECE = _FIRST_BYTE + 256
+_SAMPLE_TEXTS = 100_000
+_SAMPLE_CHARACTERS = 1000  # SentencePiece passes over longer texts
+_MAX_MERGES = 8000
+_MAX_ALPHABET = 6000
+
+
+class SubwordTokenizer(Tokenizer):
+    """Any text comes back unchanged but for NFC: what the pieces cannot spell is spelt in bytes."""
+
+    lossless = True
+
+    def fit(self, texts: Iterable[str]) -> None:
+        sample = [" " + self.normalize(text).replace(_SPACE, " ") for text in _sample(texts)]
+        letters = Counter("".join(sample))
+        alphabet = min(len(letters), _MAX_ALPHABET)
+        # More text supports more merges; past a point they only slow the softmax.
+        merges = min(round(2.7 * math.sqrt(letters.total())), _MAX_MERGES)
+        size = self.options.size or _FIRST_PIECE + alphabet + merges
+        if size < _FIRST_PIECE + alphabet:
+            raise CondgenError(
+                f"A vocabulary of {size} subwords cannot hold the 256 bytes and the {alphabet} characters of "
+                f"this corpus. Set the tokenizer's size to {_FIRST_PIECE + alphabet} or more, or leave it out."
+            )
+        covered = sum(count for _, count in letters.most_common(alphabet)) / max(letters.total(), 1)
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([*sample, " ."]),  # never empty
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=max(size, _FIRST_PIECE + alphabet + 2),
+            hard_vocab_limit=False,
+            character_coverage=max(covered, 0.98),
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            pad_id=PAD,
+            eos_id=STOP,
+            unk_id=UNKNOWN,
+            bos_id=-1,
+            num_threads=1,
+            minloglevel=2,
+        )
+        self.load({"subwords.model": model.getvalue()})
+
+    def _encode(self, text: str) -> list[int]:
+        if not text:
+            return []
+        first, *rest = (" " + text).split(_SPACE)
+        ids: list[int] = self._processor.encode(first)
+        for part in rest:  # SentencePiece would read a literal ▁ as a space
+            ids += [_FIRST_BYTE + byte for byte in _SPACE.encode()] + self._processor.encode(part)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self._bytes[id] for id in ids).decode(errors="replace").removeprefix(" ")
+
+    def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
+        """Subword dropout, by undoing merges. SentencePiece's own sampling cannot be seeded for a resume."""
+        if not self.options.dropout:
+            return ids
+        result, pending = [], ids[::-1]
+        while pending:
+            id = pending.pop()
+            if id in self._halves and rng.random() < self.options.dropout:
+                pending += reversed(self._halves[id])
+            else:
+                result.append(id)
+        return result
+
+    def save(self) -> Mapping[str, bytes]:
+        return {"subwords.model": self._processor.serialized_model_proto()}
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=files["subwords.model"])
+        self.tokens = [self._processor.id_to_piece(id) for id in range(self._processor.get_piece_size())]
+        self._bytes = [
+            *[b""] * _FIRST_BYTE,
+            *(bytes([byte]) for byte in range(256)),
+            *(piece.replace(_SPACE, " ").encode() for piece in self.tokens[_FIRST_PIECE:]),
+        ]
+
+    @cached_property
+    def _halves(self) -> dict[int, tuple[int, int]]:
+        """For each merged piece, the two that spell it and were learnt earliest."""
+        ids = {piece: id for id, piece in enumerate(self.tokens) if id >= _FIRST_PIECE}
+        halves = {}
+        for piece, id in ids.items():
+            pairs = [(piece[:cut], piece[cut:]) for cut in range(1, len(piece))]
+            if known := [pair for pair in pairs if pair[0] in ids and pair[1] in ids]:
+                left, right = min(known, key=lambda pair: max(ids[half] * (len(half) > 1) for half in pair))
+                halves[id] = ids[left], ids[right]
+        return halves
+
+
+def _sample(texts: Iterable[str]) -> list[str]:
+    """A fixed, evenly drawn sample of the corpus, in parts that SentencePiece accepts."""
+    rng = random.Random(0)
+    sample: list[str] = []
+    parts = (
+        text[at : at + _SAMPLE_CHARACTERS] for text in texts for at in range(0, len(text), _SAMPLE_CHARACTERS)
+    )
+    for seen, part in enumerate(parts):
+        if seen < _SAMPLE_TEXTS:
+            sample.append(part)
+        elif (slot := rng.randrange(seen + 1)) < _SAMPLE_TEXTS:
+            sample[slot] = part
+    return sample

@@ -1,0 +1,125 @@
+"""The tokenizer interface, and the two tokenizers that look their tokens up in a list."""
+
+import json
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from condgen.errors import TooLong
+from condgen.interfaces.tokens import UNKNOWN, TokenizerOptions
+
+MAX_CHARACTERS = 50_000
+RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
+
+
+class Tokenizer(ABC):
+    """Turns text into ids and back. Ids 0 to 2 are padding, STOP and UNKNOWN."""
+
+    lossless = False
+    tokens: list[str]
+
+    def __init__(self, options: TokenizerOptions) -> None:
+        self.options = options
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def normalize(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text.lower() if self.options.lowercase else text)
+
+    def encode(self, text: str) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise TooLong(
+                f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it."
+            )
+        return self._encode(self.normalize(text))
+
+    def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
+        """Other ids for the same text, to train on."""
+        return ids
+
+    @abstractmethod
+    def fit(self, texts: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def save(self) -> Mapping[str, bytes]: ...
+
+    @abstractmethod
+    def load(self, files: Mapping[str, bytes]) -> None: ...
+
+
+class _ListedTokenizer(Tokenizer):
+    @abstractmethod
+    def _split(self, text: str) -> list[str]: ...
+
+    @abstractmethod
+    def _join(self, tokens: list[str]) -> str: ...
+
+    def fit(self, texts: Iterable[str]) -> None:
+        counts = Counter(
+            token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS]))
+        )
+        ranked = sorted(counts, key=lambda token: (-counts[token], token))
+        room = self.options.size and self.options.size - len(RESERVED)
+        self._use([token for token in ranked if counts[token] >= self.options.min_count][:room])
+
+    def _encode(self, text: str) -> list[int]:
+        return [self._ids.get(token, UNKNOWN) for token in self._split(text)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._join([self.tokens[id] for id in ids])
+
+    def save(self) -> Mapping[str, bytes]:
+        return {
+            "tokens.json": json.dumps(self.tokens[len(RESERVED) :], ensure_ascii=False, indent=0).encode()
+        }
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self._use(json.loads(files["tokens.json"]))
+
+    def _use(self, tokens: list[str]) -> None:
+        self.tokens = RESERVED + tokens
+        self._ids = {token: id for id, token in enumerate(tokens, len(RESERVED))}
+
+
+class CharacterTokenizer(_ListedTokenizer):
+    def _split(self, text: str) -> list[str]:
+        return list(text)
+
+    def _join(self, tokens: list[str]) -> str:
+        return "".join(tokens)
+
+
+class WordTokenizer(_ListedTokenizer):
+    """Punctuation split off a word carries a tab, which no word can hold, on the side where it was attached."""
+
+    def _split(self, text: str) -> list[str]:
+        if self.options.separator is not None:
+            return [word.strip() for word in text.split(self.options.separator) if word.strip()]
+        if not self.options.split_punctuation:
+            return text.split()
+        return [token for word in text.split() for token in _peel(word)]
+
+    def _join(self, tokens: list[str]) -> str:
+        if self.options.separator is not None:
+            return self.options.separator.join(tokens)
+        return " ".join(tokens).replace(" \t", "").replace("\t ", "").replace("\t", "")
+
+
+def _peel(word: str) -> list[str]:
+    if word.isalnum():
+        return [word]
+    inner = [index for index, letter in enumerate(word) if not unicodedata.category(letter).startswith("P")]
+    if not inner:
+        return [word]
+    start, end = inner[0], inner[-1] + 1
+    return [*(mark + "\t" for mark in word[:start]), word[start:end], *("\t" + mark for mark in word[end:])]

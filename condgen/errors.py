@@ -1,0 +1,34 @@
+"""Errors that a user can mend. Each names the place, the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class CondgenError(Exception):
+    """Bad input: a file, an option or an argument. The command line prints it and exits with status 2."""
+
+
+class TooLong(CondgenError):
+    """A value past a size limit. Training skips and counts such examples; all else refuses them."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was stopped by Ctrl-C or SIGTERM, and has been saved."""
+
+
+@contextmanager
+def at(place: object) -> Iterator[None]:
+    """Puts `place`, unless it is empty, in front of any CondgenError raised inside."""
+    try:
+        yield
+    except CondgenError as error:
+        raise type(error)(f"{place}: {error}" if place else str(error)) from None
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence offering the choice nearest to `name`, or all of them if none is near."""
+    names = sorted(choices)
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The choices are: {', '.join(names)}." if names else "There are none."

@@ -1,0 +1,104 @@
+"""Pairs the outputs in one file with the references in others: in order, or by a key."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from condgen.config.data_section import describe_file
+from condgen.data.examples import Example, as_text, fingerprint
+from condgen.data.reading import aligned_lines, read_examples
+from condgen.errors import CondgenError
+from condgen.textfile import read_lines
+
+
+def read_outputs(
+    outputs: Path,
+    references: Sequence[Path],
+    *,
+    sources: Path | None = None,
+    output_field: str | None = None,
+    reference_field: str | None = None,
+    key: str | None = None,
+    options: Mapping[str, Any],
+) -> tuple[list[str], list[list[str]], list[Any] | None]:
+    """The outputs, the references of each, and the source of each: a line of `sources`, or else its key.
+
+    Under a key, a file of lines is taken to follow the order in which the keys first appear.
+    """
+    encoding = options.get("encoding", "utf-8")
+    paths, fields = [outputs, *references], [output_field, *[reference_field] * len(references)]
+    tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
+    keyed = [table for table in tables if table is not None and key]
+    keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None
+    if all(table is None for table in tables):
+        if key or output_field or reference_field:
+            raise CondgenError(
+                "Fields are named, but no file's extension tells a format of records. Pass --format."
+            )
+        lines = list(aligned_lines(paths, encoding))
+        columns = [[(row[index],) for row in lines] for index in range(len(paths))]
+    else:
+        count = len(keys if keys is not None else next(table for table in tables if table is not None))
+        columns = [
+            _column(path, table, keys, count, encoding) for path, table in zip(paths, tables, strict=True)
+        ]
+    for number, texts in enumerate(columns[0], 1):
+        if len(set(texts)) > 1:
+            raise CondgenError(
+                f"{outputs} has {len(set(texts))} different outputs for input {number}. Keep one."
+            )
+    return (
+        [texts[0] if texts else "" for texts in columns[0]],
+        [[text for texts in row for text in texts] for row in zip(*columns[1:], strict=True)],
+        [texts[0] for texts in _column(sources, None, None, len(columns[0]), encoding)] if sources else keys,
+    )
+
+
+def _records(
+    path: Path, field: str | None, key: str | None, options: Mapping[str, Any]
+) -> list[Example] | None:
+    """The rows of a record file, each with its key as the source; None for a file of lines."""
+    files = describe_file(path, options, {"source": key, "target": field})
+    if files is None:
+        return None
+    rows = read_examples(files, [""] if key else [])
+    return [Example(_key(row.source), row.references, place=row.place) for row in rows]
+
+
+def _key(value: Any) -> Any:
+    return (
+        as_text(value) if isinstance(value, str | int) else value
+    )  # an id is 7 in one file and "7" in another
+
+
+def _column(
+    path: Path, table: list[Example] | None, keys: list[Any] | None, count: int, encoding: str
+) -> list[tuple[str, ...]]:
+    """The texts that one file holds for each of `count` inputs."""
+    if table is None:
+        lines = list(read_lines(path, encoding))
+        while len(lines) > count and not lines[-1].strip():
+            lines.pop()
+        column: list[tuple[str, ...]] = [(line,) for line in lines]
+    elif keys is None:
+        column = [row.references for row in table]
+    else:
+        column = _by_key(path, table, keys)
+    if len(column) != count:
+        remedy = "They must match." if keys else "They must match, or be joined with --key."
+        raise CondgenError(f"{path} has {len(column):,} entries, but another file has {count:,}. {remedy}")
+    return column
+
+
+def _by_key(path: Path, table: list[Example], keys: list[Any]) -> list[tuple[str, ...]]:
+    groups: dict[int, list[str]] = {}
+    for row in table:
+        groups.setdefault(fingerprint(row.source), []).extend(row.references)
+    for key in keys:
+        if fingerprint(key) not in groups:
+            raise CondgenError(f"{path} has no row for the key {key!r:.80}. Every output needs a reference.")
+    if len(groups) > len(keys):
+        raise CondgenError(
+            f"{path} has {len(groups):,} keys, but there are outputs for {len(keys):,}. They must match."
+        )
+    return [tuple(groups[fingerprint(key)]) for key in keys]

@@ -1,0 +1,51 @@
+"""Exact match, and error rates by edit distance."""
+
+from collections.abc import Sequence
+
+from rapidfuzz.distance import Levenshtein
+
+from condgen.interfaces.metric import Metric, Sample
+
+
+class _WordMetric(Metric):
+    class Options(Metric.Options):
+        lowercase: bool = False
+        """Ignore case."""
+
+    def words(self, text: str) -> list[str]:
+        return (text.lower() if self.options.lowercase else text).split()
+
+
+class ExactMatch(_WordMetric):
+    """The percentage of outputs that equal one of their references, but for the amount of white space."""
+
+    def statistics(self, samples: Sequence[Sample]) -> list[tuple[int, int]]:
+        return [(self.words(sample.output) in map(self.words, sample.references), 1) for sample in samples]
+
+
+class WordErrorRate(_WordMetric):
+    """Insertions, deletions and substitutions per 100 words of the nearest reference."""
+
+    higher_is_better = False
+
+    def units(self, text: str) -> Sequence[str]:
+        return self.words(text)
+
+    def statistics(self, samples: Sequence[Sample]) -> list[tuple[int, int]]:
+        return [
+            min(
+                (Levenshtein.distance(self.units(sample.output), reference), len(reference))
+                for reference in map(self.units, sample.references)
+            )
+            for sample in samples
+        ]
+
+    def score(self, totals: Sequence[float]) -> float:
+        return 100 * totals[0] / max(totals[1], 1)
+
+
+class CharacterErrorRate(WordErrorRate):
+    """Insertions, deletions and substitutions per 100 characters of the nearest reference."""
+
+    def units(self, text: str) -> Sequence[str]:
+        return " ".join(self.words(text))

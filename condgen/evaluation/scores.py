@@ -1,0 +1,89 @@
+"""Applies metrics to a corpus."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from condgen.config.schema import Choice
+from condgen.data.examples import as_text
+from condgen.errors import CondgenError
+from condgen.interfaces.metric import Metric, Sample
+from condgen.options import validate
+
+MetricSpec = str | Mapping[str, Any] | Choice
+
+
+class Scores(dict[str, float]):
+    """Each metric's value by name. `signatures` says how those that have settings were computed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.signatures: dict[str, str] = {}
+
+
+def make_metrics(specs: Iterable[MetricSpec]) -> dict[str, Metric]:
+    """Metrics by name. A second metric of one type is called bleu_2, and so on."""
+    metrics: dict[str, Metric] = {}
+    for spec in [specs] if isinstance(specs, str) else specs:
+        choice = validate(Choice, spec)
+        component, options = choice.load("metric")
+        count = sum(type(metric) is component for metric in metrics.values())
+        metrics[f"{choice.type}_{count + 1}" if count else choice.type] = component(options)
+    return metrics
+
+
+def ignoring_case(spec: MetricSpec) -> Choice:
+    """The same metric with `lowercase` set, if it has that option."""
+    choice = validate(Choice, spec)
+    offered = "lowercase" in choice.load("metric")[0].Options.model_fields
+    return Choice(**choice.model_dump() | {"lowercase": True}) if offered else choice
+
+
+def score_samples(metrics: Mapping[str, Metric], samples: Sequence[Sample]) -> Scores:
+    if not samples:
+        raise CondgenError("There are no examples to score.")
+    scores = Scores()
+    for name, metric in metrics.items():
+        totals = np.asarray(metric.statistics(samples), np.float64).sum(0)
+        scores[name] = float(metric.score(totals.tolist()))
+        if signature := metric.signature():
+            scores.signatures[name] = signature
+    return scores
+
+
+def compute_metrics(
+    outputs: Sequence[str],
+    references: Sequence[str | Sequence[str]],
+    metrics: Iterable[MetricSpec] = ("bleu", "chrf"),
+    *,
+    sources: Sequence[Any] | None = None,
+) -> Scores:
+    """Scores existing outputs. `references[i]` is the reference, or the references, of `outputs[i]`.
+
+    A metric is a name, or a dict such as {"type": "bleu", "lowercase": True}.
+    """
+    built = make_metrics(metrics)
+    for name, metric in built.items():
+        if metric.needs_model:
+            raise CondgenError(f"{name} needs a model, not its outputs. Use 'evaluate'.")
+    return score_samples(built, make_samples(outputs, references, sources))
+
+
+def make_samples(
+    outputs: Sequence[str], references: Sequence[str | Sequence[str]], sources: Sequence[Any] | None = None
+) -> list[Sample]:
+    sources = [None] * len(outputs) if sources is None else sources
+    for name, others in (("references", references), ("sources", sources)):
+        if len(others) != len(outputs):
+            raise CondgenError(
+                f"There are {len(outputs):,} outputs but {name} for {len(others):,}. They must match."
+            )
+    return [
+        Sample(as_text(output), as_references(given) or ("",), source=source)
+        for output, given, source in zip(outputs, references, sources, strict=True)
+    ]
+
+
+def as_references(given: str | Sequence[str]) -> tuple[str, ...]:
+    return tuple(filter(None, map(as_text, [given] if isinstance(given, str) else given)))

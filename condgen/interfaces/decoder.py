@@ -1,0 +1,75 @@
+"""A decoder is a language model conditioned on a memory. It keeps no state on itself."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from condgen.interfaces.encoder import Memory
+from condgen.interfaces.language_model import State, Step, map_tensors
+from condgen.interfaces.tokens import TextOptions
+
+
+@dataclass(frozen=True)
+class Targets:
+    inputs: Tensor
+    """[B, T]: START, y1 .. yn"""
+    outputs: Tensor
+    """[B, T]: y1 .. yn, STOP"""
+    mask: Tensor
+    """[B, T], true at real positions."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Sums over a batch. The trainer divides by the tokens of a whole update."""
+
+    total: Tensor
+    """Cross entropy, with label smoothing."""
+    nll: Tensor
+    """Negative log-likelihood."""
+    tokens: Tensor
+    _: KW_ONLY
+    auxiliary: Mapping[str, Tensor] = field(default_factory=dict)
+    """Further named losses, which the trainer weights and adds."""
+
+
+class Decoder(nn.Module):
+    """A subclass is built as `cls(options, vocabulary)`.
+
+    Only `forward` is required. Override `start` and `step` to search faster, and `loss` to train faster.
+    """
+
+    kind: ClassVar = "decoder"
+
+    class Options(TextOptions):
+        pass
+
+    def __init__(self, memory_width: int) -> None:
+        super().__init__()
+        self.memory_width = memory_width
+
+    def forward(self, memory: Memory, tokens: Tensor) -> Tensor:
+        """The log-probabilities [B, T, V] of what follows each prefix of `tokens` [B, T]."""
+        raise NotImplementedError
+
+    def start(self, memory: Memory) -> State:
+        """The state before any token, START included, has been read."""
+        return State(memory, memory.mask.new_zeros((len(memory.mask), 1, 0), dtype=torch.long))
+
+    def step(self, tokens: Tensor, state: State) -> Step:
+        """Reads one more token [B, K] for each hypothesis. This default rereads the whole prefix."""
+        prefixes = torch.cat([state.moving, tokens.unsqueeze(-1)], dim=-1)  # [B, K, T]
+        memory = map_tensors(lambda tensor: tensor.repeat_interleave(tokens.size(1), dim=0), state.fixed)
+        log_probs = self(memory, prefixes.flatten(0, 1))[:, -1]
+        return Step(log_probs.unflatten(0, tokens.shape), State(state.fixed, prefixes))
+
+    def loss(self, memory: Memory, targets: Targets, smoothing: float) -> Loss:
+        """(1 − smoothing) · NLL + smoothing · the mean of −log p over the tokens that can occur."""
+        log_probs = self(memory, targets.inputs)[targets.mask]  # [N, V]
+        nll = -log_probs.gather(1, targets.outputs[targets.mask].unsqueeze(1)).sum()
+        possible = ~log_probs.isneginf()
+        uniform = -(log_probs.masked_fill(~possible, 0).sum(1) / possible.sum(1)).sum()
+        return Loss((1 - smoothing) * nll + smoothing * uniform, nll.detach(), targets.mask.sum())

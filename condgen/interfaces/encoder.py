@@ -1,0 +1,48 @@
+"""An encoder turns a batch of one modality into a memory, which is all that a decoder sees of it."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from condgen import options
+from condgen.interfaces.featurizer import Features, Featurizer
+
+
+@dataclass(frozen=True)
+class Memory:
+    states: Tensor
+    """[B, S, D]"""
+    mask: Tensor
+    """[B, S], true at real positions. Every input has at least one."""
+    _: KW_ONLY
+    summary: Tensor = None  # type: ignore[assignment]
+    """[B, D]. By default the mean of the real positions."""
+    final: tuple[tuple[Tensor, ...], ...] = ()
+    """Each layer's last (h,) or (h, c), all [B, D], for a recurrent decoder to start from."""
+    losses: Mapping[str, Tensor] = field(default_factory=dict)
+    """Named auxiliary losses, each summed over the batch."""
+
+    def __post_init__(self) -> None:
+        if self.summary is None:
+            real = self.mask.unsqueeze(-1)
+            object.__setattr__(self, "summary", self.states.masked_fill(~real, 0).sum(1) / real.sum(1))
+
+
+class Encoder(nn.Module):
+    """A subclass is built as `cls(options, inputs)`, where `inputs` is its fitted featurizer."""
+
+    kind: ClassVar = "encoder"
+
+    class Options(options.Options):
+        pass
+
+    featurizer: ClassVar[type[Featurizer]]
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, batch: Features) -> Memory:
+        raise NotImplementedError

@@ -1,0 +1,74 @@
+"""A featurizer turns one modality's raw values into arrays, and arrays into batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Features:
+    """A batch of named arrays, each padded with zeros along its first axis."""
+
+    tensors: Mapping[str, Tensor]
+    masks: Mapping[str, Tensor]
+    """For each array, which of its rows are real: [B, rows]."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    @property
+    def mask(self) -> Tensor:
+        """The mask of the first array: [B, S]."""
+        return next(iter(self.masks.values()))
+
+
+class Featurizer(ABC):
+    """Built from its encoder's options, fitted on the training sources, and saved with the model."""
+
+    def __init__(self, options: Any) -> None:
+        self.options = options
+
+    def fit(self, values: Iterable[Any]) -> None:
+        """Learns what it needs from the training sources of every task that shares it."""
+
+    @abstractmethod
+    def featurize(self, value: Any) -> Arrays:
+        """The arrays of one value; the first must not be empty. Raises CondgenError for a bad value."""
+
+    def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
+        """A random variant to train on. `rng` is seeded by the run's seed, the epoch and the example."""
+        return arrays
+
+    def size(self, arrays: Arrays) -> int:
+        """How many positions the value takes, for batching and the length limit."""
+        return len(next(iter(arrays.values())))
+
+    def collate(self, batch: Sequence[Arrays]) -> Features:
+        return pad_arrays(batch)
+
+    def save(self) -> Mapping[str, bytes]:
+        """What `fit` learnt, as named files for the model folder. Never a pickle."""
+        return {}
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        """Restores what `save` returned."""
+
+
+def pad_arrays(batch: Sequence[Arrays]) -> Features:
+    tensors, masks = {}, {}
+    for name, first in batch[0].items():
+        lengths = np.array([len(arrays[name]) for arrays in batch])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        dtype = np.int64 if first.dtype.kind == "i" else first.dtype  # torch indexes with int64
+        padded = np.zeros(mask.shape + first.shape[1:], dtype)
+        padded[mask] = np.concatenate([arrays[name] for arrays in batch])
+        tensors[name], masks[name] = torch.from_numpy(padded), torch.from_numpy(mask)
+    return Features(tensors, masks)

@@ -1,0 +1,39 @@
+"""A reader turns one file format into records. It knows no modality."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from condgen import options
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row of a file, with the number of its line (or row), counted from 1, for messages."""
+
+    fields: Mapping[str, Any]
+    line: int
+
+
+class Reader(ABC):
+    """Reads a record file. Its options stand beside `path` in the YAML file."""
+
+    kind: ClassVar = "reader"
+
+    class Options(options.Options):
+        encoding: str = "utf-8"
+        """The file's text encoding, such as utf-16, latin-1 or cp1252."""
+
+    source: ClassVar[str | list[str]] = "source"
+    """The field, or fields, that form the source unless the user names others."""
+    target: ClassVar[str] = "target"
+    """The field that holds the target unless the user names another."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+
+    @abstractmethod
+    def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        """Yields the file's records in order. `wanted` names fields that the caller will ask for."""

@@ -1,0 +1,1 @@
+"""Assembles tasks from shared modules, runs them, and keeps them in a folder."""

@@ -1,0 +1,195 @@
+"""A trained model, as users hold it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from condgen.config.schema import Config, SearchOptions
+from condgen.config.stored import override_stored
+from condgen.data.codec import Item
+from condgen.data.examples import Example, as_rows
+from condgen.data.given import read_given
+from condgen.data.splits import Splits
+from condgen.errors import CondgenError, at, suggest
+from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
+from condgen.model import inference
+from condgen.model.folder import ModelFolder
+from condgen.model.hardware import choose_device
+from condgen.model.inference import Evaluation, Generation
+from condgen.model.network import Network, make_featurizers
+from condgen.model.task import Task
+from condgen.options import validate
+from condgen.registry import registry
+
+
+class Model:
+    """Get one from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several."""
+
+    def __init__(self, network: Network, longest_target: Mapping[str, int]) -> None:
+        self.network = network
+        self.longest_target = longest_target
+
+    @property
+    def config(self) -> Config:
+        return self.network.config
+
+    def __repr__(self) -> str:
+        parameters = sum(parameter.numel() for parameter in self.network.parameters())
+        return f"<condgen.Model: tasks {', '.join(self.network.tasks)}; {parameters:,} parameters>"
+
+    def task(self, name: str | None = None) -> Task:
+        """The named task, or the only one."""
+        tasks = self.network.tasks
+        if name is None and len(tasks) > 1:
+            raise CondgenError(f"This model has several tasks. Choose one (--task): {', '.join(tasks)}.")
+        if name is not None and name not in tasks:
+            raise CondgenError(f"This model has no task '{name}'. {suggest(name, tasks)}")
+        return tasks[name or next(iter(tasks))]
+
+    def generate(self, inputs: Iterable[Any], *, task: str | None = None, **search: Any) -> list[Generation]:
+        """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`."""
+        chosen = self.task(task)
+        return inference.generate(chosen, _examples(inputs), self.search_options(chosen, search))
+
+    def score(
+        self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
+    ) -> list[float]:
+        """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
+        chosen = self.task(task)
+        examples, listed = _paired(chosen, sources, targets)
+        items: list[Item] = []
+        for example, target in zip(examples, listed, strict=True):
+            item = chosen.codec.encode(example)
+            with at(example.place):
+                items.append(
+                    chosen.codec.with_target(
+                        item, target.tokens if isinstance(target, Generation) else target
+                    )
+                )
+        return inference.score(chosen, items)
+
+    def evaluate(
+        self,
+        sources: Iterable[Any] | None = None,
+        references: Iterable[str | Sequence[str]] | None = None,
+        *,
+        split: str | None = None,
+        metrics: Iterable[MetricSpec] | None = None,
+        task: str | None = None,
+        **search: Any,
+    ) -> Evaluation:
+        """Generates and scores: on the given pairs, or on a split of the task's data (by default test).
+
+        `sources` may be `Example`s, as from `read`, which bring their own references.
+        """
+        chosen = self.task(task)
+        options = self.search_options(chosen, search)
+        built = make_metrics(metrics or self.config.tasks[chosen.name].metrics)
+        if references is None and sources is None:
+            examples = self.examples(split or "test", task=task)
+        elif split is not None:
+            raise CondgenError("Give sources with their references, or else a split.")
+        elif references is None:
+            examples = _listed(sources or [], "sources")
+            if not all(isinstance(example, Example) for example in examples):
+                raise CondgenError("To evaluate on sources, give their references too.")
+        else:
+            examples = [
+                Example(example.source, as_references(given), place=example.place)
+                for example, given in zip(*_paired(chosen, sources, references), strict=True)
+            ]
+        return inference.evaluate(chosen, examples, built, options)
+
+    def examples(self, split: str, *, task: str | None = None) -> list[Example]:
+        """The sources and references of train, dev or test, read from the files that the model was trained on."""
+        return Splits(self.config.tasks[self.task(task).name]).examples(split)
+
+    def read(
+        self,
+        path: str | os.PathLike[str] | None,
+        targets: bool | Sequence[str | os.PathLike[str]] = True,
+        *,
+        task: str | None = None,
+        **options: Any,
+    ) -> Iterable[Example]:
+        """The rows of a file of lines or records, to pass to `generate`, `score` or `evaluate`.
+
+        `targets` are files of references, a line for each row; or True if `path` holds them, or False if
+        none are wanted. `options` are keys of a split, such as `format` or `source`, where they differ
+        from the training data's.
+        """
+        files = targets if isinstance(targets, bool) else [Path(file) for file in _listed(targets, "files")]
+        config = self.config.tasks[self.task(task).name]
+        return read_given(config, None if path is None else Path(path), files, options)
+
+    def search_options(self, task: Task, changes: Mapping[str, Any]) -> SearchOptions:
+        values = self.config.search.model_dump() | {
+            key: value for key, value in changes.items() if value is not None
+        }
+        values["max_length"] = values["max_length"] or self.longest_target[task.name] * 5 // 4 + 5
+        return validate(SearchOptions, values)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+    device: str = "auto",
+    overrides: Mapping[str, Any] | None = None,
+) -> Model:
+    """Opens a model folder. It never runs code from there: pass any outside `plugins` that the model needs.
+
+    `overrides` sets dotted keys of the stored configuration, as in {"search.beam": 10}.
+    """
+    folder = ModelFolder(path)
+    manifest = folder.read_manifest()
+    registry.load_plugins(plugins)
+    config = override_stored(manifest.config, overrides or {})
+    for kind, name, choice in config.modules():
+        if choice.type not in registry.names(kind):
+            origin = manifest.origins[f"{kind}.{name}"]
+            raise CondgenError(
+                f"{path} needs the {kind} '{choice.type}', which came from {origin}. Install that package, "
+                "or pass the module or file as --plugin (in Python, plugins=[...])."
+            )
+    weights = folder.read_weights()
+    featurizers = make_featurizers(config)
+    for part, featurizer in featurizers.items():
+        folder.load_featurizer(manifest, part, featurizer)
+    with torch.random.fork_rng(devices=[]):  # initial weights are drawn, then replaced
+        network = Network(config, featurizers)
+    with at(folder.weights_path):
+        network.load_weights(weights)
+    return Model(network.to(choose_device(device)).eval(), manifest.longest_target)
+
+
+def _examples(inputs: Iterable[Any]) -> list[Example]:
+    return [
+        value if isinstance(value, Example) else Example(value, place=f"input {number}")
+        for number, value in enumerate(_listed(inputs, "inputs"), 1)
+    ]
+
+
+def _paired(
+    task: Task, sources: Iterable[Any] | None, targets: Iterable[Any]
+) -> tuple[list[Example], list[Any]]:
+    listed = _listed(targets, "targets")
+    if sources is None and task.encoders:
+        raise CondgenError("This model has an encoder, so it needs sources.")
+    examples = _examples([None] * len(listed) if sources is None else sources)
+    if len(examples) != len(listed):
+        raise CondgenError(
+            f"There are {len(examples):,} sources but {len(listed):,} targets. They must match."
+        )
+    return examples, listed
+
+
+def _listed(values: Iterable[Any], name: str) -> list[Any]:
+    if isinstance(values, str | Mapping | os.PathLike) or not isinstance(values, Iterable):
+        raise CondgenError(
+            f"Expected a list of {name}, not a single one. Put it in brackets: [{values!r:.40}]."
+        )
+    return list(as_rows(values))

@@ -1,0 +1,97 @@
+"""Builds the modules that a configuration names, once each, and the tasks that share them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from condgen.config.schema import Config
+from condgen.data.codec import Codec
+from condgen.data.featurizers import TextFeaturizer
+from condgen.errors import CondgenError
+from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.tokens import PAD, UNKNOWN, Vocabulary
+from condgen.model.task import Bridge, Task
+
+
+def make_featurizers(config: Config) -> dict[str, Featurizer]:
+    """A featurizer for each module, as in "encoder.german", yet to be fitted or loaded."""
+    featurizers: dict[str, Featurizer] = {}
+    for name, choice in config.encoders.items():
+        component, options = choice.load("encoder")
+        if not hasattr(component, "featurizer"):
+            raise CondgenError(f"{component.__name__} needs a 'featurizer', such as condgen.TextFeaturizer.")
+        featurizers[f"encoder.{name}"] = component.featurizer(options)
+    for name, choice in config.decoders.items():
+        featurizers[f"decoder.{name}"] = TextFeaturizer(choice.load("decoder")[1])
+    return featurizers
+
+
+class Network(nn.Module):
+    """All tasks of a model. `parts` holds each module under the name that its weights are stored by."""
+
+    def __init__(self, config: Config, featurizers: Mapping[str, Featurizer]) -> None:
+        super().__init__()
+        self.config, self.featurizers = config, featurizers
+        self.parts: dict[str, nn.Module] = {}
+        for name, choice in config.encoders.items():
+            component, options = choice.load("encoder")
+            self.parts[f"encoder.{name}"] = component(options, featurizers[f"encoder.{name}"])
+        for name, choice in config.decoders.items():
+            component, options = choice.load("decoder")
+            self.parts[f"decoder.{name}"] = component(options, self._vocabulary(name))
+        self.tasks = {name: self._task(name) for name in config.tasks}
+        self._registered = nn.ModuleList(self.tasks.values())  # a ModuleDict refuses names such as "train"
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every tensor by name, as in "decoder.english/embedding.weight". A tied one stands once."""
+        weights, seen = {}, set()
+        for name, part in self.parts.items():
+            for key, tensor in part.state_dict(keep_vars=True).items():
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    weights[f"{name}/{key}"] = tensor.detach()
+        return weights
+
+    def load_weights(self, saved: Mapping[str, Tensor]) -> None:
+        weights = self.weights()
+        for name in sorted(weights.keys() | saved.keys()):
+            shapes = [tuple(side[name].shape) if name in side else "absent" for side in (saved, weights)]
+            if shapes[0] != shapes[1]:
+                raise CondgenError(
+                    f"the weight {name} is {shapes[0]} in the file but {shapes[1]} in the model. "
+                    "Use the options, and the version of the plugin, that it was trained with."
+                )
+        with torch.no_grad():
+            for name, tensor in weights.items():
+                tensor.copy_(saved[name])
+
+    def _target(self, decoder: str) -> TextFeaturizer:
+        featurizer = self.featurizers[f"decoder.{decoder}"]
+        assert isinstance(featurizer, TextFeaturizer)
+        return featurizer
+
+    def _starts(self, decoder: str) -> dict[str, int]:
+        """The START of each task that a decoder serves."""
+        tasks = [name for name, task in self.config.tasks.items() if task.decoder == decoder]
+        return {name: id for id, name in enumerate(tasks, self._target(decoder).vocabulary_size)}
+
+    def _vocabulary(self, decoder: str) -> Vocabulary:
+        tokenizer, starts = self._target(decoder).tokenizer, self._starts(decoder).values()
+        return Vocabulary(len(tokenizer) + len(starts), (PAD, *[UNKNOWN] * tokenizer.lossless, *starts))
+
+    def _task(self, name: str) -> Task:
+        task = self.config.tasks[name]
+        decoder = self.parts[f"decoder.{task.decoder}"]
+        encoders, bridges = [], []
+        for encoder in task.encoders.values():
+            encoders.append(self.parts[f"encoder.{encoder}"])
+            bridge = f"bridge.{encoder}.{task.decoder}"
+            if bridge not in self.parts:
+                self.parts[bridge] = Bridge(encoders[-1], decoder)  # type: ignore[arg-type]
+            bridges.append(self.parts[bridge])
+        featurizers = {
+            source: self.featurizers[f"encoder.{encoder}"] for source, encoder in task.encoders.items()
+        }
+        codec = Codec(featurizers, self._target(task.decoder), self._starts(task.decoder)[name])
+        return Task(name, codec, encoders, bridges, decoder)  # type: ignore[arg-type]

@@ -1,0 +1,90 @@
+"""A task: encoders joined to a decoder. It is what the trainer trains and what search decodes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from condgen.data.codec import Batch, Codec
+from condgen.interfaces.decoder import Decoder, Loss
+from condgen.interfaces.encoder import Encoder, Memory
+from condgen.interfaces.language_model import State, Step, map_tensors
+
+
+class Bridge(nn.Module):
+    """Brings an encoder's memory to the width that a decoder reads."""
+
+    def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
+        super().__init__()
+        fits = encoder.width == decoder.memory_width
+        self.project = None if fits else nn.Linear(encoder.width, decoder.memory_width)
+
+    def forward(self, memory: Memory) -> Memory:
+        if self.project is None:
+            return memory
+        states, summary, final = map_tensors(self.project, (memory.states, memory.summary, memory.final))
+        return replace(memory, states=states, summary=summary, final=final)
+
+
+class Task(nn.Module):
+    """A ConditionalLM over batches. Calling it gives a batch's loss."""
+
+    anchor: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        codec: Codec,
+        encoders: Sequence[Encoder],
+        bridges: Sequence[Bridge],
+        decoder: Decoder,
+    ) -> None:
+        super().__init__()
+        self.name, self.codec = name, codec
+        self.encoders, self.bridges, self.decoder = nn.ModuleList(encoders), nn.ModuleList(bridges), decoder
+        self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.anchor.device
+
+    def memory(self, batch: Batch) -> Memory:
+        if not self.encoders:  # a plain language model: one position that says nothing
+            states = self.anchor.new_zeros(len(batch), 1, self.decoder.memory_width)
+            return Memory(states, batch.targets.mask[:, :1])
+        parts = zip(self.encoders, self.bridges, batch.sources, strict=True)
+        return _join([bridge(encoder(features)) for encoder, bridge, features in parts])
+
+    def forward(self, batch: Batch, smoothing: float = 0.0) -> Loss:
+        memory = self.memory(batch)
+        loss = self.decoder.loss(memory, batch.targets, smoothing)
+        return replace(loss, auxiliary={**memory.losses, **loss.auxiliary})
+
+    def score(self, batch: Batch) -> Tensor:
+        """The log-probability of each target token, STOP included: [B, T], and 0 at padding."""
+        targets = batch.targets
+        log_probs = self.decoder(self.memory(batch), targets.inputs)
+        return log_probs.gather(2, targets.outputs.unsqueeze(2)).squeeze(2).masked_fill(~targets.mask, 0)
+
+    def start(self, inputs: Batch) -> Step:
+        return self.step(inputs.targets.inputs[:, :1], self.decoder.start(self.memory(inputs)))
+
+    def step(self, tokens: Tensor, state: State) -> Step:
+        return self.decoder.step(tokens, state)
+
+
+def _join(memories: Sequence[Memory]) -> Memory:
+    """Several sources' memories end to end, summed up by the mean of their summaries."""
+    if len(memories) == 1:
+        return memories[0]
+    losses: Counter[str] = Counter()
+    for memory in memories:
+        losses.update(memory.losses)  # type: ignore[arg-type]
+    return Memory(
+        torch.cat([memory.states for memory in memories], dim=1),
+        torch.cat([memory.mask for memory in memories], dim=1),
+        summary=torch.stack([memory.summary for memory in memories]).mean(0),
+        losses=dict(losses),  # type: ignore[arg-type]
+    )

@@ -1,0 +1,70 @@
+"""Stacks of recurrent cells, in one direction or two."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from condgen.nn.cells import Cell, CellName, CellState, make_cell
+from condgen.nn.layers import Dropout
+
+
+class RecurrentLayers(nn.Module):
+    """Layer l reads layer l − 1. With two directions, each has half of `hidden` and their outputs are joined."""
+
+    def __init__(
+        self,
+        cell: CellName,
+        inputs: int,
+        hidden: int,
+        *,
+        layers: int | None = None,
+        bidirectional: bool = False,
+        bias: bool = True,
+        dropout: float | None = None,
+    ) -> None:
+        super().__init__()
+        layers = layers or (2 if cell == "stacked" else 1)
+        widths = [inputs] + [hidden] * (layers - 1)
+        backward = hidden // 2 if bidirectional else 0
+        self.rightward: Sequence[Cell] = nn.ModuleList(  # type: ignore[assignment]
+            make_cell(cell, width, hidden - backward, bias=bias) for width in widths
+        )
+        self.leftward = nn.ModuleList(
+            make_cell(cell, width, backward, bias=bias) for width in widths if backward
+        )
+        self.dropout = Dropout(dropout)
+
+    def forward(
+        self, x: Tensor, first: Sequence[CellState] | None = None, mask: Tensor | None = None
+    ) -> tuple[Tensor, tuple[CellState, ...]]:
+        """Reads `x` [B, T, I], padded on the right. Returns the top outputs [B, T, H] and each layer's last state."""
+        final = []
+        for layer, cell in enumerate(self.rightward):
+            x = self.dropout(x) if layer else x
+            outputs, state = cell(x, first[layer] if first else None, mask)
+            if self.leftward:
+                reversed_outputs, other = self.leftward[layer](_reverse(x, mask), None, mask)
+                outputs = torch.cat([outputs, _reverse(reversed_outputs, mask)], dim=-1)
+                state = tuple(torch.cat(pair, dim=-1) for pair in zip(state, other, strict=True))
+            x = outputs
+            final.append(state)
+        return x, tuple(final)
+
+    def step(self, x: Tensor, states: Sequence[CellState]) -> tuple[Tensor, tuple[CellState, ...]]:
+        """Reads one position [..., I], left to right."""
+        following = []
+        for layer, (cell, state) in enumerate(zip(self.rightward, states, strict=True)):
+            following.append(cell.step(self.dropout(x) if layer else x, state))
+            x = following[-1][0]
+        return x, tuple(following)
+
+
+def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Reverses each row within its own length, so that the padding stays on the right."""
+    if mask is None:
+        return x.flip(1)
+    rows, length = mask.shape
+    order = (mask.sum(1, keepdim=True) - 1 - torch.arange(length, device=x.device)) % length
+    order = order + length * torch.arange(rows, device=x.device)[:, None]
+    return x.flatten(0, 1).index_select(0, order.flatten()).view_as(x)

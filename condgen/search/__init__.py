@@ -1,0 +1,1 @@
+"""Finds likely outputs of any ConditionalLM."""

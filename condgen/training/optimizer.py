@@ -1,0 +1,114 @@
+"""Muon for matrices with AdamW for the rest, or plain AdamW or SGD, behind one interface."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from condgen.config.schema import TrainOptions
+
+_PEAK_RATES = {"muon": 7e-3, "adamw": 5e-3, "sgd": 1.0}
+_MOMENTUM = 0.9
+_ITERATIONS = [(3.4445, -4.7750, 2.0315)] * 4  # the coefficients of Jordan et al., who made Muon
+
+
+class Optimizer:
+    def __init__(self, network: nn.Module, options: TrainOptions, dtype: torch.dtype) -> None:
+        self.peak = options.learning_rate or _PEAK_RATES[options.optimizer]
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        tables = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+        matrices, rest = [], []
+        for parameter in self.parameters:
+            is_matrix = (
+                parameter.ndim > 1 and id(parameter) not in tables and min(parameter.flatten(1).shape) > 1
+            )
+            (matrices if is_matrix and options.optimizer == "muon" else rest).append(parameter)
+        self.parts: list[torch.optim.Optimizer] = []
+        if matrices:
+            self.parts.append(Muon(matrices, options.weight_decay, dtype))
+        if rest and options.optimizer == "sgd":
+            self.parts.append(torch.optim.SGD(rest))
+        elif rest:
+            self.parts.append(
+                torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=True)
+            )
+
+    def step(self, rate: float) -> None:
+        for part in self.parts:
+            for group in part.param_groups:
+                group["lr"] = rate
+            part.step()
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{number}/{index}/{name}": tensor
+            for number, part in enumerate(self.parts)
+            for index, state in part.state_dict()["state"].items()
+            for name, tensor in state.items()
+        }
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        states: list[dict[int, dict[str, Tensor]]] = [defaultdict(dict) for _ in self.parts]
+        for key, tensor in tensors.items():
+            number, index, name = key.split("/")
+            states[int(number)][int(index)][name] = tensor
+        for part, state in zip(self.parts, states, strict=True):
+            part.load_state_dict({**part.state_dict(), "state": dict(state)})
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, orthogonalized, and scaled to the size of an AdamW update.
+
+    torch's own Muon always iterates in bf16, which is several times slower where that is emulated.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.state[parameter]
+                if not state:
+                    state["momentum"] = torch.zeros_like(parameter)
+                state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM)
+                direction = parameter.grad.lerp(state["momentum"], _MOMENTUM).flatten(1)
+                update = orthogonalize(direction.to(self.dtype)).reshape(parameter.shape)
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.add_(update, alpha=-group["lr"] * 0.2 * max(direction.shape) ** 0.5)
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    """Newton-Schulz iterations, X ← (a + b XXᵀ + c (XXᵀ)²) X, which bring the singular values near 1."""
+    if x.size(0) > x.size(1):
+        return orthogonalize(x.T).T
+    x = x / x.norm().clamp(min=1e-7)
+    if x.dtype != torch.bfloat16 and x.size(1) >= 2 * x.size(0):
+        return _factor_from_gram(x @ x.T) @ x
+    for a, b, c in _ITERATIONS:
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _factor_from_gram(gram: Tensor) -> Tensor:
+    """The product of all iterations' factors, from the small square XXᵀ alone. Too delicate for bf16."""
+    product = None
+    for left, (a, b, c) in zip(range(len(_ITERATIONS) - 1, -1, -1), _ITERATIONS, strict=True):
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal().add_(a)
+        product = factor if product is None else factor @ product
+        if left:
+            gram = factor @ gram @ factor
+    assert product is not None
+    return product

@@ -1,0 +1,88 @@
+"""The two things to do with a configuration: check it, and train it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from condgen.config.resolve import ConfigSource, load_config
+from condgen.model.folder import ModelFolder
+from condgen.model.model import Model
+from condgen.training.events import Callback
+from condgen.training.output import claim, continues
+from condgen.training.preparation import prepare
+from condgen.training.reporting import JsonLog, ProgressDisplay
+from condgen.training.trainer import Trainer
+
+
+def train(
+    config: ConfigSource,
+    out: str | os.PathLike[str],
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+    callbacks: Iterable[Callback] = (),
+    progress: bool = True,
+) -> Model:
+    """Trains into the folder `out`, and returns the model that did best on dev.
+
+    `config`, `overrides` and `plugins` are as for `load_config`. `resume` goes on from the folder's
+    checkpoint, if there is one. `overwrite` replaces an earlier run, once the new data has been read.
+    """
+    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    folder = ModelFolder(out)
+    with claim(folder), _own_random_state():
+        going_on = continues(folder, resolved, resume=resume, overwrite=overwrite)
+        model, corpora = prepare(resolved, folder.path, folder if going_on else None)
+        trainer = Trainer(model, corpora, folder)
+        if going_on:
+            trainer.resume()
+            folder.write_manifest(folder.read_manifest().model_copy(update={"config": resolved}))
+        else:
+            if folder.occupied():
+                folder.clear()
+            folder.create(resolved, model.network.featurizers, dict(model.longest_target))
+        log = JsonLog(folder.log_path)
+        log.rewind(trainer.state.step)
+        listeners = [log, *([ProgressDisplay()] if progress else []), *callbacks]
+        try:
+            trainer.run(listeners)
+        finally:
+            for listener in listeners:
+                listener.on_end()
+        model.network.load_weights(folder.read_weights())
+    model.network.eval()
+    return model
+
+
+def check(
+    config: ConfigSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+) -> dict[str, Any]:
+    """Does all that `train` does before its first step. Returns the resolved `config` and the data's `sizes`."""
+    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    with _own_random_state():
+        model, corpora = prepare(resolved, None)
+    sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
+    for name, corpus in corpora.items():
+        sizes.setdefault("tasks", {})[name] = {
+            "examples": {"train": len(corpus.items)}
+            | {split: len(rows) for split, rows in corpus.held_out.items()},
+            "target_vocabulary": model.task(name).codec.target.vocabulary_size,
+            **{
+                f"{side}_length": {"median": int(np.median(lengths)), "longest": int(lengths.max())}
+                for side, lengths in zip(("source", "target"), corpus.lengths.T, strict=True)
+            },
+        }
+    return {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
+
+
+def _own_random_state() -> AbstractContextManager[None]:
+    return torch.random.fork_rng(devices=range(torch.cuda.device_count()))

@@ -1,0 +1,53 @@
+"""How long a run lasts, and how the learning rate and dropout move over it."""
+
+import math
+from dataclasses import dataclass
+
+from condgen.config.schema import TrainOptions
+
+
+def default_epochs(pairs: int) -> int:
+    """A small corpus needs many passes and a large one few: 60 for 500 pairs, 8 for 30,000, 2 for 500,000."""
+    return min(max(round(1400 / math.sqrt(pairs)), 2), 60)
+
+
+def default_batch_tokens(tokens: int) -> int:
+    """1,000, unless the corpus is so small that an epoch would be only a few updates."""
+    return min(max(tokens // 40, 100), 1000)
+
+
+def default_dropout(passes: float) -> float:
+    """None while every example is new, then more with each doubling of the passes."""
+    return min(0.15 * math.log2(max(passes, 1)), 0.4)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    options: TrainOptions
+    pairs: int
+
+    @property
+    def epochs(self) -> float | None:
+        options = self.options
+        return (
+            options.epochs
+            if options.epochs or options.steps or options.minutes
+            else default_epochs(self.pairs)
+        )
+
+    def spent(self, step: int, epochs: float, seconds: float, reserve: float) -> float:
+        """The share used of whichever budget is nearest its end. `reserve` seconds are kept for validating."""
+        shares = [
+            epochs / self.epochs if self.epochs else 0,
+            step / self.options.steps if self.options.steps else 0,
+        ]
+        if self.options.minutes:
+            allowed = 60 * self.options.minutes
+            shares.append(seconds / max(allowed - reserve, allowed / 2))
+        return min(max(shares), 1.0)
+
+    def rate_factor(self, step: int, spent: float) -> float:
+        """A linear rise, a plateau, then a linear fall that reaches zero as the budget ends."""
+        rise = (step + 1) / max(self.options.warmup, 1)
+        fall = (1 - spent) / self.options.decay if self.options.decay else 1.0
+        return min(rise, fall, 1.0)

@@ -1,0 +1,68 @@
+"""The endless sequence of one task's training batches. A position in it is two numbers, so it can resume."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from condgen.data.batching import Indices, plan_batches
+from condgen.data.codec import Batch, Codec
+from condgen.data.corpus import Corpus
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    batch: int = 0
+    pairs: int = 0
+    """Pairs drawn in all."""
+
+
+class BatchStream:
+    def __init__(self, name: str, codec: Codec, corpus: Corpus, tokens: int, seed: int) -> None:
+        self.codec, self.corpus, self.tokens = codec, corpus, tokens
+        self._seed = (seed, zlib.crc32(name.encode()))
+        self.seek(Position())
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        return len(self._plan)
+
+    @property
+    def passes(self) -> float:
+        return self.position.pairs / len(self.corpus.items)
+
+    def seek(self, position: Position) -> None:
+        self.position = position
+        rng = np.random.default_rng((*self._seed, position.epoch))
+        self._plan = plan_batches(self.corpus.lengths, self.tokens, rng=rng)
+
+    def draw(self) -> Indices:
+        """The pairs of the next update."""
+        if self.position.batch == len(self._plan):
+            self.seek(Position(self.position.epoch + 1, 0, self.position.pairs))
+        indices = self._plan[self.position.batch]
+        self.position.batch += 1
+        self.position.pairs += len(indices)
+        return indices
+
+    def batch(self, indices: Indices) -> Batch:
+        """Some of the pairs last drawn, as tensors."""
+        items = []
+        for index in indices.tolist():
+            rng = cast(np.random.Generator, _LazyGenerator((*self._seed, self.position.epoch, index + 1)))
+            items.append(self.codec.perturb(self.corpus.items[index], rng))
+        return self.codec.collate(items)
+
+
+class _LazyGenerator:
+    """Seeding a generator costs more than fetching an example, and most featurizers never draw from it."""
+
+    def __init__(self, seed: tuple[int, ...]) -> None:
+        self._seed = seed
+        self._generator: np.random.Generator | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        self._generator = self._generator or np.random.default_rng(self._seed)
+        return getattr(self._generator, name)

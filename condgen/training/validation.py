@@ -1,0 +1,43 @@
+"""Scores the tasks on their dev splits, and ranks the result against earlier ones."""
+
+import math
+from collections.abc import Mapping
+
+from condgen.data.corpus import Corpus
+from condgen.evaluation.scores import Scores, make_metrics
+from condgen.model import inference
+from condgen.model.model import Model
+
+
+class Validator:
+    def __init__(self, model: Model, corpora: Mapping[str, Corpus]) -> None:
+        self.model, self.corpora = model, corpora
+        self.metrics = {
+            name: make_metrics(task.metrics) | make_metrics(["perplexity"])
+            for name, task in model.config.tasks.items()
+        }
+        self.tokens = sum(
+            task.codec.lengths(item)[1]
+            for name, task in model.network.tasks.items()
+            for example in corpora[name].held_out["dev"]
+            for item in task.codec.pairs(example)
+        )
+
+    def scores(self) -> dict[str, Scores]:
+        scores = {}
+        for name, task in self.model.network.tasks.items():
+            greedy = self.model.search_options(task, {"beam": 1, "n_best": 1, "batch_size": 256})
+            dev = self.corpora[name].held_out["dev"]
+            scores[name] = inference.evaluate(task, dev, self.metrics[name], greedy).scores
+        return scores
+
+    def rank(self, scores: Mapping[str, Scores]) -> tuple[float, float]:
+        """Higher is better: the mean of the tasks' first metrics, with ties settled by their perplexities.
+
+        A metric for which lower is better counts negatively.
+        """
+        firsts = []
+        for task, metrics in self.metrics.items():
+            name, metric = next(iter(metrics.items()))
+            firsts.append(scores[task][name] if metric.higher_is_better else -scores[task][name])
+        return sum(firsts) / len(firsts), -sum(math.log(task["perplexity"]) for task in scores.values())
