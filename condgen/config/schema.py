@@ -140,15 +140,15 @@ class TrainOptions(Options):
     """The peak rate. By default 0.007 for muon, 0.005 for adamw and 1 for sgd."""
     warmup: NonNegativeInt = 30
     """Steps over which the rate rises to its peak."""
-    decay: float = Field(0.7, ge=0, le=1)
+    decay: float = Field(default=0.7, ge=0, le=1)
     """The last share of the budget, over which the rate falls linearly to zero."""
     weight_decay: NonNegativeFloat = 0.05
     """Decoupled weight decay, for muon and adamw."""
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm; 0 for no clipping."""
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     """The share of each target's probability that is spread over the vocabulary."""
-    dropout: float | None = Field(None, ge=0, lt=1)
+    dropout: float | None = Field(default=None, ge=0, lt=1)
     """For modules that set none of their own. By default it grows with the passes made over the data."""
     average: PositiveInt | None = None
     """Validate and save a moving average of the weights over about this many steps."""
@@ -165,13 +165,13 @@ class TrainOptions(Options):
 
 
 class SearchOptions(Options):
-    beam: int = Field(5, ge=1, le=10_000)
+    beam: int = Field(default=5, ge=1, le=10_000)
     """Hypotheses kept for each input; 1 is greedy search."""
     n_best: PositiveInt = 1
     """Outputs to return for each input."""
-    length_penalty: float = Field(1.0, ge=0, le=10)
+    length_penalty: float = Field(default=1.0, ge=0, le=10)
     """Outputs are ranked by log-probability / length ** this, where the length counts STOP."""
-    max_length: int | None = Field(None, ge=1, le=100_000)
+    max_length: int | None = Field(default=None, ge=1, le=100_000)
     """The most tokens in an output. By default a quarter more than the longest training target."""
     batch_size: PositiveInt = 64
     """Inputs decoded together."""
@@ -188,7 +188,7 @@ class SearchOptions(Options):
 class Config(Options):
     """A whole experiment. `condgen.load_config` makes one from the shorter forms that YAML allows."""
 
-    seed: int = Field(1, ge=0, lt=2**32)
+    seed: int = Field(default=1, ge=0, lt=2**32)
     plugins: list[str] = []
     encoders: dict[Name, Choice] = {}
     decoders: dict[Name, Choice]

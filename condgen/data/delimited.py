@@ -34,7 +34,7 @@ class CsvReader(Reader):
     class Options(Reader.Options):
         header: bool | None = None
         """Whether a row names the columns. By default true, unless all fields are given by number."""
-        delimiter: str | None = Field(None, min_length=1, max_length=1)
+        delimiter: str | None = Field(default=None, min_length=1, max_length=1)
         """By default whichever of comma, semicolon, tab and bar fits the first rows."""
         quoting: bool | None = None
         """Whether double quotes enclose cells. By default true, but for tabs judged from the file."""

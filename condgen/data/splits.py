@@ -106,7 +106,7 @@ def _cut(
                 break
             if not split_of[group] and sizes[group] <= missing:
                 split_of[group] = SPLITS.index(name)
-                missing -= sizes[group]
+                missing -= int(sizes[group])
         if missing > wanted[name] // 2:
             raise CondgenError(
                 f"{name} cannot be cut so that no target crosses splits, because many sources share their "

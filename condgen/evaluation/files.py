@@ -30,6 +30,7 @@ def read_outputs(
     tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
     keyed = [table for table in tables if table is not None and key]
     keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None
+    columns: list[list[tuple[str, ...]]]
     if all(table is None for table in tables):
         if key or output_field or reference_field:
             raise CondgenError(

@@ -37,7 +37,7 @@ def ignoring_case(spec: MetricSpec) -> Choice:
     """The same metric with `lowercase` set, if it has that option."""
     choice = validate(Choice, spec)
     offered = "lowercase" in choice.load("metric")[0].Options.model_fields
-    return Choice(**choice.model_dump() | {"lowercase": True}) if offered else choice
+    return Choice.model_validate(choice.model_dump() | {"lowercase": True}) if offered else choice
 
 
 def score_samples(metrics: Mapping[str, Metric], samples: Sequence[Sample]) -> Scores:

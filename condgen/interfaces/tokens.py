@@ -22,15 +22,15 @@ class Vocabulary:
 class TokenizerOptions(Options):
     type: Literal["subwords", "words", "chars"] = "subwords"
     """Lossless byte-pair subwords, words, or characters."""
-    size: int | None = Field(None, gt=3)
+    size: int | None = Field(default=None, gt=3)
     """The most tokens in the vocabulary. By default sized to the corpus for subwords, else unlimited."""
     lowercase: bool = False
     """Lowercase all text first."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """Subwords: the chance that a token is split in two, at each pass of training."""
-    min_count: int = Field(1, ge=1)
+    min_count: int = Field(default=1, ge=1)
     """Words and characters: rarer ones become <unk>."""
-    separator: str | None = Field(None, min_length=1)
+    separator: str | None = Field(default=None, min_length=1)
     """Words: what stands between them. By default any white space."""
     split_punctuation: bool = True
     """Words apart by white space: punctuation at a word's edges is a token, and is joined back on."""

@@ -81,7 +81,7 @@ def _join(memories: Sequence[Memory]) -> Memory:
         return memories[0]
     losses: Counter[str] = Counter()
     for memory in memories:
-        losses.update(memory.losses)  # type: ignore[arg-type]
+        losses.update(memory.losses)
     return Memory(
         torch.cat([memory.states for memory in memories], dim=1),
         torch.cat([memory.mask for memory in memories], dim=1),

@@ -83,5 +83,5 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
         return (1 - smoothing) * nll + smoothing * spread, nll
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return *(gradient * scale for gradient in ctx.saved_tensors), None, None, None

@@ -19,7 +19,8 @@ class Optimizer:
         self.peak = options.learning_rate or _PEAK_RATES[options.optimizer]
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         tables = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-        matrices, rest = [], []
+        matrices: list[Tensor] = []
+        rest: list[Tensor] = []
         for parameter in self.parameters:
             is_matrix = (
                 parameter.ndim > 1 and id(parameter) not in tables and min(parameter.flatten(1).shape) > 1

@@ -44,7 +44,7 @@ class JsonLog(Callback):
         self._last = update
         if math.isfinite(update.loss):
             losses = {"loss": update.loss, **update.auxiliary}
-            self._sums[update.task].update({name: value * update.tokens for name, value in losses.items()})  # type: ignore[arg-type]
+            self._sums[update.task].update({name: value * update.tokens for name, value in losses.items()})
             self._sums[update.task]["tokens"] += update.tokens
         if update.step % _LOG_EVERY == 0:
             self._flush()

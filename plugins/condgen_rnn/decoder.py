@@ -49,7 +49,7 @@ class RecurrentDecoder(condgen.Decoder):
         """Biases in the cells."""
         layer_norm: bool = True
         """Normalize the readout; else it passes through tanh."""
-        dropout: float | None = Field(None, ge=0, lt=1)
+        dropout: float | None = Field(default=None, ge=0, lt=1)
         """By default `train.dropout`."""
 
         @model_validator(mode="after")
@@ -152,7 +152,7 @@ class StackedDecoder(RecurrentDecoder):
     cell = "stacked"
 
     class Options(RecurrentDecoder.Options):
-        layers: int = Field(2, ge=2)
+        layers: int = Field(default=2, ge=2)
         """Cells, one above another."""
 
 

@@ -13,7 +13,7 @@ class TextEncoder(condgen.Encoder):
     class Options(condgen.TextOptions):
         cell: CellName = "lstm"
         """The recurrent cell."""
-        hidden: int = Field(256, ge=2)
+        hidden: int = Field(default=256, ge=2)
         """The memory's width. Two directions have half each."""
         embedding: PositiveInt | None = None
         """The embeddings' width; by default `hidden`."""
@@ -25,7 +25,7 @@ class TextEncoder(condgen.Encoder):
         """Biases in the cells."""
         layer_norm: bool = True
         """Add the embeddings to the states, and normalize."""
-        dropout: float | None = Field(None, ge=0, lt=1)
+        dropout: float | None = Field(default=None, ge=0, lt=1)
         """By default `train.dropout`."""
 
     featurizer = condgen.TextFeaturizer

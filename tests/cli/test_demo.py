@@ -1,0 +1,16 @@
+import condgen
+from condgen.demo import write_job
+
+
+def test_demo_model_ranks_a_pair_it_never_saw(cli, here):
+    assert "the dog barked" in cli("demo", "--out", "demo")
+    assert "개가 짖었다" not in (here / "demo/translate/train.ko").read_text(encoding="utf-8").splitlines()
+    targets = ["the dog barked", "the cat barked", "dog the barked", "oqc shgwqw#w 1g0"]
+    scores = condgen.load("demo/translate/model").score(["개가 짖었다"] * 4, targets)
+    assert scores[0] > scores[1] > scores[2] > scores[3]
+
+
+def test_demo_never_replaces_an_edited_file(cli, here):
+    write_job("translate", here / "demo/translate").write_text("mine")
+    assert "task.yaml is not as the demo writes it" in cli("demo", "--out", "demo", status=2)
+    assert (here / "demo/translate/task.yaml").read_text() == "mine"

@@ -1,0 +1,60 @@
+import copy
+
+import hypothesis
+import pytest
+
+import condgen
+from condgen.cli import main
+from condgen.registry import registry
+from toy import PAIRS, tiny_config, write_lines
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _registry_is_restored():
+    registry.entries()
+    saved = copy.deepcopy(vars(registry))
+    yield
+    vars(registry).update(saved)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit status, and returns its output; or its error, for a status other than 0."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert found == status, captured.err
+        return captured.err if status else captured.out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a model that has learnt the toy language from line-aligned files."""
+    folder = tmp_path_factory.mktemp("trained")
+    data = {}
+    for split, pairs in {"train": PAIRS[40:], "dev": PAIRS[:20], "test": PAIRS[20:40]}.items():
+        data[split] = {
+            side: write_lines(folder / f"{split}.{side}", [pair[index] for pair in pairs])
+            for index, side in enumerate(["source", "target"])
+        }
+    config = tiny_config(data=data, width=48, steps=250, batch_tokens=200, dropout=0.0)
+    condgen.train(config, folder / "model", progress=False)
+    return folder / "model"
+
+
+@pytest.fixture(scope="session")
+def model(trained):
+    return condgen.load(trained, device="cpu")

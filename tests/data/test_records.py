@@ -1,0 +1,89 @@
+import csv
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import condgen
+from condgen.data.splits import Splits
+from toy import tiny_config
+
+PAIRS = [("Hallo, du", "Hello, you"), ("NA", "null"), ("007", "1.50")]
+
+
+def read(folder, name, text, **keys):
+    if text is not None:
+        (folder / name).write_bytes(text.encode())
+    config = condgen.load_config(tiny_config(data={"path": folder / name, "dev": {}, **keys}))
+    return [(row.source, *row.references) for row in Splits(config.tasks["main"]).train()]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'source,target\n"Hallo, du","Hello, you"\nNA,null\n007,1.50\n'),
+        ("a.CSV", "\ufeffTarget;Source \r\nHello, you;Hallo, du\r\nnull;NA\r\n1.50;007"),
+        ("a.csv", 'My pairs,\n\nsource,target\n"Hallo, du", "Hello, you"\n,\nNA,null\n\n007,1.50\n'),
+        ("a.tsv", "source\ttarget\nHallo, du\tHello, you\nNA\tnull\n007\t1.50\n"),
+        ("a.tsv", 'source\ttarget\r\r\n"Hallo, du"\t"Hello, you"\r\r\n"NA"\t"null"\r\r\n"007"\t"1.50"\r\r\n'),
+        ("a.jsonl", '{"source":"Hallo, du","target":"Hello, you"}\n\n{"source":"NA","target":"null"}\n'
+                    '{"Source":"007","target":1.50}'),
+        ("a.json", json.dumps([{"source": s, "target": t} for s, t in PAIRS])),
+        ("a.json", json.dumps({"version": 1, "data": [{"source": s, "target": t} for s, t in PAIRS]})),
+    ],
+)  # fmt: skip
+def test_record_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, text):
+    assert read(tmp_path, name, text) == PAIRS
+
+
+def test_parquet(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.Table.from_pylist([{"source": s, "target": t} for s, t in PAIRS]), tmp_path / "a.parquet")
+    assert read(tmp_path, "a.parquet", None) == PAIRS
+
+
+def test_quotes_typed_into_a_tsv_are_text_and_no_rows_merge(tmp_path):
+    text = '"Go\tVa\textra\nHe said "no"\tNon"\n"Yes," he said\tOui\n'
+    rows = read(tmp_path, "a.txt", text, format="tsv", header=False, source=2, target=1)
+    assert rows == [("Va", '"Go'), ('Non"', 'He said "no"'), ("Oui", '"Yes," he said')]
+
+
+def test_quoting_settles_a_doubtful_tsv(tmp_path):
+    text = 'source\ttarget\n"Hi"\ta\nb\tc\nd\te\n'
+    assert [read(tmp_path, "a.tsv", text, quoting=value)[0][0] for value in (False, True)] == ['"Hi"', "Hi"]
+
+
+def test_dots_reach_into_nested_records(tmp_path):
+    text = '{"translation": {"de": "ja", "en": "yes"}}'
+    assert read(tmp_path, "a.jsonl", text, source="translation.de", target="translation.en") == [("ja", "yes")]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "german,english\na,b\n", "no field 'source'.*'german', 'english'"),
+        ("a.csv", "source,target\na,b\nc,d,e\n", r"a.csv:3: 3 cells"),
+        ("a.csv", 'source,target\na,"b\nc,d\n', r"a.csv:2: a quoted cell is not closed"),
+        ("a.csv", "source,target,target\na,b,c\n", "2 columns are called 'target'"),
+        ("a.jsonl", '{"source": "a", "target": "b"}\n{"source": }', r"a.jsonl:2: not valid JSON"),
+        ("a.jsonl", '{"source": "a", "source": "b"}', "'source' stands twice"),
+        ("a.json", '{"source": "a"}\n{"source": "b"}', "format: jsonl"),
+        ("a.jsonl", '{"source": "a", "target": ["b", "c"]}', "lists: tokens"),
+        ("a.txt", "a\tb\n", "Add 'format'"),
+    ],
+)
+def test_bad_record_file_is_an_error_with_place_and_remedy(tmp_path, name, text, message):
+    with pytest.raises(condgen.CondgenError, match=message):
+        read(tmp_path, name, text)
+
+
+CELLS = st.text('ab ,;"\t\n|é', min_size=1).map(lambda text: f"x{text}x")
+
+
+@given(rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5), delimiter=st.sampled_from(",;"))
+def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, delimiter):
+    folder = tmp_path_factory.mktemp("csv")
+    with (folder / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("source", "target"), *rows])
+    assert read(folder, "a.csv", None) == rows

@@ -1,0 +1,46 @@
+import math
+
+import pytest
+import sacrebleu
+
+import condgen
+
+OUTPUTS = ["The cat sat on the mat.", "A dog barked at the moon", "it rains"]
+FIRST = ["The cat sat on a mat.", "A dog barked at the full moon.", "It is raining."]
+SECOND = ["the cat sat on the mat", None, "it rains a lot"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "scorer"),
+    [
+        ({"type": "bleu"}, sacrebleu.BLEU()),
+        ({"type": "bleu", "lowercase": True, "tokenize": "none"}, sacrebleu.BLEU(lowercase=True, tokenize="none")),
+        ({"type": "chrf", "word_order": 2}, sacrebleu.CHRF(word_order=2)),
+    ],
+)
+def test_scores_and_signatures_are_sacrebleus_with_a_varying_number_of_references(spec, scorer):
+    references = [list(filter(None, pair)) for pair in zip(FIRST, SECOND, strict=True)]
+    scores = condgen.compute_metrics(OUTPUTS, references, [spec])
+    assert scores[spec["type"]] == pytest.approx(scorer.corpus_score(OUTPUTS, [FIRST, SECOND]).score)
+    assert scores.signatures[spec["type"]] == scorer.get_signature().format()
+
+
+def test_linear_bleu_by_hand():
+    score = condgen.compute_metrics(["a b c d x"], ["a b c d e f g"], ["bleu_linear"])["bleu_linear"]
+    assert score == pytest.approx(100 * 5 / 7 * (4 / 5 * 3 / 4 * 2 / 3 * 1 / 2) ** 0.25)
+
+
+def test_error_rates_and_exact_match_by_hand():
+    scores = condgen.compute_metrics(["a b c", "xy"], ["a x c d", ["no", "xy"]], ["wer", "cer", "exact_match"])
+    assert scores == pytest.approx({"wer": 100 * 2 / 5, "cer": 100 * 3 / 9, "exact_match": 50})
+
+
+def test_perplexity_counts_stop(model):
+    sources, targets = ["eins zwei", "drei"], ["one six", "three"]
+    expected = math.exp(-sum(model.score(sources, targets)) / 5)
+    assert model.evaluate(sources, targets, metrics=["perplexity"]).scores["perplexity"] == pytest.approx(expected)
+
+
+def test_counts_that_differ_are_an_error():
+    with pytest.raises(condgen.CondgenError, match="3 outputs but references for 2"):
+        condgen.compute_metrics(OUTPUTS, FIRST[:2])

@@ -1,0 +1,57 @@
+import math
+
+import pytest
+import torch
+
+import condgen
+from condgen.config.schema import SearchOptions
+from condgen.search.beam import beam_search
+
+START, A, B = 0, 2, 3
+
+
+class Bigrams:
+    """Row i of the table is the distribution over (padding, STOP, a, b) after token i."""
+
+    def __init__(self, after_start, after_a, after_b):
+        self.table = torch.tensor([[0, *row] for row in (after_start, after_start, after_a, after_b)]).log()
+
+    def start(self, count):
+        return self.step(torch.full((count, 1), START), condgen.State((), ()))
+
+    def step(self, tokens, state):
+        return condgen.Step(self.table[tokens], state)
+
+
+GARDEN_PATH = Bigrams([0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [0.9, 0.05, 0.05])
+
+
+def search(lm, limit=5, **options):
+    return beam_search(lm, 1, [limit], SearchOptions(**{"length_penalty": 0, **options}))[0]
+
+
+def test_beam_of_one_is_greedy_and_a_wider_one_does_better():
+    (greedy,), (wide,) = search(GARDEN_PATH, beam=1), search(GARDEN_PATH, beam=2)
+    assert (greedy.tokens, greedy.log_prob) == ((A,), pytest.approx(math.log(0.6 * 0.4)))
+    assert (wide.tokens, wide.log_prob) == ((B,), pytest.approx(math.log(0.4 * 0.9)))
+
+
+def test_n_best_is_ranked_and_the_beam_may_be_wider_than_the_vocabulary():
+    assert [found.tokens for found in search(GARDEN_PATH, beam=50, n_best=3)] == [(B,), (A,), (A, B)]
+
+
+def test_length_penalty_favours_longer_outputs():
+    lm = Bigrams([0.5, 0.5, 0.0], [0.1, 0.0, 0.9], [0.9, 0.0, 0.1])
+    assert search(lm)[0].tokens == ()
+    (found,) = search(lm, length_penalty=1)
+    assert (found.tokens, found.score) == ((A, B), pytest.approx(math.log(0.5 * 0.9 * 0.9) / 3))
+
+
+def test_model_that_never_stops_ends_at_the_limit_unfinished():
+    (found,) = search(Bigrams(*[[0.0, 0.7, 0.3]] * 3), limit=4)
+    assert (found.tokens, found.finished) == ((A,) * 4, False)
+
+
+def test_each_input_has_its_own_limit():
+    found = beam_search(Bigrams(*[[0.01, 0.9, 0.09]] * 3), 3, [2, 0, 4], SearchOptions(beam=1))
+    assert [len(best.tokens) for (best,) in found] == [2, 0, 4]

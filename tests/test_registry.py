@@ -1,0 +1,99 @@
+import json
+
+import pytest
+
+import condgen
+from condgen.registry import registry
+from toy import PAIRS, tiny_config
+
+BAG = """
+import torch
+import condgen
+
+@condgen.register("bag")
+class Bag(condgen.Encoder):
+    featurizer = condgen.TextFeaturizer
+
+    def __init__(self, options, inputs):
+        super().__init__(width=5)
+        self.embedding = torch.nn.Embedding(inputs.vocabulary_size, 5)
+
+    def forward(self, batch):
+        return condgen.Memory(self.embedding(batch["tokens"]), batch.mask)
+"""
+OFFER = """
+import condgen
+
+@condgen.hookimpl
+def condgen_components():
+    return [condgen.Offer("metric", "{}", "condgen.evaluation.matching:ExactMatch", "Another name.")]
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def run(name, code):
+        (tmp_path / f"{name}.py").write_text(code)
+        info = tmp_path / f"{name}-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[condgen]\n{name} = {name}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        registry.__init__()
+
+    return run
+
+
+def test_model_with_a_file_plugin_loads_only_when_the_plugin_is_passed(here):
+    (here / "bag.py").write_text(BAG)
+    condgen.train(tiny_config(steps=2) | {"encoder": "bag", "plugins": ["bag.py"]}, "model", progress=False)
+    registry.__init__()
+    with pytest.raises(condgen.CondgenError, match=r"needs the encoder 'bag', which came from bag.py.*--plugin"):
+        condgen.load("model")
+    assert condgen.load("model", plugins=["bag.py"]).score(*zip(PAIRS[0], strict=True))[0] < 0
+
+
+def test_broken_installed_plugin_leaves_the_others_working(install, cli):
+    install("broken_plugin", "raise RuntimeError('no luck')")
+    install("good_plugin", OFFER.format("same"))
+    assert condgen.compute_metrics(["a"], ["a"], ["same"]) == {"same": 100}
+    assert "broken_plugin failed to load: RuntimeError: no luck" in cli("plugins")
+    assert "no luck" in json.loads(cli("plugins", "--json"))["failures"]["broken_plugin"]
+
+
+def test_two_plugins_with_one_name_are_both_named(install):
+    install("first_plugin", OFFER.format("twin"))
+    install("second_plugin", OFFER.format("twin"))
+    with pytest.raises(condgen.CondgenError, match="Both first_plugin and second_plugin"):
+        registry.find("metric", "twin")
+
+
+def test_registering_again_from_one_origin_replaces_but_a_built_in_is_kept():
+    for value in (1, 2):
+
+        @condgen.register("constant")
+        class Constant(condgen.Metric):
+            def statistics(self, samples, value=value):
+                return [(value, 100)]
+
+    assert condgen.compute_metrics(["a"], ["a"], ["constant"]) == {"constant": 2}
+    with pytest.raises(condgen.CondgenError, match="Both condgen and"):
+        condgen.register("bleu")(Constant)
+
+
+def test_decoder_that_defines_only_forward_trains_and_searches(tmp_path):
+    import torch
+
+    @condgen.register("bigram")
+    class Bigram(condgen.Decoder):
+        def __init__(self, options, vocabulary):
+            super().__init__(memory_width=4)
+            self.embedding = torch.nn.Embedding(vocabulary.size, 4)
+            self.output = condgen.nn.OutputLayer(vocabulary, 4)
+
+        def forward(self, memory, tokens):
+            return self.output(self.embedding(tokens) + memory.summary[:, None])
+
+    model = condgen.train(tiny_config(steps=3) | {"decoder": "bigram"}, tmp_path, progress=False)
+    outputs = model.generate(["eins", "zwei drei"])
+    assert model.score(["eins", "zwei drei"], outputs) == pytest.approx([o.log_prob for o in outputs], abs=1e-4)

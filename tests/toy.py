@@ -1,0 +1,48 @@
+"""A synthetic language of number words, and small models to test with."""
+
+import random
+
+import torch
+
+import condgen
+from condgen.data.examples import Example
+from condgen.training.preparation import prepare
+
+WORDS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four", "fünf": "five", "sechs": "six"}
+_rng = random.Random(0)
+_sources = dict.fromkeys(" ".join(_rng.sample(list(WORDS), _rng.randint(2, 6))) for _ in range(700))
+PAIRS = [(source, " ".join(WORDS[word] for word in source.split())) for source in _sources]
+
+
+def write_lines(path, lines):
+    path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def tiny_config(*, data=None, width=16, encoder=(), decoder=(), **train):
+    return {
+        "data": data or {"train": PAIRS[10:110], "dev": PAIRS[:10]},
+        "encoder": {"type": "text", "hidden": width, "tokenizer": "words", **dict(encoder)},
+        "decoder": {"type": "lstm", "hidden": width, "tokenizer": "words", **dict(decoder)},
+        "train": {"device": "cpu", "precision": "fp32", **train},
+    }
+
+
+def untrained(config, *, spread=0.3, seed=0):
+    """A model in float64 whose weights are all random, and large enough that every one of them matters."""
+    model, _ = prepare(condgen.load_config(config), None)
+    model.network.double().eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.network.parameters():
+            parameter.copy_(spread * torch.randn(parameter.shape, generator=generator))
+    return model
+
+
+def batch_of(task, pairs):
+    return task.codec.collate([task.codec.pairs(Example(source, (target,)))[0] for source, target in pairs])
+
+
+def same_weights(first, second):
+    ours, theirs = first.network.weights(), second.network.weights()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
