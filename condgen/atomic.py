@@ -16,9 +16,7 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)
-        raise CondgenError(
-            f"{path} could not be written: {error.strerror}. What was saved before is intact."
-        ) from None
+        raise CondgenError(f"{path} could not be written: {error.strerror}. What was saved before is intact.") from None
 
 
 def partial_path(path: Path) -> Path:

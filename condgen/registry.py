@@ -83,9 +83,7 @@ class Registry:
         self._discover()
         for plugin in map(str, plugins):
             try:
-                module = (
-                    _run_file(Path(plugin)) if plugin.endswith(".py") else importlib.import_module(plugin)
-                )
+                module = _run_file(Path(plugin)) if plugin.endswith(".py") else importlib.import_module(plugin)
                 for entry in _hooked_entries(module):
                     self.add(entry)
             except CondgenError:

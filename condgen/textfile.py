@@ -18,9 +18,7 @@ from condgen.errors import CondgenError
 MAX_LINE = 16_000_000
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a NUL, or a byte that the decoder could not read
-_SET_ENCODING = (
-    "Save it as UTF-8, or set the 'encoding' option (--encoding), say to cp1252, latin-1 or utf-16."
-)
+_SET_ENCODING = "Save it as UTF-8, or set the 'encoding' option (--encoding), say to cp1252, latin-1 or utf-16."
 
 
 def extension(path: str | os.PathLike[str]) -> str:
@@ -54,22 +52,16 @@ def decode_lines(
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         text = io.TextIOWrapper(stream, codec, errors="surrogateescape", newline="\n")
     except LookupError:
-        raise CondgenError(
-            f"'{encoding}' is not a text encoding. Try utf-8, cp1252, latin-1 or utf-16."
-        ) from None
+        raise CondgenError(f"'{encoding}' is not a text encoding. Try utf-8, cp1252, latin-1 or utf-16.") from None
     number = 1
     try:
         while line := text.readline(limit + 2):
             if _NOT_TEXT.search(line):
                 raise UnicodeError
             if len(line) > limit + 1:
-                raise CondgenError(
-                    f"{name}:{number}: the line is over the limit of {limit:,} characters. Split it."
-                )
+                raise CondgenError(f"{name}:{number}: the line is over the limit of {limit:,} characters. Split it.")
             if number == 1 and not line.endswith("\n") and line.count("\r") > 1:
-                raise CondgenError(
-                    f"{name}: its lines end in carriage returns alone. Save it with LF or CRLF."
-                )
+                raise CondgenError(f"{name}: its lines end in carriage returns alone. Save it with LF or CRLF.")
             yield unicodedata.normalize("NFC", line.rstrip("\r\n"))
             number += 1
     except UnicodeError:

@@ -12,9 +12,7 @@ _SHOWN = 4
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, default=Path("condgen-demo"), metavar="DIR", help="by default condgen-demo"
-    )
+    parser.add_argument("--out", type=Path, default=Path("condgen-demo"), metavar="DIR", help="by default condgen-demo")
 
 
 def run(args: Namespace) -> None:

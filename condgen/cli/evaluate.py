@@ -15,9 +15,7 @@ from condgen.errors import CondgenError
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument(
-        "data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets"
-    )
+    parser.add_argument("data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets")
     parser.add_argument("--split", help="train, dev or test (the default) of the model's own data")
     parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs")
     parser.add_argument(
@@ -43,9 +41,7 @@ def run(args: Namespace) -> None:
     if args.output and args.output.resolve() in [path.resolve() for path in read]:
         raise CondgenError(f"--output {args.output} is also an input. Choose another file.")
     model = flags.model(args)
-    tasks = (
-        [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)
-    )
+    tasks = [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)
     results = {
         task: model.evaluate(
             _examples(model, task, args),

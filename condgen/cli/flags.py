@@ -36,9 +36,7 @@ def setup(args: Namespace) -> dict[str, Any]:
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' wrote")
     parser.add_argument("--task", help="which task, if the model has several")
-    parser.add_argument(
-        "--device", default="auto", help="cpu, cuda or mps; by default the best that is there"
-    )
+    parser.add_argument("--device", default="auto", help="cpu, cuda or mps; by default the best that is there")
     add_setup(parser)
 
 

@@ -25,9 +25,7 @@ def configure(parser: ArgumentParser) -> None:
         help="a file of lines or records; by default standard input",
     )
     parser.add_argument("--split", help="take the inputs from the model's train, dev or test data")
-    parser.add_argument(
-        "--with-input", action="store_true", help="print each input and a tab before its output"
-    )
+    parser.add_argument("--with-input", action="store_true", help="print each input and a tab before its output")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each input")
     flags.add_reading(parser)
     flags.add_search(parser)
@@ -68,11 +66,7 @@ def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
     if args.json:
         return as_json({"input": source, **_fields(output)})
     cells = [source] * args.with_input + [each.text for each in output.n_best or [output]]
-    return (
-        "\t".join(one_line(cell).replace("\t", " ") for cell in cells)
-        if len(cells) > 1
-        else one_line(cells[0])
-    )
+    return "\t".join(one_line(cell).replace("\t", " ") for cell in cells) if len(cells) > 1 else one_line(cells[0])
 
 
 def _fields(output: "condgen.Generation") -> dict[str, Any]:

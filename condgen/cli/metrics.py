@@ -20,9 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("record files")
     group.add_argument("--hyp-field", metavar="FIELD", help="the field of HYP that holds the output")
     group.add_argument("--ref-field", metavar="FIELD", help="the field of REF that holds the reference")
-    group.add_argument(
-        "--key", metavar="FIELD", help="the field to join and group on; else rows pair in order"
-    )
+    group.add_argument("--key", metavar="FIELD", help="the field to join and group on; else rows pair in order")
     group.add_argument("--format", help="a reader, or 'lines'; by default each file's extension")
     group.add_argument(
         "--read",
@@ -47,9 +45,7 @@ def run(args: Namespace) -> None:
         key=args.key,
         options={key: value for key, value in options.items() if value is not None},
     )
-    scores = condgen.compute_metrics(
-        outputs, references, flags.metrics(args, ["bleu", "chrf"]), sources=sources
-    )
+    scores = condgen.compute_metrics(outputs, references, flags.metrics(args, ["bleu", "chrf"]), sources=sources)
     if args.json:
         print(as_json(scores))
     print_scores({"": scores}, signatures_only=args.json)

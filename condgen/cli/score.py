@@ -10,12 +10,8 @@ from condgen.errors import CondgenError
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument(
-        "data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets"
-    )
-    parser.add_argument(
-        "--source", type=Path, metavar="FILE", help="lines or records; not for 'encoder: none'"
-    )
+    parser.add_argument("data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets")
+    parser.add_argument("--source", type=Path, metavar="FILE", help="lines or records; not for 'encoder: none'")
     parser.add_argument("--target", type=Path, metavar="FILE", help="a target on each line")
     flags.add_reading(parser)
 

@@ -11,9 +11,7 @@ from condgen.cli import flags
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("config", type=Path, metavar="CONFIG", help="a YAML file")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model's folder")
-    parser.add_argument(
-        "--resume", action="store_true", help="go on from the checkpoint in DIR, if there is one"
-    )
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in DIR, if there is one")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in DIR")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     flags.add_setup(parser)

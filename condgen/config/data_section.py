@@ -30,9 +30,7 @@ def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
     data = validate(DataConfig, values, describe=lambda inner: document.describe(path + inner))
     for name in ("dev", "test"):
         if data.split and getattr(data.split, name) and getattr(data, name):
-            raise CondgenError(
-                f"{document.describe((*path, 'split', name))}: {name} is also given. Keep one."
-            )
+            raise CondgenError(f"{document.describe((*path, 'split', name))}: {name} is also given. Keep one.")
     return data
 
 
@@ -76,9 +74,7 @@ def _resolve_split(
     def describe(inner: KeyPath) -> str:
         return document.describe(written_at(inner)) or "the file"
 
-    values = {
-        key: _paths_as_text(key, value) for key, value in {**shared, **own}.items() if value is not None
-    }
+    values = {key: _paths_as_text(key, value) for key, value in {**shared, **own}.items() if value is not None}
     if "records" in values:
         rows = values["records"]
         if isinstance(rows, str) or not (isinstance(rows, Rows) or hasattr(rows, "__iter__")):
@@ -109,9 +105,7 @@ def _resolve_split(
                 "'target' file with one example on each line."
             )
         for side in ("source", "target"):
-            values[side] = _map_names(
-                getattr(files, side), lambda f, s=side: document.locate(written_at((s,)), f)
-            )
+            values[side] = _map_names(getattr(files, side), lambda f, s=side: document.locate(written_at((s,)), f))
     return SplitFiles.model_validate(values)
 
 

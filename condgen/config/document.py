@@ -144,9 +144,7 @@ def _expand(match: re.Match[str]) -> str:
     name, default = match.groups()
     value = os.environ.get(name) or default
     if value is None:
-        raise CondgenError(
-            f"the environment variable {name} is not set. Set it, or write ${{{name}:-default}}."
-        )
+        raise CondgenError(f"the environment variable {name} is not set. Set it, or write ${{{name}:-default}}.")
     return value
 
 

@@ -46,9 +46,7 @@ class _Resolver:
         self.modules: dict[str, dict[str, Choice]] = {"encoder": {}, "decoder": {}}
 
     def config(self) -> Config:
-        raw = self._section(
-            self.document.values, (), [*Config.model_fields, *TaskConfig.model_fields, "preset"]
-        )
+        raw = self._section(self.document.values, (), [*Config.model_fields, *TaskConfig.model_fields, "preset"])
         plugins = self._load_plugins(raw.get("plugins", []))
         if "preset" in raw:
             with at(self.document.describe(("preset",))):
@@ -82,9 +80,7 @@ class _Resolver:
         if "tasks" not in raw:
             return {ONLY_TASK: self._task(ONLY_TASK, inline, ())}
         for key in inline:
-            raise CondgenError(
-                f"{self.document.describe((key,))} cannot stand beside 'tasks'. Move it into one."
-            )
+            raise CondgenError(f"{self.document.describe((key,))} cannot stand beside 'tasks'. Move it into one.")
         tasks = self._section(raw["tasks"], ("tasks",))
         return {name: self._task(name, task, ("tasks", name)) for name, task in tasks.items()}
 
@@ -92,9 +88,7 @@ class _Resolver:
         raw = self._section(section, path, TaskConfig.model_fields)
         for key, example in (("data", "{path: pairs.csv}"), ("encoder", "text"), ("decoder", "lstm")):
             if key not in raw:
-                raise CondgenError(
-                    f"{self.document.describe((*path, key))} is missing. Add '{key}: {example}'."
-                )
+                raise CondgenError(f"{self.document.describe((*path, key))} is missing. Add '{key}: {example}'.")
         decoder = self._module("decoder", name, raw["decoder"], (*path, "decoder"), None)
         encoder = self._encoder(name, raw["encoder"], (*path, "encoder"), self.modules["decoder"][decoder])
         metrics = raw.get("metrics", ["perplexity"] if encoder == "none" else ["bleu", "chrf"])
@@ -131,9 +125,7 @@ class _Resolver:
             raw, path = declared[name], (f"{kind}s", name)
         elif isinstance(raw, str) and declared and raw not in registry.names(kind):
             choices = [*declared, *registry.names(kind)]
-            raise CondgenError(
-                f"{self.document.describe(path)}: there is no {kind} '{raw}'. {suggest(raw, choices)}"
-            )
+            raise CondgenError(f"{self.document.describe(path)}: there is no {kind} '{raw}'. {suggest(raw, choices)}")
         else:
             while name in declared or name in self.modules[kind] or name == "none":
                 name += "_"
@@ -150,9 +142,7 @@ class _Resolver:
             defaults = self.preset.decoder(choice.type)
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
-        options = self._validate(
-            component.Options, {**defaults, **(choice.model_extra or {})}, path, choice.type
-        )
+        options = self._validate(component.Options, {**defaults, **(choice.model_extra or {})}, path, choice.type)
         return Choice(type=choice.type, **options.model_dump(mode="json"))
 
     def _check_sources(self, task: TaskConfig, path: KeyPath) -> None:
@@ -167,17 +157,13 @@ class _Resolver:
                     f"encoder has {wanted or 'one'}. Use the same names under 'source' and 'encoder.sources'."
                 )
             if files.line_aligned and files.source is None:
-                raise CondgenError(
-                    f"{self.document.describe(path)} has no 'source'. Add one, or 'encoder: none'."
-                )
+                raise CondgenError(f"{self.document.describe(path)} has no 'source'. Add one, or 'encoder: none'.")
 
     def _declared(self, kind: str) -> dict[str, Any]:
         return self._section(self.document.values.get(f"{kind}s") or {}, (f"{kind}s",))
 
     def _with_defaults(self, model: type[OptionsT], key: str, defaults: Mapping[str, Any]) -> OptionsT:
-        return self._validate(
-            model, {**defaults, **self._section(self.document.values.get(key) or {}, (key,))}, (key,)
-        )
+        return self._validate(model, {**defaults, **self._section(self.document.values.get(key) or {}, (key,))}, (key,))
 
     def _section(self, raw: object, path: KeyPath, keys: Iterable[str] | None = None) -> dict[str, Any]:
         """`raw` as a dict without its empty values, checked to have only `keys`."""

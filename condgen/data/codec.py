@@ -73,9 +73,7 @@ class Codec:
         return sum(sizes), len(item.target["tokens"])
 
     def perturb(self, item: Item, rng: np.random.Generator) -> Item:
-        sources = (
-            f.perturb(arrays, rng) for f, arrays in zip(self.featurizers.values(), item.sources, strict=True)
-        )
+        sources = (f.perturb(arrays, rng) for f, arrays in zip(self.featurizers.values(), item.sources, strict=True))
         return replace(item, sources=tuple(sources), target=self.target.perturb(item.target, rng))
 
     def collate(self, items: Sequence[Item]) -> Batch:
@@ -99,7 +97,5 @@ def source_values(example: Example, names: Sequence[str]) -> list[Any]:
     if isinstance(source, str) and not source.strip():
         return [""] * len(names)
     if not isinstance(source, Mapping):
-        raise CondgenError(
-            f"this task has the sources {', '.join(names)}. Give a dict of them, or put tabs between."
-        )
+        raise CondgenError(f"this task has the sources {', '.join(names)}. Give a dict of them, or put tabs between.")
     return [pick(source, name) for name in names]

@@ -99,9 +99,7 @@ def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None) -> Corpus
         logger.warning(message)
     for name, examples in held_out.items():
         if leaked := len(examples) - unseen[name].total():
-            logger.warning(
-                f"{leaked:,} of {len(examples):,} {name} examples also stand in the training data."
-            )
+            logger.warning(f"{leaked:,} of {len(examples):,} {name} examples also stand in the training data.")
     return Corpus(items, np.asarray(lengths, np.int32).reshape(-1, 2), held_out, digest.hexdigest())
 
 

@@ -98,9 +98,7 @@ class CsvReader(Reader):
         numbers = bool(wanted) and all(name.isdecimal() for name in wanted)
         by_position = numbers and all(int(name) <= max(len(cells) for _, cells in rows) for name in wanted)
         if by_position and self.options.header is None:
-            logger.warning(
-                f"{path}: fields are given by number, so line 1 is read as data. 'header' settles this."
-            )
+            logger.warning(f"{path}: fields are given by number, so line 1 is read as data. 'header' settles this.")
             return None
         if not by_position and (named := _naming_row(rows, wanted)):
             return named
@@ -173,7 +171,5 @@ def _column_names(header: Sequence[str], place: str) -> list[str]:
     names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
     for name, count in Counter(names).items():
         if count > 1:
-            raise CondgenError(
-                f"{place}: {count} columns are called '{name}'. Rename them, or set 'header: false'."
-            )
+            raise CondgenError(f"{place}: {count} columns are called '{name}'. Rename them, or set 'header: false'.")
     return names

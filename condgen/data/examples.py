@@ -44,19 +44,13 @@ def as_text(value: Any) -> str:
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise CondgenError(
-            "the text holds half of a surrogate pair, as a cut emoji does. Remove it."
-        ) from None
+        raise CondgenError("the text holds half of a surrogate pair, as a cut emoji does. Remove it.") from None
     return unicodedata.normalize("NFC", value).strip()
 
 
 def as_rows(rows: Any) -> Iterable[Any]:
     """The rows of a list, a dataset or a DataFrame, which would otherwise iterate over its column names."""
-    return (
-        rows.astype(object).where(rows.notna(), None).to_dict("records")
-        if hasattr(rows, "itertuples")
-        else rows
-    )
+    return rows.astype(object).where(rows.notna(), None).to_dict("records") if hasattr(rows, "itertuples") else rows
 
 
 def fingerprint(value: Any) -> int:

@@ -25,29 +25,19 @@ def read_given(
         rows = read_examples(files, sources, targets=targets is True)
         return rows if isinstance(targets, bool) else _with_references(list(rows), targets, encoding)
     if options.keys() - {"encoding", "format"}:
-        raise CondgenError(
-            f"{path} is read as lines, since its extension tells no format. For records, pass --format."
-        )
+        raise CondgenError(f"{path} is read as lines, since its extension tells no format. For records, pass --format.")
     if path is not None and targets is False:
         lines = enumerate(read_lines(path, encoding), 1)
         return (Example(line, place=f"{path}:{number}") for number, line in lines)
     if targets is True and sources:
-        raise CondgenError(
-            f"{path} is not named as a record file. Pass --format, or give --source and --target."
-        )
+        raise CondgenError(f"{path} is not named as a record file. Pass --format, or give --source and --target.")
     paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
     return _aligned(paths, path is not None and targets is not True, encoding)
 
 
 def _describe(task: TaskConfig, path: Path, options: Mapping[str, Any]) -> SplitFiles | None:
-    splits = [
-        files
-        for files in (task.data.train, task.data.dev, task.data.test)
-        if files and not files.line_aligned
-    ]
-    trained = next(
-        (files for files in splits if files.path == path.absolute()), splits[0] if splits else None
-    )
+    splits = [files for files in (task.data.train, task.data.dev, task.data.test) if files and not files.line_aligned]
+    trained = next((files for files in splits if files.path == path.absolute()), splits[0] if splits else None)
     fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
     if len(task.encoders) > 1 and isinstance(options.get("source"), list):
         if len(options["source"]) != len(task.encoders):

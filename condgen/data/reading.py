@@ -35,9 +35,7 @@ def aligned_lines(paths: Sequence[Path], encoding: str = "utf-8") -> Iterator[tu
 
 
 def _count_lines(path: Path, encoding: str) -> int:
-    return max(
-        (number for number, line in enumerate(read_lines(path, encoding), 1) if line.strip()), default=0
-    )
+    return max((number for number, line in enumerate(read_lines(path, encoding), 1) if line.strip()), default=0)
 
 
 def read_examples(files: SplitFiles, sources: Sequence[str], *, targets: bool = True) -> Iterable[Example]:
@@ -103,9 +101,7 @@ class _RecordExamples:
             wanted = [name for fields in self.source_fields for name in _listed(fields) if name != "*"]
             return self.reader.read(self.files.path, wanted + self.target_fields * self.read_targets)
         if self.files.records is None:
-            raise CondgenError(
-                "This split was given in memory, and is not saved with the model. Pass the data."
-            )
+            raise CondgenError("This split was given in memory, and is not saved with the model. Pass the data.")
         rows = as_rows(self.files.records.rows)
         return (Record(self._as_fields(row, number), number) for number, row in enumerate(rows, 1))
 
@@ -117,17 +113,13 @@ class _RecordExamples:
         if isinstance(row, tuple | list) and len(row) == 2:
             several = isinstance(row[0], Mapping) and list(self.sources) != [""]
             return {**(row[0] if several else {"source": row[0]}), "target": row[1]}
-        raise CondgenError(
-            f"Row {number} of the data must be a dict or a (source, target) pair, not {row!r:.60}."
-        )
+        raise CondgenError(f"Row {number} of the data must be a dict or a (source, target) pair, not {row!r:.60}.")
 
     def _select(self, record: Mapping[str, Any], fields: Fields) -> Any:
         if fields == "*":
             targets = {find_key(record, name) for name in self.target_fields}
             return {key: value for key, value in record.items() if key not in targets}
-        return (
-            pick(record, fields) if isinstance(fields, str) else {name: pick(record, name) for name in fields}
-        )
+        return pick(record, fields) if isinstance(fields, str) else {name: pick(record, name) for name in fields}
 
     def _references(self, target: Any) -> list[str]:
         if not isinstance(target, list | tuple) or self.files.lists == "tokens":

@@ -70,9 +70,7 @@ class Splits:
         assignment = np.zeros(count, np.int8)
         if rows:
             cut = self.data.split or Cut(share_targets=True)
-            assignment[np.asarray(rows)] = _cut(
-                np.asarray(sources), np.asarray(targets), cut, not self.data.dev
-            )
+            assignment[np.asarray(rows)] = _cut(np.asarray(sources), np.asarray(targets), cut, not self.data.dev)
         return assignment
 
 
@@ -80,9 +78,7 @@ def for_scoring(examples: Iterable[Example], files: SplitFiles, sources: list[st
     return group_by_source(examples) if sources and not files.line_aligned else list(examples)
 
 
-def _cut(
-    sources: NDArray[np.uint64], targets: NDArray[np.uint64], cut: Cut, needs_dev: bool
-) -> NDArray[np.int8]:
+def _cut(sources: NDArray[np.uint64], targets: NDArray[np.uint64], cut: Cut, needs_dev: bool) -> NDArray[np.int8]:
     """Assigns whole groups of linked pairs to test, then dev, in an order that the rows' order cannot change."""
     source_ids = _ranks(sources)
     groups = np.arange(source_ids.max() + 1, dtype=np.int32)  # for each distinct source
@@ -123,9 +119,7 @@ def _ranks(hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
     return np.unique(hashes, return_inverse=True)[1].astype(np.int32)
 
 
-def _link(
-    groups: NDArray[np.int32], sources: NDArray[np.int32], targets: NDArray[np.int32]
-) -> NDArray[np.int32]:
+def _link(groups: NDArray[np.int32], sources: NDArray[np.int32], targets: NDArray[np.int32]) -> NDArray[np.int32]:
     """Connected components: sources that share a target, however indirectly, get the same group."""
     while True:
         lowest = np.full(targets.max() + 1, len(groups), np.int32)

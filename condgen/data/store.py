@@ -34,11 +34,7 @@ class _Column:
         shape = (self.offsets[-1], *self.row_shape)
         with self.file:
             self.file.flush()
-            mapped = (
-                np.memmap(self.file, self.dtype, "r", shape=shape)
-                if all(shape)
-                else np.empty(shape, self.dtype)
-            )
+            mapped = np.memmap(self.file, self.dtype, "r", shape=shape) if all(shape) else np.empty(shape, self.dtype)
         self.values = np.asarray(mapped)
 
     def __getitem__(self, index: int) -> NDArray[Any]:
@@ -59,9 +55,7 @@ class ItemStore:
     def append(self, item: Item) -> None:
         parts: list[Arrays] = [*item.sources, item.target]
         if not self._parts:
-            self._parts = [
-                {name: _Column(first, self._folder) for name, first in part.items()} for part in parts
-            ]
+            self._parts = [{name: _Column(first, self._folder) for name, first in part.items()} for part in parts]
         for columns, part in zip(self._parts, parts, strict=True):
             for name, column in columns.items():
                 column.append(part[name])
@@ -73,7 +67,5 @@ class ItemStore:
                 column.seal()
 
     def __getitem__(self, index: int) -> Item:
-        *sources, target = (
-            {name: column[index] for name, column in columns.items()} for columns in self._parts
-        )
+        *sources, target = ({name: column[index] for name, column in columns.items()} for columns in self._parts)
         return Item(tuple(sources), target)

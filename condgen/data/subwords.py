@@ -116,9 +116,7 @@ def _sample(texts: Iterable[str]) -> list[str]:
     """A fixed, evenly drawn sample of the corpus, in parts that SentencePiece accepts."""
     rng = random.Random(0)
     sample: list[str] = []
-    parts = (
-        text[at : at + _SAMPLE_CHARACTERS] for text in texts for at in range(0, len(text), _SAMPLE_CHARACTERS)
-    )
+    parts = (text[at : at + _SAMPLE_CHARACTERS] for text in texts for at in range(0, len(text), _SAMPLE_CHARACTERS))
     for seen, part in enumerate(parts):
         if seen < _SAMPLE_TEXTS:
             sample.append(part)

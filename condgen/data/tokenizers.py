@@ -32,9 +32,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         if len(text) > MAX_CHARACTERS:
-            raise TooLong(
-                f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it."
-            )
+            raise TooLong(f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it.")
         return self._encode(self.normalize(text))
 
     def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
@@ -65,9 +63,7 @@ class _ListedTokenizer(Tokenizer):
     def _join(self, tokens: list[str]) -> str: ...
 
     def fit(self, texts: Iterable[str]) -> None:
-        counts = Counter(
-            token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS]))
-        )
+        counts = Counter(token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS])))
         ranked = sorted(counts, key=lambda token: (-counts[token], token))
         room = self.options.size and self.options.size - len(RESERVED)
         self._use([token for token in ranked if counts[token] >= self.options.min_count][:room])
@@ -79,9 +75,7 @@ class _ListedTokenizer(Tokenizer):
         return self._join([self.tokens[id] for id in ids])
 
     def save(self) -> Mapping[str, bytes]:
-        return {
-            "tokens.json": json.dumps(self.tokens[len(RESERVED) :], ensure_ascii=False, indent=0).encode()
-        }
+        return {"tokens.json": json.dumps(self.tokens[len(RESERVED) :], ensure_ascii=False, indent=0).encode()}
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self._use(json.loads(files["tokens.json"]))

@@ -10,9 +10,7 @@ JOBS = ("translate",)
 
 def write_job(name: str, folder: Path) -> Path:
     """Writes a job's files and returns the path of its YAML. A file that someone has changed is never replaced."""
-    files = {
-        folder / file: data for file, data in importlib.import_module(f"{__name__}.{name}").files().items()
-    }
+    files = {folder / file: data for file, data in importlib.import_module(f"{__name__}.{name}").files().items()}
     for path, data in files.items():
         if path.exists() and path.read_bytes() != data:
             raise CondgenError(f"{path} is not as the demo writes it. Move it, or choose another --out.")

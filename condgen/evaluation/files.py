@@ -33,21 +33,15 @@ def read_outputs(
     columns: list[list[tuple[str, ...]]]
     if all(table is None for table in tables):
         if key or output_field or reference_field:
-            raise CondgenError(
-                "Fields are named, but no file's extension tells a format of records. Pass --format."
-            )
+            raise CondgenError("Fields are named, but no file's extension tells a format of records. Pass --format.")
         lines = list(aligned_lines(paths, encoding))
         columns = [[(row[index],) for row in lines] for index in range(len(paths))]
     else:
         count = len(keys if keys is not None else next(table for table in tables if table is not None))
-        columns = [
-            _column(path, table, keys, count, encoding) for path, table in zip(paths, tables, strict=True)
-        ]
+        columns = [_column(path, table, keys, count, encoding) for path, table in zip(paths, tables, strict=True)]
     for number, texts in enumerate(columns[0], 1):
         if len(set(texts)) > 1:
-            raise CondgenError(
-                f"{outputs} has {len(set(texts))} different outputs for input {number}. Keep one."
-            )
+            raise CondgenError(f"{outputs} has {len(set(texts))} different outputs for input {number}. Keep one.")
     return (
         [texts[0] if texts else "" for texts in columns[0]],
         [[text for texts in row for text in texts] for row in zip(*columns[1:], strict=True)],
@@ -55,9 +49,7 @@ def read_outputs(
     )
 
 
-def _records(
-    path: Path, field: str | None, key: str | None, options: Mapping[str, Any]
-) -> list[Example] | None:
+def _records(path: Path, field: str | None, key: str | None, options: Mapping[str, Any]) -> list[Example] | None:
     """The rows of a record file, each with its key as the source; None for a file of lines."""
     files = describe_file(path, options, {"source": key, "target": field})
     if files is None:
@@ -67,9 +59,7 @@ def _records(
 
 
 def _key(value: Any) -> Any:
-    return (
-        as_text(value) if isinstance(value, str | int) else value
-    )  # an id is 7 in one file and "7" in another
+    return as_text(value) if isinstance(value, str | int) else value  # an id is 7 in one file and "7" in another
 
 
 def _column(

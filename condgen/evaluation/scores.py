@@ -76,9 +76,7 @@ def make_samples(
     sources = [None] * len(outputs) if sources is None else sources
     for name, others in (("references", references), ("sources", sources)):
         if len(others) != len(outputs):
-            raise CondgenError(
-                f"There are {len(outputs):,} outputs but {name} for {len(others):,}. They must match."
-            )
+            raise CondgenError(f"There are {len(outputs):,} outputs but {name} for {len(others):,}. They must match.")
     return [
         Sample(as_text(output), as_references(given) or ("",), source=source)
         for output, given, source in zip(outputs, references, sources, strict=True)

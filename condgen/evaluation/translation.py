@@ -55,9 +55,7 @@ class Bleu(_Sacrebleu):
             self._script_checked = True
             text = "".join(sample.references[0] for sample in samples[:100])
             if len(_UNSPACED.findall(text)) > len(text) / 2:
-                logger.warning(
-                    "BLEU counts words, and this script has no spaces. Set its 'tokenize' to zh or char."
-                )
+                logger.warning("BLEU counts words, and this script has no spaces. Set its 'tokenize' to zh or char.")
         return super().statistics(samples)
 
 

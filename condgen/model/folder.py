@@ -41,24 +41,18 @@ class ModelFolder:
         self.checkpoint_path = self.path / "checkpoint.safetensors"
         self.log_path = self.path / "log.jsonl"
 
-    def create(
-        self, config: Config, featurizers: Mapping[str, Featurizer], longest_target: dict[str, int]
-    ) -> None:
+    def create(self, config: Config, featurizers: Mapping[str, Featurizer], longest_target: dict[str, int]) -> None:
         """Writes all but the weights. The manifest goes first: it lists what `clear` may remove."""
         files = {f"{part}.{name}": data for part, f in featurizers.items() for name, data in f.save().items()}
         for name in files:
             if not _FILE_NAME.fullmatch(name):
-                raise CondgenError(
-                    f"A featurizer saved a file as '{name}'. Use letters, digits, dots and dashes."
-                )
+                raise CondgenError(f"A featurizer saved a file as '{name}'. Use letters, digits, dots and dashes.")
         origins = {
             f"{kind}.{name}": Path(registry.find(kind, choice.type).origin).name
             for kind, name, choice in config.modules()
         }
         sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        self.write_manifest(
-            Manifest(config=config, origins=origins, files=sums, longest_target=longest_target)
-        )
+        self.write_manifest(Manifest(config=config, origins=origins, files=sums, longest_target=longest_target))
         for name, data in files.items():
             write_atomically(self.path / name, data)
 
@@ -77,16 +71,11 @@ class ModelFolder:
         except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
             raise _damaged(self.manifest_path, error) from None
         if version > FORMAT:
-            raise CondgenError(
-                f"{self.path} has format {version}, and this condgen reads up to {FORMAT}. Upgrade it."
-            )
+            raise CondgenError(f"{self.path} has format {version}, and this condgen reads up to {FORMAT}. Upgrade it.")
         with at(f"{self.manifest_path} is damaged"):
             manifest = validate(Manifest, raw)
             modules = {f"{kind}.{name}" for kind, name, _ in manifest.config.modules()}
-            if (
-                modules != manifest.origins.keys()
-                or manifest.longest_target.keys() != manifest.config.tasks.keys()
-            ):
+            if modules != manifest.origins.keys() or manifest.longest_target.keys() != manifest.config.tasks.keys():
                 raise CondgenError("its parts disagree about the modules or the tasks.")
             if not all(map(_FILE_NAME.fullmatch, manifest.files)):
                 raise CondgenError("it lists a file that is not a featurizer's.")
@@ -106,9 +95,7 @@ class ModelFolder:
 
     def read_weights(self) -> dict[str, Tensor]:
         if not self.weights_path.exists():
-            raise CondgenError(
-                f"{self.path} has no weights yet. Let training reach a validation, or --resume it."
-            )
+            raise CondgenError(f"{self.path} has no weights yet. Let training reach a validation, or --resume it.")
         return read_tensors(self.weights_path)[0]
 
     def occupied(self) -> list[Path]:

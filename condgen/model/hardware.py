@@ -16,9 +16,7 @@ def choose_device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError):
-        raise CondgenError(
-            f"The device '{name}' is not available here. Use auto, cpu, cuda or mps."
-        ) from None
+        raise CondgenError(f"The device '{name}' is not available here. Use auto, cpu, cuda or mps.") from None
 
 
 @cache
@@ -33,9 +31,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    return (
-        torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16(device)) else torch.float32
-    )
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16(device)) else torch.float32
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:

@@ -86,9 +86,7 @@ def evaluate(
     samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
     if not all(metric.needs_model for metric in metrics.values()):
         outputs = generate(task, examples, options)
-        samples = [
-            replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)
-        ]
+        samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
     if any(metric.needs_model for metric in metrics.values()):
         groups = [task.codec.pairs(example) for example in examples]
         log_probs = iter(score(task, [item for group in groups for item in group]))

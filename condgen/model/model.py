@@ -65,9 +65,7 @@ class Model:
             item = chosen.codec.encode(example)
             with at(example.place):
                 items.append(
-                    chosen.codec.with_target(
-                        item, target.tokens if isinstance(target, Generation) else target
-                    )
+                    chosen.codec.with_target(item, target.tokens if isinstance(target, Generation) else target)
                 )
         return inference.score(chosen, items)
 
@@ -126,9 +124,7 @@ class Model:
         return read_given(config, None if path is None else Path(path), files, options)
 
     def search_options(self, task: Task, changes: Mapping[str, Any]) -> SearchOptions:
-        values = self.config.search.model_dump() | {
-            key: value for key, value in changes.items() if value is not None
-        }
+        values = self.config.search.model_dump() | {key: value for key, value in changes.items() if value is not None}
         values["max_length"] = values["max_length"] or self.longest_target[task.name] * 5 // 4 + 5
         return validate(SearchOptions, values)
 
@@ -173,23 +169,17 @@ def _examples(inputs: Iterable[Any]) -> list[Example]:
     ]
 
 
-def _paired(
-    task: Task, sources: Iterable[Any] | None, targets: Iterable[Any]
-) -> tuple[list[Example], list[Any]]:
+def _paired(task: Task, sources: Iterable[Any] | None, targets: Iterable[Any]) -> tuple[list[Example], list[Any]]:
     listed = _listed(targets, "targets")
     if sources is None and task.encoders:
         raise CondgenError("This model has an encoder, so it needs sources.")
     examples = _examples([None] * len(listed) if sources is None else sources)
     if len(examples) != len(listed):
-        raise CondgenError(
-            f"There are {len(examples):,} sources but {len(listed):,} targets. They must match."
-        )
+        raise CondgenError(f"There are {len(examples):,} sources but {len(listed):,} targets. They must match.")
     return examples, listed
 
 
 def _listed(values: Iterable[Any], name: str) -> list[Any]:
     if isinstance(values, str | Mapping | os.PathLike) or not isinstance(values, Iterable):
-        raise CondgenError(
-            f"Expected a list of {name}, not a single one. Put it in brackets: [{values!r:.40}]."
-        )
+        raise CondgenError(f"Expected a list of {name}, not a single one. Put it in brackets: [{values!r:.40}].")
     return list(as_rows(values))

@@ -90,8 +90,6 @@ class Network(nn.Module):
             if bridge not in self.parts:
                 self.parts[bridge] = Bridge(encoders[-1], decoder)  # type: ignore[arg-type]
             bridges.append(self.parts[bridge])
-        featurizers = {
-            source: self.featurizers[f"encoder.{encoder}"] for source, encoder in task.encoders.items()
-        }
+        featurizers = {source: self.featurizers[f"encoder.{encoder}"] for source, encoder in task.encoders.items()}
         codec = Codec(featurizers, self._target(task.decoder), self._starts(task.decoder)[name])
         return Task(name, codec, encoders, bridges, decoder)  # type: ignore[arg-type]

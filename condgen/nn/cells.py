@@ -129,9 +129,7 @@ def make_cell(name: CellName, inputs: int, hidden: int, *, bias: bool = True) ->
     return cells[name](inputs, hidden, bias)
 
 
-def _kernel_arguments(
-    cell: Cell, input_weight: Tensor
-) -> tuple[list[Tensor], bool, int, float, bool, bool, bool]:
+def _kernel_arguments(cell: Cell, input_weight: Tensor) -> tuple[list[Tensor], bool, int, float, bool, bool, bool]:
     """Weights, has biases, layers, dropout, keep what backward needs, bidirectional, batch first."""
     biases = [bias for bias in (cell.input.bias, cell.recurrent.bias) if bias is not None]
     return (

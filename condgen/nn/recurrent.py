@@ -30,9 +30,7 @@ class RecurrentLayers(nn.Module):
         self.rightward: Sequence[Cell] = nn.ModuleList(  # type: ignore[assignment]
             make_cell(cell, width, hidden - backward, bias=bias) for width in widths
         )
-        self.leftward = nn.ModuleList(
-            make_cell(cell, width, backward, bias=bias) for width in widths if backward
-        )
+        self.leftward = nn.ModuleList(make_cell(cell, width, backward, bias=bias) for width in widths if backward)
         self.dropout = Dropout(dropout)
 
     def forward(

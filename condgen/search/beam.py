@@ -21,9 +21,7 @@ class Hypothesis:
     finished: bool
 
 
-def beam_search(
-    lm: ConditionalLM, inputs: Any, limits: list[int], options: SearchOptions
-) -> list[list[Hypothesis]]:
+def beam_search(lm: ConditionalLM, inputs: Any, limits: list[int], options: SearchOptions) -> list[list[Hypothesis]]:
     """The best hypotheses for each input, best first, with at most `limits[i]` tokens for input i."""
     step = lm.start(inputs)
     beams = _Beams(limits, options, step.log_probs.device)

@@ -30,9 +30,7 @@ class RunState(pydantic.BaseModel):
 
 
 def write_checkpoint(path: Path, state: RunState, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
-    tensors = {
-        f"{group}:{name}": tensor for group, members in groups.items() for name, tensor in members.items()
-    }
+    tensors = {f"{group}:{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
     write_tensors(path, tensors, {"state": state.model_dump_json()})
 
 

@@ -11,7 +11,8 @@ from condgen.config.schema import TrainOptions
 
 _PEAK_RATES = {"muon": 7e-3, "adamw": 5e-3, "sgd": 1.0}
 _MOMENTUM = 0.9
-_ITERATIONS = [(3.4445, -4.7750, 2.0315)] * 4  # the coefficients of Jordan et al., who made Muon
+# The first three polynomials of Polar Express (Amsel et al., 2025) do the work of four of Muon's usual one.
+_ITERATIONS = [(8.2051, -22.9019, 16.4607), (4.0669, -2.8612, 0.5184), (3.9096, -2.8234, 0.5250)]
 
 
 class Optimizer:
@@ -22,9 +23,7 @@ class Optimizer:
         matrices: list[Tensor] = []
         rest: list[Tensor] = []
         for parameter in self.parameters:
-            is_matrix = (
-                parameter.ndim > 1 and id(parameter) not in tables and min(parameter.flatten(1).shape) > 1
-            )
+            is_matrix = parameter.ndim > 1 and id(parameter) not in tables and min(parameter.flatten(1).shape) > 1
             (matrices if is_matrix and options.optimizer == "muon" else rest).append(parameter)
         self.parts: list[torch.optim.Optimizer] = []
         if matrices:
@@ -32,9 +31,7 @@ class Optimizer:
         if rest and options.optimizer == "sgd":
             self.parts.append(torch.optim.SGD(rest))
         elif rest:
-            self.parts.append(
-                torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=True)
-            )
+            self.parts.append(torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=True))
 
     def step(self, rate: float) -> None:
         for part in self.parts:

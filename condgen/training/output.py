@@ -23,9 +23,7 @@ def claim(folder: ModelFolder) -> Iterator[None]:
         folder.path.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise CondgenError(
-            f"Another run is training in {folder.path}. Wait for it, or choose another --out."
-        ) from None
+        raise CondgenError(f"Another run is training in {folder.path}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise CondgenError(
             f"{folder.path} cannot be used as a folder: {error.strerror}. Choose another --out."
@@ -48,16 +46,12 @@ def continues(folder: ModelFolder, config: Config, *, resume: bool, overwrite: b
     if not occupied:
         return False
     if not folder.manifest_path.exists():
-        raise CondgenError(
-            f"{occupied[0]} exists, and condgen did not write it. Move it, or choose another --out."
-        )
+        raise CondgenError(f"{occupied[0]} exists, and condgen did not write it. Move it, or choose another --out.")
     saved = folder.read_manifest().config
     if overwrite:
         return False
     if not resume:
-        raise CondgenError(
-            f"{folder.path} holds an earlier run. Pass --resume to go on, or --overwrite to replace it."
-        )
+        raise CondgenError(f"{folder.path} holds an earlier run. Pass --resume to go on, or --overwrite to replace it.")
     if not folder.checkpoint_path.exists():
         if folder.weights_path.exists():
             raise CondgenError(

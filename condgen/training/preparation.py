@@ -16,9 +16,7 @@ from condgen.model.model import Model
 from condgen.model.network import Network, make_featurizers
 
 
-def prepare(
-    config: Config, scratch: Path | None, saved: ModelFolder | None = None
-) -> tuple[Model, dict[str, Corpus]]:
+def prepare(config: Config, scratch: Path | None, saved: ModelFolder | None = None) -> tuple[Model, dict[str, Corpus]]:
     """The featurizers are fitted on the training data, or else come from the `saved` model."""
     device = choose_device(config.train.device)
     splits = {name: Splits(task) for name, task in config.tasks.items()}
@@ -35,9 +33,7 @@ def prepare(
     for name, task in network.tasks.items():
         with at(f"Task {name}" if len(splits) > 1 else ""):
             corpora[name] = prepare_corpus(splits[name], task.codec, scratch)
-    return Model(
-        network, {name: int(corpus.lengths[:, 1].max()) for name, corpus in corpora.items()}
-    ), corpora
+    return Model(network, {name: int(corpus.lengths[:, 1].max()) for name, corpus in corpora.items()}), corpora
 
 
 def _fit(featurizers: Mapping[str, Featurizer], config: Config, splits: Mapping[str, Splits]) -> None:

@@ -119,9 +119,7 @@ class ProgressDisplay(Callback):
             name = f" {task}" if len(validation.scores) > 1 else ""
             figures = "  ".join(f"{metric} {value:.2f}" for metric, value in scores.items())
             saved = "  (best so far, saved)" * validation.best
-            self.console.print(
-                f"step {validation.step:,}  epoch {validation.epoch:.2f}  dev{name}: {figures}{saved}"
-            )
+            self.console.print(f"step {validation.step:,}  epoch {validation.epoch:.2f}  dev{name}: {figures}{saved}")
 
     def on_end(self) -> None:
         if self.bar.live.is_started:

@@ -73,8 +73,7 @@ def check(
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
     for name, corpus in corpora.items():
         sizes.setdefault("tasks", {})[name] = {
-            "examples": {"train": len(corpus.items)}
-            | {split: len(rows) for split, rows in corpus.held_out.items()},
+            "examples": {"train": len(corpus.items)} | {split: len(rows) for split, rows in corpus.held_out.items()},
             "target_vocabulary": model.task(name).codec.target.vocabulary_size,
             **{
                 f"{side}_length": {"median": int(np.median(lengths)), "longest": int(lengths.max())}

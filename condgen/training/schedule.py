@@ -29,11 +29,7 @@ class Schedule:
     @property
     def epochs(self) -> float | None:
         options = self.options
-        return (
-            options.epochs
-            if options.epochs or options.steps or options.minutes
-            else default_epochs(self.pairs)
-        )
+        return options.epochs if options.epochs or options.steps or options.minutes else default_epochs(self.pairs)
 
     def spent(self, step: int, epochs: float, seconds: float, reserve: float) -> float:
         """The share used of whichever budget is nearest its end. `reserve` seconds are kept for validating."""

@@ -64,9 +64,7 @@ class Trainer:
             if state.validated_at != state.step:
                 self._validate()
         if state.best is None:
-            raise CondgenError(
-                "The dev loss was never finite, so no model was saved. Lower train.learning_rate."
-            )
+            raise CondgenError("The dev loss was never finite, so no model was saved. Lower train.learning_rate.")
 
     def resume(self) -> None:
         state, groups = read_checkpoint(self.folder.checkpoint_path)
@@ -94,9 +92,7 @@ class Trainer:
             dropout.rate = default_dropout(stream.passes) if options.dropout is None else options.dropout
         rate = self.optimizer.peak * self.schedule.rate_factor(state.step, self._spent())
         parts = [part for part in np.array_split(stream.draw(), options.accumulate) if len(part)]
-        outcome = update_weights(
-            self.network.tasks[name], map(stream.batch, parts), self.optimizer, rate, options
-        )
+        outcome = update_weights(self.network.tasks[name], map(stream.batch, parts), self.optimizer, rate, options)
 
         state.step += 1
         self._note_finiteness(outcome.applied)
@@ -174,9 +170,7 @@ class Trainer:
         return BatchStream(name, codec, corpus, tokens * self.options.accumulate, self.config.seed)
 
     def _choose_task(self, rng: np.random.Generator) -> str:
-        odds = np.array(
-            [self.config.tasks[name].weight * len(stream) for name, stream in self.streams.items()]
-        )
+        odds = np.array([self.config.tasks[name].weight * len(stream) for name, stream in self.streams.items()])
         return list(self.streams)[rng.choice(len(odds), p=odds / odds.sum())]
 
     def _default_interval(self) -> int:

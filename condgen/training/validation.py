@@ -13,8 +13,7 @@ class Validator:
     def __init__(self, model: Model, corpora: Mapping[str, Corpus]) -> None:
         self.model, self.corpora = model, corpora
         self.metrics = {
-            name: make_metrics(task.metrics) | make_metrics(["perplexity"])
-            for name, task in model.config.tasks.items()
+            name: make_metrics(task.metrics) | make_metrics(["perplexity"]) for name, task in model.config.tasks.items()
         }
         self.tokens = sum(
             task.codec.lengths(item)[1]

@@ -14,10 +14,7 @@ DECODERS = {
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
     return [
-        *(
-            condgen.Offer("decoder", name, f"condgen_rnn.decoder:{at}", about)
-            for name, (at, about) in DECODERS.items()
-        ),
+        *(condgen.Offer("decoder", name, f"condgen_rnn.decoder:{at}", about) for name, (at, about) in DECODERS.items()),
         condgen.Offer(
             "preset",
             "textbook",

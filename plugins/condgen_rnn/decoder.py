@@ -75,9 +75,7 @@ class RecurrentDecoder(condgen.Decoder):
             dropout=options.dropout,
         )
         self.attention = (
-            None
-            if options.attention == "none"
-            else make_attention(options.attention, hidden, heads=options.heads)
+            None if options.attention == "none" else make_attention(options.attention, hidden, heads=options.heads)
         )
         self.combine = nn.Linear(2 * hidden if self.attention else hidden, width)
         self.squash = nn.LayerNorm(width) if options.layer_norm else nn.Tanh()
@@ -112,9 +110,7 @@ class RecurrentDecoder(condgen.Decoder):
             readouts.append(readout)
         return torch.cat(readouts, dim=1)
 
-    def _read_one(
-        self, embedded: Tensor, keys: Keys | None, moving: _Moving
-    ) -> tuple[Tensor, Tensor | None, _Moving]:
+    def _read_one(self, embedded: Tensor, keys: Keys | None, moving: _Moving) -> tuple[Tensor, Tensor | None, _Moving]:
         if moving.readout is not None:
             embedded = torch.cat([embedded, moving.readout], dim=-1)
         hidden, layers = self.layers.step(embedded, moving.layers)

@@ -29,7 +29,10 @@ def test_generate_answers_each_line_as_it_is_typed(trained):
 
 
 def test_generate_json_with_n_best(cli, trained, here):
-    (row,) = map(json.loads, cli("generate", trained, "--n-best", 2, write_lines(here / "in", ["eins zwei"]), "--json").splitlines())
+    (row,) = map(
+        json.loads,
+        cli("generate", trained, "--n-best", 2, write_lines(here / "in", ["eins zwei"]), "--json").splitlines(),
+    )
     assert (row["input"], row["text"], row["finished"]) == ("eins zwei", "one two", True)
     assert row["score"] == row["n_best"][0]["score"] > row["n_best"][1]["score"]
 
@@ -42,7 +45,9 @@ def test_huge_line_is_refused_by_number(cli, trained, here):
 
 def test_score_prints_a_line_for_each_pair(cli, trained, model, here):
     sources, targets = ["eins zwei", "drei", "vier"], ["one two", "", "six"]
-    lines = cli("score", trained, "--source", write_lines(here / "s", sources), "--target", write_lines(here / "t", targets))
+    lines = cli(
+        "score", trained, "--source", write_lines(here / "s", sources), "--target", write_lines(here / "t", targets)
+    )
     assert list(map(float, lines.split())) == pytest.approx(model.score(sources, targets), abs=1e-3)
 
 
@@ -68,7 +73,17 @@ def test_evaluate_groups_records_and_keeps_formulas_as_text(cli, trained, here):
 def test_metrics_joins_record_files_on_a_key(cli, here):
     write_lines(here / "hyp.tsv", ["ID\toutput", "2\tB", "1\tx"])
     write_lines(here / "ref.jsonl", ['{"id": 1, "ref": "a"}', '{"id": 2, "ref": "c"}', '{"id": 2, "ref": "b"}'])
-    command = ["metrics", "hyp.tsv", "ref.jsonl", "--hyp-field", "output", "--ref-field", "ref", "--metric", "exact_match"]
+    command = [
+        "metrics",
+        "hyp.tsv",
+        "ref.jsonl",
+        "--hyp-field",
+        "output",
+        "--ref-field",
+        "ref",
+        "--metric",
+        "exact_match",
+    ]
     assert json.loads(cli(*command, "--key", "id", "--lowercase", "--json")) == {"exact_match": 50}
     assert "--key" in cli(*command, status=2)
 
@@ -104,7 +119,9 @@ def test_plugins_shows_options(cli):
 
 @pytest.mark.parametrize("arguments", [[], ["plugins"], ["generate", "--help"], ["train", "--help"]])
 def test_help_and_listing_do_not_import_torch(arguments):
-    done = subprocess.run([sys.executable, "-X", "importtime", *CONDGEN[1:], *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *CONDGEN[1:], *arguments], capture_output=True, text=True
+    )
     assert done.returncode == 0
     assert "condgen.errors" in done.stderr
     assert "torch" not in done.stderr

@@ -39,7 +39,9 @@ def test_record_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, te
 
 def test_parquet(tmp_path):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    parquet.write_table(pyarrow.Table.from_pylist([{"source": s, "target": t} for s, t in PAIRS]), tmp_path / "a.parquet")
+    parquet.write_table(
+        pyarrow.Table.from_pylist([{"source": s, "target": t} for s, t in PAIRS]), tmp_path / "a.parquet"
+    )
     assert read(tmp_path, "a.parquet", None) == PAIRS
 
 

@@ -61,7 +61,10 @@ def test_fused_loss_equals_the_plain_one(smoothing, tied, monkeypatch):
     monkeypatch.setitem(output._LOGITS_AT_ONCE, "cpu", 1)  # several chunks
     task = untrained(tiny_config(decoder={"tie_embeddings": tied})).task()
     batch = batch_of(task, PAIRS[:40])
-    fused, plain = task(batch, smoothing), condgen.Decoder.loss(task.decoder, task.memory(batch), batch.targets, smoothing)
+    fused, plain = (
+        task(batch, smoothing),
+        condgen.Decoder.loss(task.decoder, task.memory(batch), batch.targets, smoothing),
+    )
     assert (fused.tokens, fused.nll.item()) == (plain.tokens, pytest.approx(plain.nll.item()))
     assert_same_values_and_gradients(fused.total, plain.total, task.parameters())
 
@@ -90,7 +93,9 @@ def test_textbook_model_equals_its_equations_in_values_and_gradients(name, depth
 
     def expected():
         featurizer, tokenizer = task.codec.featurizers[""], task.codec.target.tokenizer
-        return torch.stack([log_probability(featurizer.featurize(s)["tokens"], tokenizer.encode(t)) for s, t in PAIRS[:4]])
+        return torch.stack(
+            [log_probability(featurizer.featurize(s)["tokens"], tokenizer.encode(t)) for s, t in PAIRS[:4]]
+        )
 
     assert_same_values_and_gradients(task.score(batch).sum(1), expected(), task.parameters())
     assert_same_values_and_gradients(task(batch).total, -expected().sum(), task.parameters())

@@ -53,7 +53,9 @@ def test_resumed_run_has_the_weights_of_an_unbroken_one(tmp_path, budget, stop):
     with pytest.raises(Interrupted if stop else ZeroDivisionError, match="--resume" if stop else None):
         train(config, tmp_path / "cut", Recorder(13, lambda: signal.raise_signal(stop) if stop else crash()))
     assert same_weights(train(config, tmp_path / "cut", resume=True), whole)
-    steps = [[line["step"] for line in log(tmp_path / name) if line["event"] == "validation"] for name in ("whole", "cut")]
+    steps = [
+        [line["step"] for line in log(tmp_path / name) if line["event"] == "validation"] for name in ("whole", "cut")
+    ]
     assert steps[0] == steps[1]
 
 
