@@ -10,18 +10,20 @@ _HOMES = {
     "config.resolve": ["load_config"],
     "config.schema": ["Config"],
     "data.examples": ["Example"],
-    "data.featurizers": ["TextFeaturizer"],
-    "errors": ["CondgenError"],
+    "data.featurizers": ["ArrayFeaturizer", "TextFeaturizer"],
+    "data.reading": ["read_records"],
+    "data.structured": ["read_json"],
+    "errors": ["CondgenError", "TooLong"],
     "evaluation.scores": ["Scores", "compute_metrics"],
-    "hookspecs": ["Offer", "hookimpl"],
+    "hookspecs": ["Kind", "Offer", "hookimpl"],
     "interfaces.decoder": ["Decoder", "Loss", "Targets"],
-    "interfaces.encoder": ["Encoder", "Memory"],
+    "interfaces.encoder": ["Encoder", "Memory", "Slots"],
     "interfaces.featurizer": ["Arrays", "Features", "Featurizer"],
     "interfaces.language_model": ["ConditionalLM", "State", "Step"],
     "interfaces.metric": ["Metric", "Sample"],
     "interfaces.preset": ["Preset"],
     "interfaces.reader": ["Reader", "Record"],
-    "interfaces.tokens": ["TextOptions", "Vocabulary"],
+    "interfaces.tokens": ["TextOptions", "TokenizerOptions", "Vocabulary"],
     "model.inference": ["Evaluation", "Generation"],
     "model.model": ["Model", "load"],
     "options": ["Options"],
@@ -35,18 +37,20 @@ if TYPE_CHECKING:
     from condgen.config.resolve import load_config
     from condgen.config.schema import Config
     from condgen.data.examples import Example
-    from condgen.data.featurizers import TextFeaturizer
-    from condgen.errors import CondgenError
+    from condgen.data.featurizers import ArrayFeaturizer, TextFeaturizer
+    from condgen.data.reading import read_records
+    from condgen.data.structured import read_json
+    from condgen.errors import CondgenError, TooLong
     from condgen.evaluation.scores import Scores, compute_metrics
-    from condgen.hookspecs import Offer, hookimpl
+    from condgen.hookspecs import Kind, Offer, hookimpl
     from condgen.interfaces.decoder import Decoder, Loss, Targets
-    from condgen.interfaces.encoder import Encoder, Memory
+    from condgen.interfaces.encoder import Encoder, Memory, Slots
     from condgen.interfaces.featurizer import Arrays, Features, Featurizer
     from condgen.interfaces.language_model import ConditionalLM, State, Step
     from condgen.interfaces.metric import Metric, Sample
     from condgen.interfaces.preset import Preset
     from condgen.interfaces.reader import Reader, Record
-    from condgen.interfaces.tokens import TextOptions, Vocabulary
+    from condgen.interfaces.tokens import TextOptions, TokenizerOptions, Vocabulary
     from condgen.model.inference import Evaluation, Generation
     from condgen.model.model import Model, load
     from condgen.options import Options
@@ -56,6 +60,7 @@ if TYPE_CHECKING:
     from condgen.training.run import check, train
 
 __all__ = [
+    "ArrayFeaturizer",
     "Arrays",
     "Callback",
     "CondgenError",
@@ -68,6 +73,7 @@ __all__ = [
     "Features",
     "Featurizer",
     "Generation",
+    "Kind",
     "Loss",
     "Memory",
     "Metric",
@@ -79,11 +85,14 @@ __all__ = [
     "Record",
     "Sample",
     "Scores",
+    "Slots",
     "State",
     "Step",
     "Targets",
     "TextFeaturizer",
     "TextOptions",
+    "TokenizerOptions",
+    "TooLong",
     "Update",
     "Validation",
     "Vocabulary",
@@ -92,7 +101,9 @@ __all__ = [
     "hookimpl",
     "load",
     "load_config",
+    "read_json",
     "read_lines",
+    "read_records",
     "register",
     "train",
 ]

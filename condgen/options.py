@@ -59,7 +59,8 @@ def validate(
         for error in failure.errors():
             path = _written_path(error["loc"], raw)
             if error["type"] == "extra_forbidden":
-                known = [*_model_at(model, path[:-1]).model_fields, *siblings]
+                fields = _model_at(model, path[:-1]).model_fields
+                known = [*(field.alias or name for name, field in fields.items()), *siblings]
                 whose = f"an option of '{owner}'" if owner and len(path) == 1 else "a known key"
                 problem = f" is not {whose}. {suggest(str(path[-1]), known)}"
             elif error["type"] == "missing":

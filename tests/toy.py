@@ -40,7 +40,8 @@ def untrained(config, *, spread=0.3, seed=0):
 
 
 def batch_of(task, pairs):
-    return task.codec.collate([task.codec.pairs(Example(source, (target,)))[0] for source, target in pairs])
+    codec = task.codec
+    return codec.collate([codec.with_target(codec.encode([Example(source)])[0], target) for source, target in pairs])
 
 
 def same_weights(first, second):

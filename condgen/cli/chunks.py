@@ -1,19 +1,13 @@
-"""Cuts a stream of inputs into chunks: large enough to sort by length, and bounded in memory."""
+"""Gathers inputs that arrive over time."""
 
 import queue
 import threading
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import TypeVar
 
+from condgen.data.batching import CHUNK
+
 T = TypeVar("T")
-CHUNK = 2048
-
-
-def in_chunks(values: Iterable[T]) -> Iterator[list[T]]:
-    remaining = iter(values)
-    while chunk := list(islice(remaining, CHUNK)):
-        yield chunk
 
 
 def as_they_come(values: Iterable[T]) -> Iterator[list[T]]:

@@ -63,7 +63,7 @@ def _examples(model: "condgen.Model", task: str, args: Namespace) -> list[Exampl
     if args.target:
         return list(model.read(args.source, args.target, task=task, **flags.reading(args)))
     if args.data:
-        rows = model.read(args.data, task=task, **flags.reading(args))
+        rows = model.read(args.data, True, task=task, **flags.reading(args))
         return group_by_source(rows) if model.task(task).encoders else list(rows)
     return model.examples(args.split or "test", task=task)
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.chunks import as_they_come, in_chunks
+from condgen.cli.chunks import as_they_come
 from condgen.cli.printing import as_json, one_line
+from condgen.data.batching import in_chunks
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.textfile import decode_lines
@@ -22,7 +23,7 @@ def configure(parser: ArgumentParser) -> None:
         nargs="*",
         type=Path,
         metavar="INPUT",
-        help="a file of lines or records; by default standard input",
+        help="lines, records, or files such as pictures and folders of them; by default standard input",
     )
     parser.add_argument("--split", help="take the inputs from the model's train, dev or test data")
     parser.add_argument("--with-input", action="store_true", help="print each input and a tab before its output")
@@ -34,6 +35,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     model, search = flags.model(args), flags.search(args)
     model.generate([], task=args.task, **search)  # refuses bad settings before anyone types an input
+    args.with_input |= any(path.is_dir() for path in args.inputs)
     for examples in _chunks(model, args):
         for example, output in zip(examples, model.generate(examples, task=args.task, **search), strict=True):
             print(_line(example.source, output, args))
@@ -47,7 +49,7 @@ def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:
     if args.split:
         return in_chunks(model.examples(args.split, task=args.task))
     if args.inputs not in ([], [Path("-")]):
-        files = [model.read(path, task=args.task, targets=False, **reading) for path in args.inputs]
+        files = [model.read(path, task=args.task, **reading) for path in args.inputs]
         return in_chunks(example for file in files for example in file)
     if reading.keys() - {"encoding"}:
         raise CondgenError("Standard input is read as lines. Give records as a file.")

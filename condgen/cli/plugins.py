@@ -62,7 +62,7 @@ def describe_options(options: type[Options], prefix: str = "") -> Iterator[dict[
             yield from describe_options(type(default), f"{prefix}{name}.")
         else:
             yield {
-                "name": prefix + name,
+                "name": prefix + (field.alias or name),
                 "required": field.is_required(),
                 "default": default,
                 "choices": _choices(field.annotation),

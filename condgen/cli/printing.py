@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import condgen
@@ -19,7 +20,7 @@ def as_json(value: Any) -> str:
 
 
 def one_line(value: Any) -> str:
-    return _BREAKS.sub(" ", value) if isinstance(value, str) else "" if value is None else as_json(value)
+    return _BREAKS.sub(" ", str(value)) if isinstance(value, str | Path) else "" if value is None else as_json(value)
 
 
 def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: bool = False) -> None:

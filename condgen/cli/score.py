@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from condgen.cli import flags
-from condgen.cli.chunks import in_chunks
+from condgen.data.batching import in_chunks
 from condgen.errors import CondgenError
 
 

@@ -39,15 +39,22 @@ def describe_file(
 ) -> SplitFiles | None:
     """How to read a record file that no configuration names, or None if it is a file of lines.
 
-    A file in the format of the `trained` one takes over its reader's options. `options` win over all.
+    A file like the `trained` one takes over its reader and options, and one beside it its root. `options` win over all.
     """
-    same_file = trained is not None and trained.path is not None and trained.path.resolve() == path.resolve()
-    format = options.get("format") or (trained.format if trained and same_file else guess_format(path))
+    format = options.get("format") or guess_format(path)
+    inherited: dict[str, Any] = {}
+    if trained is not None and trained.path is not None:
+        same_file = trained.path.resolve() == path.resolve()
+        if "format" not in options and (same_file or (format and format == guess_format(trained.path))):
+            format = trained.format
+        if format == trained.format:
+            inherited = {
+                key: value for key, value in (trained.model_extra or {}).items() if same_file or key != "encoding"
+            }
+        if trained.path.resolve().parent == path.resolve().parent:
+            inherited["root"] = trained.root
     if format in (None, "lines"):
         return None
-    inherited = dict(trained.model_extra or {}) if trained and trained.format == format else {}
-    if not same_file:
-        inherited.pop("encoding", None)
     values = {**inherited, **defaults, **options, "path": path, "format": format}
     return _resolve_split(Document({}), values, {}, (), "")
 
@@ -84,6 +91,9 @@ def _resolve_split(
         values |= {"records": rows, "format": IN_MEMORY}
     files = validate(SplitFiles, values, describe=describe)
 
+    for key in ("root", "only"):
+        if getattr(files, key) is not None:
+            values[key] = document.locate(written_at((key,)), getattr(files, key))
     reader: Any = Reader
     if files.path is not None:
         values["path"] = document.locate(written_at(("path",)), files.path)
@@ -95,6 +105,9 @@ def _resolve_split(
             )
         with at(describe(("format",))):
             reader = registry.find("reader", values["format"]).load()
+        for side in ("source", "target"):
+            if getattr(reader, side) != getattr(Reader, side):
+                values.setdefault(side, getattr(reader, side))
     siblings = [*SplitFiles.model_fields, *DataConfig.model_fields]
     validate(reader.Options, files.model_extra, describe=describe, siblings=siblings)
 

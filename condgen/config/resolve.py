@@ -143,7 +143,10 @@ class _Resolver:
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
         options = self._validate(component.Options, {**defaults, **(choice.model_extra or {})}, path, choice.type)
-        return Choice(type=choice.type, **options.model_dump(mode="json"))
+        located = {
+            name: self.document.locate((*path, name), value) for name, value in options if isinstance(value, Path)
+        }
+        return Choice(type=choice.type, **options.model_copy(update=located).model_dump(mode="json", by_alias=True))
 
     def _check_sources(self, task: TaskConfig, path: KeyPath) -> None:
         for files in filter(None, (getattr(task.data, split) for split in SPLITS)):

@@ -66,6 +66,10 @@ class SplitFiles(Options):
     """A file; or a field, a list of fields, or "*" for all but the target. By name for several sources."""
     target: Fields | None = None
     """A file or a field; or a list of them, for several references."""
+    root: Path | None = None
+    """Where files that the sources name, such as pictures, lie. By default beside the data file."""
+    only: Path | None = None
+    """A file with a source on each line. Rows with other sources are left out."""
     lists: Literal["references", "tokens"] | None = None
     """What a list in the target field holds. Needed only where that is unclear."""
 
@@ -99,6 +103,8 @@ class DataConfig(Options):
     """Cut dev or test from train, as in {dev: 500, test: 500}."""
     max_length: PositiveInt = 1024
     """Training skips, and counts, pairs with more positions than this on either side."""
+    skip_unreadable: bool = False
+    """Skip and count examples whose file, such as a picture, is missing or damaged."""
 
 
 class Sources(Options):
@@ -114,6 +120,8 @@ class TaskConfig(Options):
     """The first picks the best model."""
     weight: PositiveFloat = 1.0
     """Scales how often the task is trained on, among several."""
+    losses: dict[str, NonNegativeFloat] = {}
+    """The weight of each auxiliary loss, by name; by default 1."""
 
     @property
     def encoders(self) -> dict[str, str]:
@@ -137,7 +145,7 @@ class TrainOptions(Options):
     optimizer: Literal["muon", "adamw", "sgd"] = "muon"
     """muon uses Muon for matrices, and AdamW for embeddings and vectors."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate. By default 0.007 for muon, 0.005 for adamw and 1 for sgd."""
+    """The peak rate. By default 0.01 for muon, 0.005 for adamw and 1 for sgd."""
     warmup: NonNegativeInt = 30
     """Steps over which the rate rises to its peak."""
     decay: float = Field(default=0.7, ge=0, le=1)
@@ -173,6 +181,8 @@ class SearchOptions(Options):
     """Outputs are ranked by log-probability / length ** this, where the length counts STOP."""
     max_length: int | None = Field(default=None, ge=1, le=100_000)
     """The most tokens in an output. By default a quarter more than the longest training target."""
+    no_repeat_ngram: NonNegativeInt = 0
+    """No sequence of this many tokens may stand twice in an output; 0 allows all."""
     batch_size: PositiveInt = 64
     """Inputs decoded together."""
     precision: Precision = "fp32"

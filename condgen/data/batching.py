@@ -1,8 +1,14 @@
 """Groups examples of like length into batches of about the same number of tokens."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
+T = TypeVar("T")
+CHUNK = 2048  # inputs at a time: enough to sort by length, and bounded in memory
 Indices = NDArray[np.intp]
 _SOURCE_DISCOUNT = 4  # a source position has no softmax to pay for
 
@@ -29,3 +35,9 @@ def plan_batches(
         batches.append(order[start : start + count])
         start += count
     return batches if rng is None else [batches[index] for index in rng.permutation(len(batches))]
+
+
+def in_chunks(values: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
+    remaining = iter(values)
+    while chunk := list(islice(remaining, size)):
+        yield chunk

@@ -1,25 +1,28 @@
-"""Prepares a task's data for training: fits the featurizers, and featurizes every example once."""
+"""Prepares a task's data for training: checks the held-out splits, and featurizes every training pair once."""
 
 import hashlib
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from condgen.data.codec import Codec, source_values
+from condgen.data.batching import in_chunks
+from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example, fingerprint
+from condgen.data.seeding import lazy_generator
+from condgen.data.skipping import UNREADABLE, Skipped, readable
 from condgen.data.splits import Splits
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
-from condgen.interfaces.featurizer import Featurizer
 
 logger = logging.getLogger("condgen")
+Progress = Callable[[str], None]
+_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -34,90 +37,118 @@ class Corpus:
     """Tells whether a resumed run has the data that it began with."""
 
 
-class Values:
-    """What a featurizer is fitted on: one side of the training pairs of each task that uses it."""
-
-    def __init__(self) -> None:
-        self.uses: list[tuple[Splits, str | None]] = []  # a source's name, or None for the target
-        self._place = ""
-
-    def __iter__(self) -> Iterator[Any]:
-        for splits, source in self.uses:
-            for example in filter(splits.is_pair, splits.train()):
-                self._place = example.place
-                if source is None:
-                    yield from example.references
-                else:
-                    yield source_values(example, splits.sources)[splits.sources.index(source)]
-                self._place = ""
-
-    def fit(self, featurizer: Featurizer) -> None:
-        try:
-            featurizer.fit(self)
-        except CondgenError:
-            with at(self._place):
-                raise
-
-
-def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None) -> Corpus:
-    held_out = {name: splits.examples(name) for name in splits.names[1:]}
+def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int, progress: Progress) -> Corpus:
+    held_out = {name: _held_out(splits, name, codec, progress) for name in splits.names[1:]}
     if not any(example.references for example in held_out["dev"]):
         raise CondgenError("The dev split has no examples with a target. Mend it, or leave it out.")
-    for examples in held_out.values():
-        for example in examples:
-            codec.pairs(example)  # so that a bad example is refused now, not at the first validation
-    unseen = {name: Counter(map(_identity, examples)) for name, examples in held_out.items()}
+    builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))
+    unmet = {name: Counter(map(builder.identity, examples)) for name, examples in held_out.items()}
 
-    items, lengths, digest = ItemStore(scratch), array("i"), hashlib.blake2b(digest_size=16)
-    skipped = _Skipped()
-    limit = splits.data.max_length
-    for example in splits.train():
-        if not splits.is_pair(example):
-            skipped.add("with a blank side", example)
-            continue
-        identity = _identity(example)
-        for remaining in unseen.values():
-            remaining.pop(identity, None)
-        digest.update(repr(example.references).encode())
-        try:
-            pairs = codec.pairs(example)
-        except TooLong:
-            pairs = []
-        fitting = [(item, sizes) for item in pairs if max(sizes := codec.lengths(item)) <= limit]
-        if len(fitting) < len(example.references):
-            skipped.add(f"longer than data.max_length ({limit:,} tokens)", example)
-        for item, sizes in fitting:
+    def pairs() -> Iterator[Example]:
+        for number, example in enumerate(splits.train()):
+            if not splits.is_pair(example):
+                builder.skipped.add("with a blank side", example)
+                continue
+            identity, rng = builder.identity(example), lazy_generator(seed, number)
+            builder.digest.update(repr((example.references, 0 if codec.extensions else identity)).encode())
+            for remaining in unmet.values():
+                remaining.pop(identity, None)
             with at(example.place):
-                items.append(item)
-            lengths.extend(sizes)
-    items.seal()
-    digest.update(lengths.tobytes())
+                varied = [codec.vary(example, reference, rng) for reference in example.references]
+            yield from varied
 
-    if not len(items):
-        raise CondgenError(" ".join(["There is nothing to train on.", *skipped.messages()]))
-    for message in skipped.messages():
-        logger.warning(message)
+    for chunk in in_chunks(pairs(), _CHUNK):
+        builder.add(chunk)
+        progress(f"{len(builder.items):,} training pairs")
+    builder.items.seal()
+    if not len(builder.items):
+        raise CondgenError(" ".join(["There is nothing to train on.", *builder.skipped.messages()]))
+    builder.skipped.warn()
     for name, examples in held_out.items():
-        if leaked := len(examples) - unseen[name].total():
+        if leaked := len(examples) - unmet[name].total():
             logger.warning(f"{leaked:,} of {len(examples):,} {name} examples also stand in the training data.")
-    return Corpus(items, np.asarray(lengths, np.int32).reshape(-1, 2), held_out, digest.hexdigest())
+    builder.digest.update(builder.lengths.tobytes())
+    return Corpus(
+        builder.items, np.asarray(builder.lengths, np.int32).reshape(-1, 2), held_out, builder.digest.hexdigest()
+    )
 
 
-def _identity(example: Example) -> int:
-    return fingerprint(example.references if example.source is None else example.source)
+def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:
+    """A bad example is refused now, not at the first validation."""
+    examples = splits.examples(name)
+    if splits.data.skip_unreadable:
+        examples = list(readable(examples, codec))
+    filled = [example for example in examples if not splits.lacks_source(example)]
+    for number, (example, result) in enumerate(zip(filled, codec.try_encode(filled, keep=True), strict=True), 1):
+        if isinstance(result, CondgenError):
+            raise _with_remedy(result, codec)
+        codec.pairs(result, example)
+        progress(f"{number:,} {name} examples")
+    return examples
 
 
-class _Skipped:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
+def _with_remedy(error: CondgenError, codec: Codec) -> CondgenError:
+    return CondgenError(f"{error} To go on without it, set data.skip_unreadable.") if codec.extensions else error
 
-    def add(self, reason: str, example: Example) -> None:
-        self.counts[reason] += 1
-        self.first.setdefault(reason, example.place)
 
-    def messages(self) -> Iterable[str]:
-        return [
-            f"Skipped {count:,} training pair{'s' * (count > 1)} {reason}; the first is at {self.first[reason]}."
-            for reason, count in self.counts.items()
-        ]
+@dataclass(frozen=True)
+class _Input:
+    number: int
+    size: int
+    bare: Item  # without its arrays
+
+
+class _Builder:
+    """Stores pairs. An input that is read from a file is featurized and stored once, however many targets it has."""
+
+    def __init__(self, splits: Splits, codec: Codec, items: ItemStore) -> None:
+        self.data, self.codec, self.items = splits.data, codec, items
+        self.lengths = array("i")
+        self.digest = hashlib.blake2b(digest_size=16)
+        self.skipped = Skipped("training pair")
+        self._known: dict[int, _Input | str] = {}  # or the reason to skip it
+        self._too_long = f"longer than data.max_length ({self.data.max_length:,} tokens)"
+
+    def identity(self, example: Example) -> int:
+        if self.codec.extensions:
+            return fingerprint([example.source, example.folder])
+        return fingerprint(example.references if example.source is None else example.source)
+
+    def add(self, pairs: list[Example]) -> None:
+        identities = list(map(self.identity, pairs))
+        new: dict[int, Example] = {}
+        for key, pair in zip(identities, pairs, strict=True):
+            if key not in self._known:
+                new.setdefault(key, pair)
+        for (key, pair), result in zip(new.items(), self.codec.try_encode(list(new.values()), keep=True), strict=True):
+            self._known[key] = self._add_input(pair, result)
+        for key, pair in zip(identities, pairs, strict=True):
+            known = self._known[key]
+            if reason := known if isinstance(known, str) else self._add_target(known, pair):
+                self.skipped.add(reason, pair)
+        if not self.codec.extensions:
+            self._known.clear()
+
+    def _add_input(self, pair: Example, result: Item | CondgenError) -> _Input | str:
+        if isinstance(result, TooLong):
+            return self._too_long
+        if isinstance(result, CondgenError):
+            if self.data.skip_unreadable and self.codec.extensions:
+                return UNREADABLE
+            raise _with_remedy(result, self.codec)
+        size = self.codec.lengths(result)[0]
+        if size > self.data.max_length:
+            return self._too_long
+        with at(pair.place):
+            return _Input(self.items.add_input(result), size, replace(result, sources=(), slots=()))
+
+    def _add_target(self, input: _Input, pair: Example) -> str | None:
+        try:
+            target = self.codec.with_target(input.bare, pair.references[0]).target
+        except TooLong:
+            return self._too_long
+        if len(target) > self.data.max_length:
+            return self._too_long
+        self.items.add_target(input.number, target)
+        self.lengths.extend((input.size, len(target)))
+        return None

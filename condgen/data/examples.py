@@ -6,6 +6,7 @@ import math
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from condgen.errors import CondgenError
@@ -18,6 +19,8 @@ class Example:
     references: tuple[str, ...] = ()
     _: KW_ONLY
     place: str = ""
+    folder: Path | None = None
+    """Where a file that the source names lies. By default the current folder."""
 
 
 def is_blank(value: Any) -> bool:
@@ -64,6 +67,7 @@ def fingerprint(value: Any) -> int:
 
 def _content(value: Any) -> str:
     """Arrays and pictures in memory are known by their bytes."""
+    value = value.numpy(force=True) if hasattr(value, "numpy") else value  # a tensor prints only its corners
     return hashlib.blake2b(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
 
 

@@ -1,15 +1,20 @@
-"""The stock featurizer for text."""
+"""The stock featurizers: for text, and for arrays of numbers."""
 
+import io
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from condgen.data.examples import as_text
 from condgen.data.subwords import SubwordTokenizer
 from condgen.data.tokenizers import CharacterTokenizer, Tokenizer, WordTokenizer
+from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Arrays, Featurizer
-from condgen.interfaces.tokens import STOP, TokenizerOptions
+from condgen.interfaces.tokens import STOP, UNKNOWN, TokenizerOptions
 
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
@@ -39,13 +44,67 @@ class TextFeaturizer(Featurizer):
     def featurize(self, value: Any) -> Arrays:
         return {"tokens": np.array([*self.tokenizer.encode(as_text(value)), STOP], np.int32)}
 
+    def texts(self, value: Any) -> list[str]:
+        text = as_text(value)
+        starts = [token.start for token in self.tokenizer.locate(text)]
+        return [text[start:end] for start, end in pairwise([*starts, len(text)])] + [" "]
+
     def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
-        if not self.tokenizer.options.dropout:
-            return arrays
-        return {"tokens": np.array(self.tokenizer.perturb(arrays["tokens"].tolist(), rng), np.int32)}
+        ids = self.tokenizer.perturb(arrays["tokens"].tolist(), rng)
+        if not self.tokenizer.lossless:
+            ids = [UNKNOWN if self.tokenizer.hides(id, rng) else id for id in ids]
+        return {**arrays, "tokens": np.array(ids, np.int32)}
 
     def save(self) -> Mapping[str, bytes]:
         return self.tokenizer.save()
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self.tokenizer.load(files)
+
+
+class ArrayFeaturizer(Featurizer):
+    """An array, nested lists or a .npy file to `values` [S, width], standardized by the training data.
+
+    A flat list of numbers is one position.
+    """
+
+    extensions = (".npy",)
+    _moments: NDArray[np.float32]  # [(mean, spread), width]
+
+    @property
+    def width(self) -> int:
+        return self._moments.shape[1]
+
+    def fit(self, values: Iterable[Any]) -> None:
+        sums, rows = np.zeros((2, 0)), 0
+        for value in values:
+            array = _as_array(value, sums.shape[1] if rows else None).astype(np.float64)
+            sums = np.stack([array.sum(0), np.square(array).sum(0)]) + (sums if rows else 0)
+            rows += len(array)
+        mean, square = sums / max(rows, 1)
+        spread = np.sqrt(np.maximum(square - mean**2, 0))
+        self._moments = np.stack([mean, np.where(spread > 1e-6, spread, 1)]).astype(np.float32)
+
+    def featurize(self, value: Any) -> Arrays:
+        return {"values": (_as_array(value, self.width) - self._moments[0]) / self._moments[1]}
+
+    def save(self) -> Mapping[str, bytes]:
+        file = io.BytesIO()
+        np.save(file, self._moments)
+        return {"moments.npy": file.getvalue()}
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self._moments = np.load(io.BytesIO(files["moments.npy"]), allow_pickle=False)
+
+
+def _as_array(value: Any, width: int | None) -> NDArray[np.float32]:
+    name = value if isinstance(value, Path) else "the value"
+    try:
+        array = np.atleast_2d(np.asarray(np.load(value) if isinstance(value, Path) else value, np.float32))
+    except (OSError, EOFError, ValueError, TypeError) as error:
+        raise CondgenError(f"{name} cannot be read as an array of numbers: {error}") from None
+    if array.ndim != 2 or not array.size or width not in (None, array.shape[1]):
+        raise CondgenError(f"{name} has the shape {array.shape}. Give (positions, {width or 'features'}).")
+    if not np.isfinite(array).all():
+        raise CondgenError(f"{name} holds NaN or infinity. Replace it with a number.")
+    return array

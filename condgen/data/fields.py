@@ -37,3 +37,11 @@ def pick(fields: Mapping[Any, Any], name: str) -> Any:
         return pick(fields[key], inner)
     found = ", ".join(f"'{key!s:.40}'" for key in list(fields)[:40])
     raise CondgenError(f"there is no field '{name}'. The fields found are: {found}. Name one of them.")
+
+
+def has(fields: Mapping[Any, Any], name: str) -> bool:
+    if find_key(fields, name) is not None:
+        return True
+    outer, dot, inner = name.partition(".")
+    key = find_key(fields, outer) if dot else None
+    return key is not None and isinstance(fields[key], Mapping) and has(fields[key], inner)

@@ -24,15 +24,26 @@ def read_given(
     if files is not None:
         rows = read_examples(files, sources, targets=targets is True)
         return rows if isinstance(targets, bool) else _with_references(list(rows), targets, encoding)
-    if options.keys() - {"encoding", "format"}:
+    if options.keys() - {"encoding", "format", "root"}:
         raise CondgenError(f"{path} is read as lines, since its extension tells no format. For records, pass --format.")
+    folder = Path(options["root"]) if "root" in options else path.parent if path else None
     if path is not None and targets is False:
         lines = enumerate(read_lines(path, encoding), 1)
-        return (Example(line, place=f"{path}:{number}") for number, line in lines)
+        return (Example(line, place=f"{path}:{number}", folder=folder) for number, line in lines)
     if targets is True and sources:
         raise CondgenError(f"{path} is not named as a record file. Pass --format, or give --source and --target.")
     paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
-    return _aligned(paths, path is not None and targets is not True, encoding)
+    return (replace(row, folder=folder) for row in _aligned(paths, path is not None and targets is not True, encoding))
+
+
+def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
+    """If `path` is itself an input, such as a picture, or a folder of them: those, sorted. Else None."""
+    if not path.is_dir():
+        return [Example(str(path))] if path.suffix.lower() in extensions else None
+    names = sorted(file.name for file in path.iterdir() if file.suffix.lower() in extensions and file.name[0] != ".")
+    if not names:
+        raise CondgenError(f"{path} holds no file that ends in {', '.join(extensions)}. Name the folder that does.")
+    return [Example(name, place=str(path), folder=path) for name in names]
 
 
 def _describe(task: TaskConfig, path: Path, options: Mapping[str, Any]) -> SplitFiles | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from condgen.config.schema import Choice, Fields, SplitFiles
 from condgen.data.examples import Example, as_rows, as_text, is_blank
-from condgen.data.fields import find_key, pick
+from condgen.data.fields import find_key, has, pick
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import read_lines
@@ -43,7 +43,14 @@ def read_examples(files: SplitFiles, sources: Sequence[str], *, targets: bool = 
 
     `sources` are the names of the task's sources: [""] for one, and none for a plain language model.
     """
-    return _LineExamples(files, sources) if files.line_aligned else _RecordExamples(files, sources, targets)
+    examples = _LineExamples(files, sources) if files.line_aligned else _RecordExamples(files, sources, targets)
+    return examples if files.only is None else _Listed(examples, files.only)
+
+
+def read_records(path: Path, format: str, wanted: Sequence[str] = (), **options: Any) -> Iterator[Record]:
+    """The records of a file, by the reader called `format`. For a reader that builds on another."""
+    reader, checked = Choice(type=format, **options).load("reader")
+    return reader(checked).read(path, wanted)
 
 
 def join_sources(names: Sequence[str], values: Sequence[Any]) -> Any:
@@ -63,17 +70,42 @@ def _listed(fields: Fields | None) -> list[str]:
     return [fields] if isinstance(fields, str) else fields or []
 
 
+class _Listed:
+    """The examples whose source stands in a list."""
+
+    def __init__(self, examples: Iterable[Example], path: Path) -> None:
+        self.examples, self.path = examples, path
+
+    def __iter__(self) -> Iterator[Example]:
+        lines = {line.strip(): number for number, line in enumerate(read_lines(self.path), 1) if line.strip()}
+        unmatched = dict(lines)
+        for example in self.examples:
+            values = example.source.values() if isinstance(example.source, Mapping) else [example.source]
+            for name in {str(value).strip() for value in values} & lines.keys():
+                unmatched.pop(name, None)
+                yield example
+                break
+        for name, number in unmatched.items():
+            raise CondgenError(
+                f"{self.path}:{number}: the data has no row for '{name:.80}' (nor for {len(unmatched) - 1:,} other "
+                "lines). List sources as the data spells them."
+            )
+
+
 class _LineExamples:
     def __init__(self, files: SplitFiles, sources: Sequence[str]) -> None:
         self.sources = sources
         self.paths = [Path(str(name)) for name in [*_by_source(files, sources, ""), *_listed(files.target)]]
         self.encoding = Reader.Options.model_validate(files.model_extra).encoding
+        self.folder = files.root or self.paths[0].parent
 
     def __iter__(self) -> Iterator[Example]:
         count, name = len(self.sources), str(self.paths[0])
         for number, lines in enumerate(aligned_lines(self.paths, self.encoding), 1):
             references = tuple(filter(None, map(str.strip, lines[count:])))
-            yield Example(join_sources(self.sources, lines[:count]), references, place=f"{name}:{number}")
+            yield Example(
+                join_sources(self.sources, lines[:count]), references, place=f"{name}:{number}", folder=self.folder
+            )
 
 
 class _RecordExamples:
@@ -88,13 +120,20 @@ class _RecordExamples:
 
     def __iter__(self) -> Iterator[Example]:
         name = self.files.path or "the data in memory"
+        folder = self.files.root or (self.files.path.parent if self.files.path else None)
+        unseen = {field for fields in self.source_fields if isinstance(fields, list) for field in fields}
+        record = None
         for record in self._records():
             place = f"{name}:{record.line}"
+            unseen = {field for field in unseen if not has(record.fields, field)}
             with at(place):
                 values = [self._select(record.fields, fields) for fields in self.source_fields]
                 targets = [pick(record.fields, field) for field in self.target_fields if self.read_targets]
                 references = tuple(text for target in targets for text in self._references(target) if text)
-            yield Example(join_sources(self.sources, values), references, place=place)
+            yield Example(join_sources(self.sources, values), references, place=place, folder=folder)
+        for field in sorted(unseen) if record else ():  # some rows may lack a field of a list, but not all
+            with at(name):
+                pick(record.fields if record else {}, field)
 
     def _records(self) -> Iterator[Record]:
         if self.files.path is not None:
@@ -119,7 +158,9 @@ class _RecordExamples:
         if fields == "*":
             targets = {find_key(record, name) for name in self.target_fields}
             return {key: value for key, value in record.items() if key not in targets}
-        return pick(record, fields) if isinstance(fields, str) else {name: pick(record, name) for name in fields}
+        if isinstance(fields, str):
+            return pick(record, fields)
+        return {name: pick(record, name) for name in fields if has(record, name)}
 
     def _references(self, target: Any) -> list[str]:
         if not isinstance(target, list | tuple) or self.files.lists == "tokens":

@@ -52,7 +52,10 @@ class Splits:
 
     def is_pair(self, example: Example) -> bool:
         """Whether an example has both sides, so that it can be trained on."""
-        return bool(example.references) and not (self.sources and is_blank(example.source))
+        return bool(example.references) and not self.lacks_source(example)
+
+    def lacks_source(self, example: Example) -> bool:
+        return bool(self.sources) and is_blank(example.source)
 
     def _rows(self, name: str) -> Iterable[Example]:
         return _Subset(self._pool, self._assignment == SPLITS.index(name))

@@ -2,6 +2,7 @@
 
 import tempfile
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,30 +43,41 @@ class _Column:
 
 
 class ItemStore:
-    """Append items, seal, then read by index. The files vanish with the process, so they are never stale."""
+    """Add inputs and their targets, seal, then read. The files vanish with the process, so they are never stale."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-        self._parts: list[dict[str, _Column]] = []
-        self._count = 0
+    def __init__(self, folder: Path | None, sources: int) -> None:
+        self._folder, self._sources = folder, sources
+        self._parts: list[dict[str, _Column]] = []  # for each source, then for the slots of each
+        self._targets = _Column(np.empty(0, np.int32), folder)
+        self._input_of = array("i")
+        self._inputs = 0
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._input_of)
 
-    def append(self, item: Item) -> None:
-        parts: list[Arrays] = [*item.sources, item.target]
+    def add_input(self, item: Item) -> int:
+        """Returns a number by which any number of targets can share this input."""
+        parts: list[Arrays] = [*item.sources, *item.slots]
         if not self._parts:
             self._parts = [{name: _Column(first, self._folder) for name, first in part.items()} for part in parts]
         for columns, part in zip(self._parts, parts, strict=True):
             for name, column in columns.items():
                 column.append(part[name])
-        self._count += 1
+        self._inputs += 1
+        return self._inputs - 1
+
+    def add_target(self, input: int, target: Sequence[int]) -> None:
+        self._input_of.append(input)
+        self._targets.append(np.array(target, np.int32))
 
     def seal(self) -> None:
-        for columns in self._parts:
-            for column in columns.values():
-                column.seal()
+        for column in [self._targets, *(column for columns in self._parts for column in columns.values())]:
+            column.seal()
+
+    def target(self, index: int) -> list[int]:
+        return self._targets[index].tolist()
 
     def __getitem__(self, index: int) -> Item:
-        *sources, target = ({name: column[index] for name, column in columns.items()} for columns in self._parts)
-        return Item(tuple(sources), target)
+        input = self._input_of[index]
+        parts = tuple({name: column[input] for name, column in columns.items()} for columns in self._parts)
+        return Item(parts[: self._sources], parts[self._sources :], self.target(index))

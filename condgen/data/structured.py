@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from condgen.data.fields import has
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import read_lines
@@ -43,13 +44,15 @@ def read_json(path: Path, encoding: str = "utf-8") -> Any:
 
 
 class JsonReader(Reader):
-    """An array of objects, or an object that holds one such array. Messages count rows, not lines."""
+    """An array of objects, or an object that holds such an array. Messages count rows, not lines.
+
+    An object whose values are all lists of texts gives the fields `key` and `target`.
+    """
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         rows = read_json(path, self.options.encoding)
         if isinstance(rows, dict):
-            tables = [v for v in rows.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-            rows = tables[0] if len(tables) == 1 and not set(wanted) & set(rows) else [rows]
+            rows = [rows] if any(has(rows, name) for name in wanted if not name.isdecimal()) else _rows_in(rows, wanted)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
             yield _record(row, path, number)
 
@@ -77,6 +80,16 @@ class ParquetReader(Reader):
                 yield Record(row, number)
         except (OSError, pyarrow.ArrowException) as error:
             raise CondgenError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _rows_in(whole: dict[str, Any], wanted: Sequence[str]) -> list[Any]:
+    lists = [value for value in whole.values() if isinstance(value, list) and value]
+    if len(lists) == len(whole) and all(isinstance(value[0], str) for value in lists):
+        return [{"key": key, "target": texts} for key, texts in whole.items()]
+    tables = [value for value in lists if isinstance(value[0], dict)]
+    if len(tables) > 1:
+        tables = [table for table in tables if all(has(table[0], name) for name in wanted)]
+    return tables[0] if len(tables) == 1 else [whole]
 
 
 def _record(row: Any, path: Path, number: int) -> Record:

@@ -6,11 +6,12 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import sentencepiece
 
-from condgen.data.tokenizers import RESERVED, Tokenizer
+from condgen.data.tokenizers import RESERVED, Token, Tokenizer
 from condgen.errors import CondgenError
 from condgen.interfaces.tokens import PAD, STOP, UNKNOWN
 
@@ -71,7 +72,17 @@ class SubwordTokenizer(Tokenizer):
             ids += [_FIRST_BYTE + byte for byte in _SPACE.encode()] + self._processor.encode(part)
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def locate(self, text: str) -> list[Token]:
+        spelt = (" " + self.normalize(text)).encode()
+        begun = list(accumulate(byte & 0xC0 != 0x80 for byte in spelt))  # the characters begun, up to each byte
+        tokens, offset = [], 0
+        for id in self.encode(text):
+            first = min(offset + self._bytes[id].startswith(b" "), len(spelt) - 1)
+            tokens.append(Token(id, self.tokens[id], begun[first] - 2))
+            offset += len(self._bytes[id])
+        return tokens
+
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
         return b"".join(self._bytes[id] for id in ids).decode(errors="replace").removeprefix(" ")
 
     def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:

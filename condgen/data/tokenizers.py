@@ -5,6 +5,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,15 @@ from condgen.errors import TooLong
 from condgen.interfaces.tokens import UNKNOWN, TokenizerOptions
 
 MAX_CHARACTERS = 50_000
+_COMMON = 100  # a token seen this often is never hidden
 RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
+
+
+class Token(NamedTuple):
+    id: int
+    spelling: str
+    start: int
+    """Where it begins in the text, in characters."""
 
 
 class Tokenizer(ABC):
@@ -39,6 +48,14 @@ class Tokenizer(ABC):
         """Other ids for the same text, to train on."""
         return ids
 
+    def hides(self, id: int, rng: np.random.Generator) -> bool:
+        """Whether to train, this once, as if the token had never been seen."""
+        return False
+
+    @abstractmethod
+    def locate(self, text: str) -> list[Token]:
+        """The tokens that `encode` gives, each with its place."""
+
     @abstractmethod
     def fit(self, texts: Iterable[str]) -> None: ...
 
@@ -46,7 +63,8 @@ class Tokenizer(ABC):
     def _encode(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
+        """`unseen` spells the ids past the vocabulary."""
 
     @abstractmethod
     def save(self) -> Mapping[str, bytes]: ...
@@ -66,23 +84,36 @@ class _ListedTokenizer(Tokenizer):
         counts = Counter(token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS])))
         ranked = sorted(counts, key=lambda token: (-counts[token], token))
         room = self.options.size and self.options.size - len(RESERVED)
-        self._use([token for token in ranked if counts[token] >= self.options.min_count][:room])
+        self._use({token: counts[token] for token in ranked[:room] if counts[token] >= self.options.min_count})
 
     def _encode(self, text: str) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in self._split(text)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._join([self.tokens[id] for id in ids])
+    def locate(self, text: str) -> list[Token]:
+        text, tokens, cursor = self.normalize(text), [], 0
+        for spelling in self._split(text):
+            bare = spelling.strip("\t") or spelling
+            start = text.index(bare, cursor)
+            tokens.append(Token(self._ids.get(spelling, UNKNOWN), spelling, start))
+            cursor = start + len(bare)
+        return tokens
+
+    def hides(self, id: int, rng: np.random.Generator) -> bool:
+        count = self._counts.get(self.tokens[id], 0) if len(RESERVED) <= id < len(self.tokens) else 0
+        return 0 < count < _COMMON and rng.random() * count < self.options.hide_rare
+
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
+        return self._join([unseen[id] if unseen and id in unseen else self.tokens[id] for id in ids])
 
     def save(self) -> Mapping[str, bytes]:
-        return {"tokens.json": json.dumps(self.tokens[len(RESERVED) :], ensure_ascii=False, indent=0).encode()}
+        return {"tokens.json": json.dumps(self._counts, ensure_ascii=False, indent=0).encode()}
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self._use(json.loads(files["tokens.json"]))
 
-    def _use(self, tokens: list[str]) -> None:
-        self.tokens = RESERVED + tokens
-        self._ids = {token: id for id, token in enumerate(tokens, len(RESERVED))}
+    def _use(self, counts: dict[str, int]) -> None:
+        self.tokens, self._counts = [*RESERVED, *counts], counts
+        self._ids = {token: id for id, token in enumerate(counts, len(RESERVED))}
 
 
 class CharacterTokenizer(_ListedTokenizer):

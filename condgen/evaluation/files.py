@@ -6,9 +6,9 @@ from typing import Any
 
 from condgen.config.data_section import describe_file
 from condgen.data.examples import Example, as_text, fingerprint
-from condgen.data.reading import aligned_lines, read_examples
+from condgen.data.reading import aligned_lines, read_examples, read_records
 from condgen.errors import CondgenError
-from condgen.textfile import read_lines
+from condgen.textfile import extension, read_lines
 
 
 def read_outputs(
@@ -27,6 +27,8 @@ def read_outputs(
     """
     encoding = options.get("encoding", "utf-8")
     paths, fields = [outputs, *references], [output_field, *[reference_field] * len(references)]
+    if not (key or output_field or reference_field) and all(_is_keyed(path, encoding) for path in paths):
+        key = "key"
     tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
     keyed = [table for table in tables if table is not None and key]
     keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None
@@ -47,6 +49,12 @@ def read_outputs(
         [[text for texts in row for text in texts] for row in zip(*columns[1:], strict=True)],
         [texts[0] for texts in _column(sources, None, None, len(columns[0]), encoding)] if sources else keys,
     )
+
+
+def _is_keyed(path: Path, encoding: str) -> bool:
+    """Whether this is JSON of the form {id: [texts]}, which must be joined on its ids."""
+    first = next(read_records(path, "json", encoding=encoding), None) if extension(path) == "json" else None
+    return first is not None and list(first.fields) == ["key", "target"]
 
 
 def _records(path: Path, field: str | None, key: str | None, options: Mapping[str, Any]) -> list[Example] | None:

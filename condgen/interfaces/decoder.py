@@ -1,6 +1,6 @@
 """A decoder is a language model conditioned on a memory. It keeps no state on itself."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
@@ -47,9 +47,17 @@ class Decoder(nn.Module):
     class Options(TextOptions):
         pass
 
-    def __init__(self, memory_width: int) -> None:
+    def __init__(self, memory_width: int, *, copies: bool = False) -> None:
+        """A decoder that `copies` gets `memory.slots`, and may read and give ids past the vocabulary."""
         super().__init__()
-        self.memory_width = memory_width
+        self.memory_width, self.copies = memory_width, copies
+
+    def fit(self, targets: Iterable[Targets]) -> None:
+        """Sees the training targets, in shuffled batches, before the first update. It need not read them all.
+
+        A decoder without parameters is complete after this, and is only validated and saved. A tensor whose
+        size depends on the data must be empty until then, so that loading knows to resize it.
+        """
 
     def forward(self, memory: Memory, tokens: Tensor) -> Tensor:
         """The log-probabilities [B, T, V] of what follows each prefix of `tokens` [B, T]."""

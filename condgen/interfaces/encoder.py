@@ -11,6 +11,16 @@ from condgen.interfaces.featurizer import Features, Featurizer
 
 
 @dataclass(frozen=True)
+class Slots:
+    """What a decoder can copy: the input's text, in the decoder's own tokens."""
+
+    tokens: Tensor
+    """[B, C], and 0 at padding. An id past the vocabulary is a word of this input alone."""
+    positions: Tensor
+    """[B, C]: where in the memory each stands."""
+
+
+@dataclass(frozen=True)
 class Memory:
     states: Tensor
     """[B, S, D]"""
@@ -23,6 +33,8 @@ class Memory:
     """Each layer's last (h,) or (h, c), all [B, D], for a recurrent decoder to start from."""
     losses: Mapping[str, Tensor] = field(default_factory=dict)
     """Named auxiliary losses, each summed over the batch."""
+    slots: Slots | None = None
+    """Added by the core, for a decoder that copies."""
 
     def __post_init__(self) -> None:
         if self.summary is None:
@@ -43,6 +55,12 @@ class Encoder(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
+        self.frozen: nn.Module | None = None
+        """An optional first stage, from Features to Features, that is never trained. It runs once for each
+        distinct source, its results are cached on disk, and `forward` receives them."""
+
+    def initialize(self) -> None:
+        """Loads pretrained weights. Called only when training starts afresh, so it alone may download."""
 
     def forward(self, batch: Features) -> Memory:
         raise NotImplementedError

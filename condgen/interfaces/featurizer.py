@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -33,6 +33,10 @@ class Features:
 class Featurizer(ABC):
     """Built from its encoder's options, fitted on the training sources, and saved with the model."""
 
+    extensions: ClassVar[tuple[str, ...]] = ()
+    """Set these, as in (".wav",), if a value may name a file. It then arrives as a Path that can be opened,
+    `featurize` is called from several threads, and `generate` takes such files and folders of them."""
+
     def __init__(self, options: Any) -> None:
         self.options = options
 
@@ -42,6 +46,17 @@ class Featurizer(ABC):
     @abstractmethod
     def featurize(self, value: Any) -> Arrays:
         """The arrays of one value; the first must not be empty. Raises CondgenError for a bad value."""
+
+    def texts(self, value: Any) -> Sequence[str]:
+        """What each position of the memory would be as text, for a decoder to copy; by default nothing.
+
+        Joined as they are, they must read as running text: end a word with a space.
+        """
+        return ()
+
+    def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:
+        """The pair to train on in place of this one. Called once for each pair, before it is featurized."""
+        return value, target
 
     def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
         """A random variant to train on. `rng` is seeded by the run's seed, the epoch and the example."""

@@ -27,9 +27,13 @@ class TokenizerOptions(Options):
     lowercase: bool = False
     """Lowercase all text first."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Subwords: the chance that a token is split in two, at each pass of training."""
+    """Subwords: the chance that a token is split in two, at each pass of training. A source that a decoder
+    copies from is left whole."""
     min_count: int = Field(default=1, ge=1)
     """Words and characters: rarer ones become <unk>."""
+    hide_rare: float = Field(default=0.5, ge=0, le=1)
+    """Words and characters: in training, a token seen n times is hidden with the chance this / n, from an
+    encoder and from a decoder that can copy it. So the model learns what to do with unseen ones."""
     separator: str | None = Field(default=None, min_length=1)
     """Words: what stands between them. By default any white space."""
     split_punctuation: bool = True
@@ -45,6 +49,7 @@ class TokenizerOptions(Options):
         only_for = {
             "dropout": ["subwords"],
             "min_count": ["words", "chars"],
+            "hide_rare": ["words", "chars"],
             "separator": ["words"],
             "split_punctuation": ["words"],
         }

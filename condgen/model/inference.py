@@ -1,5 +1,6 @@
 """Runs one task over examples, in batches of like length: to generate, to score, and to evaluate."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
@@ -10,9 +11,10 @@ import numpy as np
 import torch
 
 from condgen.config.schema import SearchOptions
-from condgen.data.batching import plan_batches
+from condgen.data.batching import in_chunks, plan_batches
 from condgen.data.codec import Batch, Item
 from condgen.data.examples import Example, is_blank
+from condgen.errors import at
 from condgen.evaluation.scores import Scores, score_samples
 from condgen.interfaces.metric import Metric, Sample
 from condgen.model.hardware import autocast
@@ -41,6 +43,9 @@ class Generation:
     """The best outputs, this one first, where more than one was asked for."""
 
 
+_EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
+
+
 @dataclass(frozen=True)
 class Evaluation:
     scores: Scores
@@ -49,34 +54,41 @@ class Evaluation:
 
 
 def generate(task: Task, examples: Sequence[Example], options: SearchOptions) -> list[Generation]:
-    """`options.max_length` must be set. A blank source gives the empty output."""
-    items = [task.codec.encode(example) for example in examples]
-    blank = [bool(task.encoders) and is_blank(example.source) for example in examples]
+    """`options.max_length` must be set. A blank source gives the empty output, with certainty."""
 
-    def search(indices: list[int], batch: Batch) -> Iterator[Generation]:
-        limits = [0 if blank[index] else options.max_length or 0 for index in indices]
+    def search(items: list[Item], batch: Batch) -> Iterator[Generation]:
         with autocast(options.precision, task.device):
-            found = beam_search(task, batch, limits, options)
-        for index, hypotheses in zip(indices, found, strict=True):
-            best = [
-                Generation(
-                    task.codec.decode(items[index], hypothesis.tokens),
-                    tokens=hypothesis.tokens,
-                    log_prob=hypothesis.log_prob,
-                    score=hypothesis.score,
-                    finished=hypothesis.finished or blank[index],
-                )
-                for hypothesis in hypotheses
-            ]
+            found = beam_search(task, batch, [options.max_length or 0] * len(items), options)
+        for item, hypotheses in zip(items, found, strict=True):
+            best = [Generation(task.codec.decode(item, each.tokens), **vars(each)) for each in hypotheses]
             yield replace(best[0], n_best=tuple(best)) if options.n_best > 1 else best[0]
 
     rows = max(1, min(options.batch_size, _SEARCH_TOKENS // options.beam))
-    return _in_batches(task, items, search, _SEARCH_TOKENS, rows)
+    blank = replace(_EMPTY, n_best=(_EMPTY,) * (options.n_best > 1))
+    outputs = []
+    for chunk in in_chunks(examples):
+        items = task.codec.encode([example for example in chunk if not _is_blank(task, example)])
+        found = iter(_in_batches(task, items, search, _SEARCH_TOKENS, rows))
+        outputs += [blank if _is_blank(task, example) else next(found) for example in chunk]
+    return outputs
 
 
-def score(task: Task, items: Sequence[Item]) -> list[float]:
-    """The log-probability of each item's target, in fp32."""
-    return _in_batches(task, items, lambda _, batch: task.score(batch).sum(1).tolist(), _SCORING_TOKENS)
+def score(task: Task, examples: Sequence[Example], targets: Sequence[str | tuple[int, ...]]) -> list[float]:
+    """The log-probability of each example's target, given as text or as ids."""
+    log_probs: list[float] = []
+    for chunk in in_chunks(zip(examples, targets, strict=True)):
+        filled = [(example, target) for example, target in chunk if not _is_blank(task, example)]
+        items = []
+        for item, (example, target) in zip(task.codec.encode([example for example, _ in filled]), filled, strict=True):
+            with at(example.place):
+                items.append(task.codec.with_target(item, target))
+        found = iter(_score_items(task, items))
+        for example, target in chunk:
+            if _is_blank(task, example):
+                log_probs.append(0.0 if target == () or is_blank(target) else -math.inf)
+            else:
+                log_probs.append(next(found))
+    return log_probs
 
 
 def evaluate(
@@ -88,23 +100,31 @@ def evaluate(
         outputs = generate(task, examples, options)
         samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
     if any(metric.needs_model for metric in metrics.values()):
-        groups = [task.codec.pairs(example) for example in examples]
-        log_probs = iter(score(task, [item for group in groups for item in group]))
-        samples = [
-            replace(
-                sample,
-                reference_log_prob=sum(islice(log_probs, len(group))),
-                reference_tokens=sum(task.codec.lengths(item)[1] for item in group),
-            )
-            for sample, group in zip(samples, groups, strict=True)
-        ]
+        for chunk in in_chunks(index for index, example in enumerate(examples) if not _is_blank(task, example)):
+            items = task.codec.encode([examples[index] for index in chunk])
+            groups = [task.codec.pairs(item, examples[index]) for item, index in zip(items, chunk, strict=True)]
+            log_probs = iter(_score_items(task, [item for group in groups for item in group]))
+            for index, group in zip(chunk, groups, strict=True):
+                samples[index] = replace(
+                    samples[index],
+                    reference_log_prob=sum(islice(log_probs, len(group))),
+                    reference_tokens=sum(len(item.target) for item in group),
+                )
     return Evaluation(score_samples(metrics, samples), samples)
+
+
+def _is_blank(task: Task, example: Example) -> bool:
+    return bool(task.encoders) and is_blank(example.source)
+
+
+def _score_items(task: Task, items: Sequence[Item]) -> list[float]:
+    return _in_batches(task, items, lambda _, batch: task.score(batch).sum(1).tolist(), _SCORING_TOKENS)
 
 
 def _in_batches(
     task: Task,
     items: Sequence[Item],
-    run: Callable[[list[int], Batch], Any],
+    run: Callable[[list[Item], Batch], Any],
     tokens: int,
     rows: int | None = None,
 ) -> list[Any]:
@@ -114,8 +134,8 @@ def _in_batches(
     with _inference(task):
         for planned in plan_batches(lengths, tokens, rows=rows):
             indices = planned.tolist()
-            batch = task.codec.collate([items[index] for index in indices]).to(task.device)
-            for index, result in zip(indices, run(indices, batch), strict=True):
+            members = [items[index] for index in indices]
+            for index, result in zip(indices, run(members, task.codec.collate(members).to(task.device)), strict=True):
                 results[index] = result
     return results
 

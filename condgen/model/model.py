@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,9 @@ import torch
 
 from condgen.config.schema import Config, SearchOptions
 from condgen.config.stored import override_stored
-from condgen.data.codec import Item
 from condgen.data.examples import Example, as_rows
-from condgen.data.given import read_given
+from condgen.data.given import read_files, read_given
+from condgen.data.skipping import readable
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
@@ -60,14 +61,8 @@ class Model:
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
         chosen = self.task(task)
         examples, listed = _paired(chosen, sources, targets)
-        items: list[Item] = []
-        for example, target in zip(examples, listed, strict=True):
-            item = chosen.codec.encode(example)
-            with at(example.place):
-                items.append(
-                    chosen.codec.with_target(item, target.tokens if isinstance(target, Generation) else target)
-                )
-        return inference.score(chosen, items)
+        given = [target.tokens if isinstance(target, Generation) else target for target in listed]
+        return inference.score(chosen, examples, given)
 
     def evaluate(
         self,
@@ -96,32 +91,43 @@ class Model:
                 raise CondgenError("To evaluate on sources, give their references too.")
         else:
             examples = [
-                Example(example.source, as_references(given), place=example.place)
+                replace(example, references=as_references(given))
                 for example, given in zip(*_paired(chosen, sources, references), strict=True)
             ]
         return inference.evaluate(chosen, examples, built, options)
 
     def examples(self, split: str, *, task: str | None = None) -> list[Example]:
         """The sources and references of train, dev or test, read from the files that the model was trained on."""
-        return Splits(self.config.tasks[self.task(task).name]).examples(split)
+        chosen = self.task(task)
+        return list(self._usable(chosen, Splits(self.config.tasks[chosen.name]).examples(split)))
 
     def read(
         self,
         path: str | os.PathLike[str] | None,
-        targets: bool | Sequence[str | os.PathLike[str]] = True,
+        targets: bool | Sequence[str | os.PathLike[str]] = False,
         *,
         task: str | None = None,
         **options: Any,
     ) -> Iterable[Example]:
         """The rows of a file of lines or records, to pass to `generate`, `score` or `evaluate`.
 
+        If the model reads files such as pictures, `path` may also be one of them or a folder of them.
+
         `targets` are files of references, a line for each row; or True if `path` holds them, or False if
         none are wanted. `options` are keys of a split, such as `format` or `source`, where they differ
         from the training data's.
         """
         files = targets if isinstance(targets, bool) else [Path(file) for file in _listed(targets, "files")]
-        config = self.config.tasks[self.task(task).name]
-        return read_given(config, None if path is None else Path(path), files, options)
+        chosen = self.task(task)
+        direct = path is not None and targets is False and chosen.codec.extensions
+        examples = read_files(Path(path or ""), chosen.codec.extensions) if direct else None
+        config = self.config.tasks[chosen.name]
+        return self._usable(
+            chosen, examples or read_given(config, None if path is None else Path(path), files, options)
+        )
+
+    def _usable(self, task: Task, examples: Iterable[Example]) -> Iterable[Example]:
+        return readable(examples, task.codec) if self.config.tasks[task.name].data.skip_unreadable else examples
 
     def search_options(self, task: Task, changes: Mapping[str, Any]) -> SearchOptions:
         values = self.config.search.model_dump() | {key: value for key, value in changes.items() if value is not None}

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from condgen.config.schema import Config
 from condgen.data.codec import Codec
 from condgen.data.featurizers import TextFeaturizer
+from condgen.data.frozen import FrozenStage
+from condgen.data.sources import Source
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.tokens import PAD, UNKNOWN, Vocabulary
@@ -34,9 +36,13 @@ class Network(nn.Module):
         super().__init__()
         self.config, self.featurizers = config, featurizers
         self.parts: dict[str, nn.Module] = {}
+        self._sources: dict[str, Source] = {}
         for name, choice in config.encoders.items():
             component, options = choice.load("encoder")
-            self.parts[f"encoder.{name}"] = component(options, featurizers[f"encoder.{name}"])
+            featurizer = featurizers[f"encoder.{name}"]
+            encoder = self.parts[f"encoder.{name}"] = component(options, featurizer)
+            stage = None if encoder.frozen is None else FrozenStage(encoder.frozen, featurizer)
+            self._sources[name] = Source(featurizer, stage)
         for name, choice in config.decoders.items():
             component, options = choice.load("decoder")
             self.parts[f"decoder.{name}"] = component(options, self._vocabulary(name))
@@ -50,21 +56,23 @@ class Network(nn.Module):
             for key, tensor in part.state_dict(keep_vars=True).items():
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
-                    weights[f"{name}/{key}"] = tensor.detach()
+                    weights[f"{name}/{key}"] = tensor
         return weights
 
+    @torch.no_grad()
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
         weights = self.weights()
         for name in sorted(weights.keys() | saved.keys()):
+            if name in weights and name in saved and not weights[name].numel():  # sized by `Decoder.fit`
+                weights[name].data = weights[name].new_empty(saved[name].shape)
             shapes = [tuple(side[name].shape) if name in side else "absent" for side in (saved, weights)]
             if shapes[0] != shapes[1]:
                 raise CondgenError(
                     f"the weight {name} is {shapes[0]} in the file but {shapes[1]} in the model. "
                     "Use the options, and the version of the plugin, that it was trained with."
                 )
-        with torch.no_grad():
-            for name, tensor in weights.items():
-                tensor.copy_(saved[name])
+        for name, tensor in weights.items():
+            tensor.copy_(saved[name])
 
     def _target(self, decoder: str) -> TextFeaturizer:
         featurizer = self.featurizers[f"decoder.{decoder}"]
@@ -90,6 +98,11 @@ class Network(nn.Module):
             if bridge not in self.parts:
                 self.parts[bridge] = Bridge(encoders[-1], decoder)  # type: ignore[arg-type]
             bridges.append(self.parts[bridge])
-        featurizers = {source: self.featurizers[f"encoder.{encoder}"] for source, encoder in task.encoders.items()}
-        codec = Codec(featurizers, self._target(task.decoder), self._starts(task.decoder)[name])
+        sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
+        target, start, size = (
+            self._target(task.decoder),
+            self._starts(task.decoder)[name],
+            self._vocabulary(task.decoder).size,
+        )
+        codec = Codec(sources, target, start, size, bool(decoder.copies))
         return Task(name, codec, encoders, bridges, decoder)  # type: ignore[arg-type]

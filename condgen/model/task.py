@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from condgen.data.codec import Batch, Codec
 from condgen.interfaces.decoder import Decoder, Loss
-from condgen.interfaces.encoder import Encoder, Memory
+from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.language_model import State, Step, map_tensors
 
 
@@ -50,12 +51,18 @@ class Task(nn.Module):
     def device(self) -> torch.device:
         return self.anchor.device
 
+    @property
+    def is_trainable(self) -> bool:
+        """False under a closed-form decoder, and when every module is frozen."""
+        return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
+
     def memory(self, batch: Batch) -> Memory:
         if not self.encoders:  # a plain language model: one position that says nothing
             states = self.anchor.new_zeros(len(batch), 1, self.decoder.memory_width)
             return Memory(states, batch.targets.mask[:, :1])
         parts = zip(self.encoders, self.bridges, batch.sources, strict=True)
-        return _join([bridge(encoder(features)) for encoder, bridge, features in parts])
+        memories = [bridge(encoder(features)) for encoder, bridge, features in parts]
+        return replace(_join(memories), slots=_join_slots(memories, batch.slots) if batch.slots else None)
 
     def forward(self, batch: Batch, smoothing: float = 0.0) -> Loss:
         memory = self.memory(batch)
@@ -88,3 +95,9 @@ def _join(memories: Sequence[Memory]) -> Memory:
         summary=torch.stack([memory.summary for memory in memories]).mean(0),
         losses=dict(losses),  # type: ignore[arg-type]
     )
+
+
+def _join_slots(memories: Sequence[Memory], slots: Sequence[Slots]) -> Slots:
+    offsets = accumulate((memory.mask.size(1) for memory in memories), initial=0)
+    positions = [part.positions + offset for part, offset in zip(slots, offsets, strict=False)]
+    return Slots(torch.cat([part.tokens for part in slots], dim=1), torch.cat(positions, dim=1))

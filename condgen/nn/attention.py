@@ -35,10 +35,10 @@ class Attention(nn.Module):
         padding = keys.new_zeros(memory.mask.shape).masked_fill(~memory.mask, -torch.inf)
         return Keys(keys, self._split(memory.states).contiguous(), padding[:, None, None])
 
-    def forward(self, queries: Tensor, keys: Keys) -> tuple[Tensor, Tensor]:
-        """The contexts [B, Q, H] and the weights [B, heads, Q, S]."""
+    def forward(self, queries: Tensor, keys: Keys, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The contexts [B, Q, H] and the weights [B, heads, Q, S]. `bias`, of that shape, adds to the scores."""
         scores = self._score(self._split(self.query(queries)), keys.keys) + keys.padding
-        weights = scores.softmax(-1)
+        weights = (scores if bias is None else scores + bias).softmax(-1)
         return (weights @ keys.values).transpose(1, 2).flatten(2), weights
 
     def _score(self, queries: Tensor, keys: Tensor) -> Tensor:

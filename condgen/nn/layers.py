@@ -3,12 +3,22 @@
 import torch
 from torch import Tensor, nn
 
+from condgen.interfaces.tokens import UNKNOWN
+
 
 class Embedding(nn.Embedding):
-    """An embedding that starts uniform in ±0.1: small enough to serve as a tied output layer too."""
+    """Weights small enough to serve as a tied output layer, scaled up on the way in so that they learn fast.
+
+    An id past the vocabulary, which is a copied word, is read as UNKNOWN.
+    """
+
+    scale = 5.0
 
     def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -0.1, 0.1)
+        nn.init.uniform_(self.weight, -0.07, 0.07)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.scale * super().forward(ids.masked_fill(ids >= self.num_embeddings, UNKNOWN))
 
 
 class Dropout(nn.Module):

@@ -1,13 +1,16 @@
 """The softmax over the vocabulary, with a loss that never holds all the logits at once."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from condgen.interfaces.decoder import Loss, Targets
-from condgen.interfaces.tokens import Vocabulary
+from condgen.interfaces.tokens import STOP, Vocabulary
 from condgen.nn.layers import Embedding
+from condgen.nn.pointer import Copies
 
 _LOGITS_AT_ONCE = {"cpu": 2**21}  # about what a processor's cache holds
 
@@ -25,20 +28,42 @@ class OutputLayer(nn.Module):
         allowed[list(vocabulary.banned)] = False
         self.register_buffer("allowed", allowed, persistent=False)
 
-    def logits(self, x: Tensor) -> Tensor:
-        logits = nn.functional.linear(x, self.embedding.weight, self._masked_bias())
-        return logits.to(self.bias.dtype)
+    def fit(self, targets: Iterable[Targets]) -> None:
+        """Starts b at the log-frequencies of a sample of the tokens, which saves the first updates finding them."""
+        tokens = torch.cat([batch.outputs[batch.mask] for batch in islice(targets, 100)])
+        log_counts = tokens.bincount(minlength=len(self.bias))[: len(self.bias)].log1p()
+        with torch.no_grad():
+            self.bias.copy_(log_counts - log_counts.mean())
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[..., width] to log-probabilities [..., V]."""
-        return self.logits(x).log_softmax(-1)
+    def forward(self, x: Tensor, copies: Copies | None = None) -> Tensor:
+        """[B, Q, width] to log-probabilities [B, Q, V]. With `copies`, V grows to hold the slots' tokens."""
+        logits = nn.functional.linear(x, self.embedding.weight, self._masked_bias()).to(self.bias.dtype)
+        if copies is None:
+            return logits.log_softmax(-1)
+        generated, pointed = (
+            torch.cat([logits, copies.scores], -1).log_softmax(-1).split([len(self.bias), copies.tokens.size(1)], -1)
+        )
+        generated = nn.functional.pad(
+            generated, (0, max(int(copies.tokens.max()) + 1 - len(self.bias), 0)), value=-torch.inf
+        )
+        copied = torch.zeros_like(generated).scatter_add(
+            2, copies.tokens.unsqueeze(1).expand_as(pointed), pointed.exp()
+        )
+        return torch.where(copied > 0, (generated.exp() + copied + (copied == 0)).log(), generated)
 
-    def loss(self, x: Tensor, targets: Targets, smoothing: float) -> Loss:
-        """What `Decoder.loss` would give for `self(x)`, computed on the real positions of `x` [B, T, width]."""
+    def loss(self, x: Tensor, targets: Targets, smoothing: float, copies: Copies | None = None) -> Loss:
+        """What `Decoder.loss` would give for `self(x)`, computed on the real positions of `x` [B, T, width].
+
+        With `copies`, smoothing is spread over generating each token, and never over copying it.
+        """
         real = targets.mask.flatten().nonzero().squeeze(1)
         x, gold = x.flatten(0, 1).index_select(0, real), targets.outputs.flatten()[real]
+        pointed = self.bias.new_full((len(gold), 2), -torch.inf)
+        if copies is not None:
+            right = copies.scores.masked_fill(copies.tokens.unsqueeze(1) != targets.outputs.unsqueeze(2), -1e9)
+            pointed = torch.stack([copies.scores.logsumexp(-1), right.logsumexp(-1)], -1).flatten(0, 1)[real]
         weight, bias = self.embedding.weight, self._masked_bias()
-        total, nll = _SmoothedCrossEntropy.apply(x, weight, bias, gold, self.allowed, smoothing)
+        total, nll = _SmoothedCrossEntropy.apply(x, weight, bias, pointed, gold, self.allowed, smoothing)
         return Loss(total, nll, targets.mask.sum())
 
     def _masked_bias(self) -> Tensor:
@@ -46,11 +71,21 @@ class OutputLayer(nn.Module):
 
 
 class _SmoothedCrossEntropy(torch.autograd.Function):
-    """The gradient at the logits is p − q, for the smoothed target q, so it is taken with the loss."""
+    """The gradient at the logits is p − q, for the smoothed target q, so it is taken with the loss.
+
+    `pointed` [N, 2] holds the log of the summed scores of all slots, and of those with the gold token.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, gold: Tensor, allowed: Tensor, smoothing: float
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        pointed: Tensor,
+        gold: Tensor,
+        allowed: Tensor,
+        smoothing: float,
     ) -> tuple[Tensor, Tensor]:
         device, exact = x.device.type, weight.dtype
         fast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else exact
@@ -58,27 +93,27 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
             uniform = allowed.to(exact) / allowed.sum()
             mean_logit = x.to(exact) @ (uniform @ weight) + uniform @ bias.nan_to_num(neginf=0)
             x, fast_weight, fast_bias = x.to(fast), weight.to(fast), bias.to(fast)
-            grad_x, grad_weight, grad_bias = (
-                torch.empty_like(x),
-                torch.zeros_like(weight),
-                torch.zeros_like(bias),
-            )
-            nll, spread = weight.new_zeros(()), -mean_logit.sum()
+            grad_x, grad_weight, grad_bias = torch.empty_like(x), torch.zeros_like(weight), torch.zeros_like(bias)
+            unseen, gold = (gold >= len(weight))[:, None], gold.masked_fill(gold >= len(weight), STOP)[:, None]
+            sums = torch.empty_like(pointed)  # the log of the summed scores of everything, and of the gold token
             size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight), 64)
-            for start in range(0, len(x), size):
-                rows, wanted = x[start : start + size], gold[start : start + size, None]
-                logits = torch.addmm(fast_bias, rows, fast_weight.T)
-                log_probs = logits.log_softmax(1, dtype=exact)
-                gold_log_probs = log_probs.gather(1, wanted)
-                nll -= gold_log_probs.sum()
-                spread += (logits.gather(1, wanted) - gold_log_probs).sum()  # each row's log Z
-                error = log_probs.exp_().sub_(smoothing * uniform)
-                error.scatter_add_(1, wanted, torch.full_like(gold_log_probs, smoothing - 1))
+            for rows in (slice(start, start + size) for start in range(0, len(x), size)):
+                logits = torch.addmm(fast_bias, x[rows], fast_weight.T).to(exact)
+                top, right = (
+                    logits.amax(1, keepdim=True),
+                    logits.gather(1, gold[rows]).masked_fill(unseen[rows], -torch.inf),
+                )
+                error = logits.sub_(top).exp_()
+                sums[rows] = torch.cat([error.sum(1, keepdim=True).log() + top, right], 1).logaddexp(pointed[rows])
+                torch.addcmul(-smoothing * uniform, error, (top - sums[rows, :1]).exp(), out=error)
+                error.scatter_add_(1, gold[rows], (smoothing - 1) * (right - sums[rows, 1:]).exp())
                 grad_bias += error.sum(0)
                 error = error.to(fast)
-                torch.mm(error, fast_weight, out=grad_x[start : start + size])
-                grad_weight += error.T @ rows
-        ctx.save_for_backward(grad_x, grad_weight, grad_bias)
+                torch.mm(error, fast_weight, out=grad_x[rows])
+                grad_weight += error.T @ x[rows]
+            grad_pointed = (pointed - sums).exp() * pointed.new_tensor([1, smoothing - 1])
+            nll, spread = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
+        ctx.save_for_backward(grad_x, grad_weight, grad_bias, grad_pointed)
         ctx.mark_non_differentiable(nll)
         return (1 - smoothing) * nll + smoothing * spread, nll
 

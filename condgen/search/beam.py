@@ -11,6 +11,7 @@ from torch import Tensor
 from condgen.config.schema import SearchOptions
 from condgen.interfaces.language_model import ConditionalLM, Survivors
 from condgen.interfaces.tokens import STOP
+from condgen.search.rules import block_repeats
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def beam_search(lm: ConditionalLM, inputs: Any, limits: list[int], options: Sear
     """The best hypotheses for each input, best first, with at most `limits[i]` tokens for input i."""
     step = lm.start(inputs)
     beams = _Beams(limits, options, step.log_probs.device)
-    while survivors := beams.advance(step.log_probs):
+    while survivors := beams.advance(block_repeats(step.log_probs, beams.tokens, options.no_repeat_ngram)):
         step = lm.step(beams.last_tokens, step.state.select(survivors))
     return [ended[: options.n_best] for ended in beams.ended]
 

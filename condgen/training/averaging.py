@@ -11,7 +11,7 @@ class WeightAverage:
 
     def __init__(self, network: Network, steps: int | None) -> None:
         self.steps = steps
-        self._live = {name: w for name, w in network.weights().items() if steps and w.is_floating_point()}
+        self._live = {name: w.detach() for name, w in network.weights().items() if steps and w.requires_grad}
         self.tensors = {name: weight.clone() for name, weight in self._live.items()}
 
     def update(self, step: int) -> None:

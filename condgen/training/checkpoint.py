@@ -22,7 +22,7 @@ class RunState(pydantic.BaseModel):
     digests: dict[str, str] = {}
     best: tuple[float, float] | None = None
     """The rank of the saved model."""
-    validated_at: int = 0
+    validated_at: int | None = None
     validation_seconds: float | None = None
     validations_since_best: int = 0
     bad_steps: int = 0

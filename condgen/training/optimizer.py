@@ -9,34 +9,48 @@ from torch import Tensor, nn
 
 from condgen.config.schema import TrainOptions
 
-_PEAK_RATES = {"muon": 7e-3, "adamw": 5e-3, "sgd": 1.0}
-_MOMENTUM = 0.9
+_PEAK_RATES = {"muon": 1e-2, "adamw": 5e-3, "sgd": 1.0}
+_ADAM_SHARE = 1.5  # beside Muon, embeddings and vectors move this much faster
+_MOMENTUM = 0.85
 # The first three polynomials of Polar Express (Amsel et al., 2025) do the work of four of Muon's usual one.
 _ITERATIONS = [(8.2051, -22.9019, 16.4607), (4.0669, -2.8612, 0.5184), (3.9096, -2.8234, 0.5250)]
 
 
 class Optimizer:
+    """A module may set `pretrained_rate`, such as 0.01, to have its weights moved gently: by AdamW, at that share."""
+
     def __init__(self, network: nn.Module, options: TrainOptions, dtype: torch.dtype) -> None:
         self.peak = options.learning_rate or _PEAK_RATES[options.optimizer]
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         tables = {id(m.weight) for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-        matrices: list[Tensor] = []
-        rest: list[Tensor] = []
+        gentle = {
+            id(p): m.pretrained_rate for m in network.modules() if hasattr(m, "pretrained_rate") for p in m.parameters()
+        }
+        matrices: dict[Any, list[Tensor]] = defaultdict(list)  # by their share of the rate
+        rest: dict[Any, list[Tensor]] = defaultdict(list)
         for parameter in self.parameters:
-            is_matrix = parameter.ndim > 1 and id(parameter) not in tables and min(parameter.flatten(1).shape) > 1
-            (matrices if is_matrix and options.optimizer == "muon" else rest).append(parameter)
+            is_matrix = parameter.ndim > 1 and id(parameter) not in tables and min(parameter.flatten(1).shape) > 8
+            if options.optimizer != "muon" or id(parameter) in gentle:
+                rest[gentle.get(id(parameter), 1.0)].append(parameter)
+            elif is_matrix:
+                matrices[1.0].append(parameter)
+            else:
+                rest[_ADAM_SHARE].append(parameter)
         self.parts: list[torch.optim.Optimizer] = []
         if matrices:
-            self.parts.append(Muon(matrices, options.weight_decay, dtype))
+            self.parts.append(Muon(_groups(matrices), options.weight_decay, dtype))
         if rest and options.optimizer == "sgd":
-            self.parts.append(torch.optim.SGD(rest))
+            self.parts.append(torch.optim.SGD(_groups(rest)))
         elif rest:
-            self.parts.append(torch.optim.AdamW(rest, betas=(0.9, 0.98), weight_decay=options.weight_decay, fused=True))
+            betas = (_MOMENTUM, 0.98)
+            self.parts.append(
+                torch.optim.AdamW(_groups(rest), betas=betas, weight_decay=options.weight_decay, fused=True)
+            )
 
     def step(self, rate: float) -> None:
         for part in self.parts:
             for group in part.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group["share"]
             part.step()
 
     def zero_grad(self) -> None:
@@ -60,14 +74,18 @@ class Optimizer:
             part.load_state_dict({**part.state_dict(), "state": dict(state)})
 
 
+def _groups(by_share: Mapping[float, list[Tensor]]) -> list[dict[str, Any]]:
+    return [{"params": parameters, "share": share} for share, parameters in by_share.items()]
+
+
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalized, and scaled to the size of an AdamW update.
 
     torch's own Muon always iterates in bf16, which is several times slower where that is emulated.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+    def __init__(self, groups: Iterable[dict[str, Any]], weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
         self.dtype = dtype
 
     @torch.no_grad()

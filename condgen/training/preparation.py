@@ -1,25 +1,63 @@
-"""From a configuration to an untrained model and its featurized data."""
+"""From a configuration to a model that is ready for its next update, and its featurized data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from condgen.config.schema import Config
-from condgen.data.corpus import Corpus, Values, prepare_corpus
+from condgen.data.corpus import Corpus, Progress, prepare_corpus
+from condgen.data.fitting import Values
+from condgen.data.sources import Source
 from condgen.data.splits import Splits
 from condgen.errors import at
+from condgen.interfaces.decoder import Decoder, Targets
+from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.language_model import map_tensors
 from condgen.model.folder import ModelFolder
 from condgen.model.hardware import choose_device
 from condgen.model.model import Model
 from condgen.model.network import Network, make_featurizers
+from condgen.training.checkpoint import read_checkpoint
+
+Prepared = tuple[Model, dict[str, Corpus]]
 
 
-def prepare(config: Config, scratch: Path | None, saved: ModelFolder | None = None) -> tuple[Model, dict[str, Corpus]]:
-    """The featurizers are fitted on the training data, or else come from the `saved` model."""
-    device = choose_device(config.train.device)
+def prepare(
+    config: Config, scratch: Path | None, *, saved: ModelFolder | None = None, progress: Progress = lambda _: None
+) -> Prepared:
+    """Starts afresh, or with the featurizers and the checkpoint's weights of the `saved` run."""
     splits = {name: Splits(task) for name, task in config.tasks.items()}
+    network = _build(config, splits, saved)
+    if saved is None:
+        for part in network.parts.values():
+            if isinstance(part, Encoder):
+                part.initialize()
+    else:
+        with at(saved.checkpoint_path):
+            network.load_weights(read_checkpoint(saved.checkpoint_path)[1].get("weights", {}))
+    model, corpora = _featurize(network, splits, scratch, progress)
+    for part in network.parts.values() if saved is None else ():
+        if isinstance(part, Decoder):
+            part.fit(_Targets(network, corpora, part))
+    return model, corpora
+
+
+def rehearse(config: Config) -> Prepared:
+    """Reads all the data as `prepare` would, but downloads nothing and runs no frozen stage."""
+    splits = {name: Splits(task) for name, task in config.tasks.items()}
+    network = _build(config, splits, None)
+    for task in network.tasks.values():
+        task.codec = replace(task.codec, sources={name: Source(s.featurizer) for name, s in task.codec.sources.items()})
+    return _featurize(network, splits, None, lambda _: None)
+
+
+def _build(config: Config, splits: Mapping[str, Splits], saved: ModelFolder | None) -> Network:
+    device = choose_device(config.train.device)
     featurizers = make_featurizers(config)
     if saved is None:
         _fit(featurizers, config, splits)
@@ -28,19 +66,43 @@ def prepare(config: Config, scratch: Path | None, saved: ModelFolder | None = No
         for part, featurizer in featurizers.items():
             saved.load_featurizer(manifest, part, featurizer)
     torch.manual_seed(config.seed)
-    network = Network(config, featurizers).to(device)
-    corpora = {}
-    for name, task in network.tasks.items():
-        with at(f"Task {name}" if len(splits) > 1 else ""):
-            corpora[name] = prepare_corpus(splits[name], task.codec, scratch)
-    return Model(network, {name: int(corpus.lengths[:, 1].max()) for name, corpus in corpora.items()}), corpora
+    return Network(config, featurizers).to(device)
 
 
 def _fit(featurizers: Mapping[str, Featurizer], config: Config, splits: Mapping[str, Splits]) -> None:
-    values = {part: Values() for part in featurizers}
+    values = {part: Values(featurizer) for part, featurizer in featurizers.items()}
     for name, task in config.tasks.items():
         values[f"decoder.{task.decoder}"].uses.append((splits[name], None))
         for source, encoder in task.encoders.items():
             values[f"encoder.{encoder}"].uses.append((splits[name], source))
-    for part, featurizer in featurizers.items():
-        values[part].fit(featurizer)
+    for each in values.values():
+        each.fit()
+
+
+def _featurize(network: Network, splits: Mapping[str, Splits], scratch: Path | None, progress: Progress) -> Prepared:
+    corpora = {}
+    for name, task in network.tasks.items():
+        with at(f"Task {name}" if len(splits) > 1 else ""):
+            corpora[name] = prepare_corpus(splits[name], task.codec, scratch, network.config.seed, progress)
+    return Model(network, {name: int(corpus.lengths[:, 1].max()) for name, corpus in corpora.items()}), corpora
+
+
+class _Targets:
+    """The targets of every task that a decoder serves, in shuffled batches."""
+
+    def __init__(self, network: Network, corpora: Mapping[str, Corpus], decoder: Decoder) -> None:
+        self.tasks = [task for task in network.tasks.values() if task.decoder is decoder]
+        self.corpora = corpora
+
+    def __iter__(self) -> Iterator[Targets]:
+        rng = np.random.default_rng(0)
+        batches = [
+            (task, chunk)
+            for task in self.tasks
+            for order in [rng.permutation(len(self.corpora[task.name].items))]
+            for chunk in np.split(order, range(256, len(order), 256))
+        ]
+        for index in rng.permutation(len(batches)):
+            task, chunk = batches[index]
+            targets = task.codec.collate_targets([self.corpora[task.name].items.target(i) for i in chunk.tolist()])
+            yield map_tensors(partial(torch.Tensor.to, device=task.device), targets)

@@ -95,6 +95,11 @@ class ProgressDisplay(Callback):
         self._printed = time.monotonic()
         self._tokens, self._loss = 0, math.nan
 
+    def on_preparing(self, done: str) -> None:
+        if time.monotonic() - self._printed > _PRINT_EVERY:
+            self._printed = time.monotonic()
+            self.console.print(f"preparing: {done}")
+
     def on_update(self, update: Update) -> None:
         self._loss = 0.95 * self._loss + 0.05 * update.loss if math.isfinite(self._loss) else update.loss
         if self._first is None:

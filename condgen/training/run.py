@@ -13,7 +13,7 @@ from condgen.model.folder import ModelFolder
 from condgen.model.model import Model
 from condgen.training.events import Callback
 from condgen.training.output import claim, continues
-from condgen.training.preparation import prepare
+from condgen.training.preparation import prepare, rehearse
 from condgen.training.reporting import JsonLog, ProgressDisplay
 from condgen.training.trainer import Trainer
 
@@ -38,7 +38,9 @@ def train(
     folder = ModelFolder(out)
     with claim(folder), _own_random_state():
         going_on = continues(folder, resolved, resume=resume, overwrite=overwrite)
-        model, corpora = prepare(resolved, folder.path, folder if going_on else None)
+        display = ProgressDisplay()
+        shown = display.on_preparing if progress else lambda _: None
+        model, corpora = prepare(resolved, folder.path, saved=folder if going_on else None, progress=shown)
         trainer = Trainer(model, corpora, folder)
         if going_on:
             trainer.resume()
@@ -49,7 +51,7 @@ def train(
             folder.create(resolved, model.network.featurizers, dict(model.longest_target))
         log = JsonLog(folder.log_path)
         log.rewind(trainer.state.step)
-        listeners = [log, *([ProgressDisplay()] if progress else []), *callbacks]
+        listeners = [log, *([display] if progress else []), *callbacks]
         try:
             trainer.run(listeners)
         finally:
@@ -69,7 +71,7 @@ def check(
     """Does all that `train` does before its first step. Returns the resolved `config` and the data's `sizes`."""
     resolved = load_config(config, overrides=overrides, plugins=plugins)
     with _own_random_state():
-        model, corpora = prepare(resolved, None)
+        model, corpora = rehearse(resolved)
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
     for name, corpus in corpora.items():
         sizes.setdefault("tasks", {})[name] = {

@@ -2,13 +2,13 @@
 
 import zlib
 from dataclasses import dataclass
-from typing import Any, cast
 
 import numpy as np
 
 from condgen.data.batching import Indices, plan_batches
 from condgen.data.codec import Batch, Codec
 from condgen.data.corpus import Corpus
+from condgen.data.seeding import lazy_generator
 
 
 @dataclass
@@ -49,20 +49,7 @@ class BatchStream:
 
     def batch(self, indices: Indices) -> Batch:
         """Some of the pairs last drawn, as tensors."""
-        items = []
-        for index in indices.tolist():
-            rng = cast(np.random.Generator, _LazyGenerator((*self._seed, self.position.epoch, index + 1)))
-            items.append(self.codec.perturb(self.corpus.items[index], rng))
-        return self.codec.collate(items)
-
-
-class _LazyGenerator:
-    """Seeding a generator costs more than fetching an example, and most featurizers never draw from it."""
-
-    def __init__(self, seed: tuple[int, ...]) -> None:
-        self._seed = seed
-        self._generator: np.random.Generator | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        self._generator = self._generator or np.random.default_rng(self._seed)
-        return getattr(self._generator, name)
+        seed, items = (*self._seed, self.position.epoch), self.corpus.items
+        return self.codec.collate(
+            [self.codec.perturb(items[i], lazy_generator(*seed, i + 1)) for i in indices.tolist()]
+        )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from condgen.data.corpus import Corpus
-from condgen.errors import CondgenError, Interrupted, at
+from condgen.errors import CondgenError, Interrupted
 from condgen.model.folder import ModelFolder, write_tensors
 from condgen.model.hardware import compute_dtype
 from condgen.model.model import Model
@@ -33,8 +33,9 @@ class Trainer:
     def __init__(self, model: Model, corpora: Mapping[str, Corpus], folder: ModelFolder) -> None:
         self.network, self.folder = model.network, folder
         self.config, self.options = model.config, model.config.train
-        self.streams = {name: self._stream(name, corpus) for name, corpus in corpora.items()}
-        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in corpora.values()))
+        trained = {name: corpus for name, corpus in corpora.items() if self.network.tasks[name].is_trainable}
+        self.streams = {name: self._stream(name, corpus) for name, corpus in trained.items()}
+        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in trained.values()) or 1)
         device = next(iter(self.network.tasks.values())).device
         self.optimizer = Optimizer(self.network, self.options, compute_dtype(self.options.precision, device))
         self.average = WeightAverage(self.network, self.options.average)
@@ -74,8 +75,6 @@ class Trainer:
                 "Restore the data, or start again with --overwrite."
             )
         self.state = state
-        with at(self.folder.checkpoint_path):
-            self.network.load_weights(groups.get("weights", {}))
         self.optimizer.load_state(groups.get("optimizer", {}))
         for name, tensor in groups.get("average", {}).items():
             self.average.tensors[name].copy_(tensor)
@@ -92,7 +91,7 @@ class Trainer:
             dropout.rate = default_dropout(stream.passes) if options.dropout is None else options.dropout
         rate = self.optimizer.peak * self.schedule.rate_factor(state.step, self._spent())
         parts = [part for part in np.array_split(stream.draw(), options.accumulate) if len(part)]
-        outcome = update_weights(self.network.tasks[name], map(stream.batch, parts), self.optimizer, rate, options)
+        outcome = update_weights(self.network.tasks[name], map(stream.batch, parts), self.optimizer, rate, self.config)
 
         state.step += 1
         self._note_finiteness(outcome.applied)
@@ -176,7 +175,7 @@ class Trainer:
     def _default_interval(self) -> int:
         """About an epoch, but no more than 2,000 steps; and rarely enough to take a tenth of the time at most."""
         epoch = sum(map(len, self.streams.values()))
-        tokens = max(stream.tokens for stream in self.streams.values())
+        tokens = max((stream.tokens for stream in self.streams.values()), default=1)
         return max(min(epoch, 2000), 10 * self.validator.tokens // tokens, 100)
 
     def _ends_soon(self, interval: int) -> bool:
@@ -190,7 +189,8 @@ class Trainer:
 
     def _is_over(self) -> bool:
         out_of_patience = self.state.validations_since_best >= (self.options.patience or math.inf)
-        return self.state.step > 0 and (self._spent() >= 1 or out_of_patience or self._stop_requested)
+        ended = self._spent() >= 1 or out_of_patience or self._stop_requested
+        return not self.streams or (self.state.step > 0 and ended)
 
     def _spent(self) -> float:
         reserve = self.state.validation_seconds

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from condgen.config.schema import TrainOptions
+from condgen.config.schema import Config
 from condgen.data.codec import Batch
+from condgen.errors import CondgenError, suggest
 from condgen.model.hardware import autocast
 from condgen.model.task import Task
 from condgen.training.optimizer import Optimizer
@@ -22,16 +23,17 @@ class Outcome:
     applied: bool
 
 
-def update_weights(
-    task: Task, batches: Iterable[Batch], optimizer: Optimizer, rate: float, options: TrainOptions
-) -> Outcome:
+def update_weights(task: Task, batches: Iterable[Batch], optimizer: Optimizer, rate: float, config: Config) -> Outcome:
     """Steps down the mean loss per token over all `batches`, unless its gradient is not finite."""
+    options, weights = config.train, config.tasks[task.name].losses
     tokens, nll = 0, 0.0
     auxiliary: Counter[str] = Counter()
     for batch in batches:
         with autocast(options.precision, task.device):
             loss = task(batch.to(task.device), options.label_smoothing)
-        sum(loss.auxiliary.values(), loss.total).backward()
+        for name in weights.keys() - loss.auxiliary.keys():
+            raise CondgenError(f"losses.{name}: the task has no such loss. {suggest(name, loss.auxiliary)}")
+        sum((weights.get(name, 1) * value for name, value in loss.auxiliary.items()), loss.total).backward()
         tokens, nll = tokens + int(loss.tokens), nll + loss.nll.item()
         auxiliary.update({name: value.item() for name, value in loss.auxiliary.items()})
 

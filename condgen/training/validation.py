@@ -16,10 +16,10 @@ class Validator:
             name: make_metrics(task.metrics) | make_metrics(["perplexity"]) for name, task in model.config.tasks.items()
         }
         self.tokens = sum(
-            task.codec.lengths(item)[1]
+            len(task.codec.target.tokenizer.encode(reference)) + 1
             for name, task in model.network.tasks.items()
             for example in corpora[name].held_out["dev"]
-            for item in task.codec.pairs(example)
+            for reference in example.references
         )
 
     def scores(self) -> dict[str, Scores]:

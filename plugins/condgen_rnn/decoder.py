@@ -1,7 +1,8 @@
 """The recurrent decoder, under the name of each cell."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -12,19 +13,30 @@ from condgen.nn import (
     AttentionName,
     CellName,
     CellState,
+    Copies,
     Dropout,
     Embedding,
     Keys,
     OutputLayer,
+    Pointer,
     RecurrentLayers,
+    SlotKeys,
     make_attention,
 )
 
 
 @dataclass(frozen=True)
+class _Fixed:
+    keys: Keys | None
+    slots: SlotKeys | None
+
+
+@dataclass(frozen=True)
 class _Moving:
     layers: tuple[CellState, ...]  # each [B, K, H]
-    readout: Tensor | None  # [B, K, E]: the last step's, for input feeding
+    readout: Tensor | None = None  # [B, K, E]: the last step's, for input feeding
+    covered: Tensor | None = None  # [B, K, S]: the attention given so far
+    recent: Tensor | None = None  # [B, K, R]: the last tokens, for the pointer
 
 
 class RecurrentDecoder(condgen.Decoder):
@@ -43,6 +55,10 @@ class RecurrentDecoder(condgen.Decoder):
         """For multihead attention."""
         input_feeding: bool = False
         """Feed each step's readout to the next. Slower: training must then go a step at a time."""
+        copies: bool = Field(default=False, alias="copy")
+        """Let the decoder copy from the input's text, so that unseen names and numbers come out exactly."""
+        coverage: bool = False
+        """Tell attention where it has been, and add the loss `coverage` for going there again."""
         tie_embeddings: bool = True
         """Use the input embeddings as the output layer."""
         bias: bool = True
@@ -53,7 +69,9 @@ class RecurrentDecoder(condgen.Decoder):
         """By default `train.dropout`."""
 
         @model_validator(mode="after")
-        def _heads_divide_the_width(self) -> Self:
+        def _attention_fits(self) -> Self:
+            if self.coverage and self.attention == "none":
+                raise ValueError("coverage needs attention")
             if self.attention == "multihead" and self.hidden % self.heads:
                 raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
             return self
@@ -61,7 +79,7 @@ class RecurrentDecoder(condgen.Decoder):
     cell: ClassVar[CellName]
 
     def __init__(self, options: Options, vocabulary: condgen.Vocabulary) -> None:
-        super().__init__(memory_width=options.hidden)
+        super().__init__(memory_width=options.hidden, copies=options.copies)
         hidden, width = options.hidden, options.embedding or options.hidden
         self.input_feeding = options.input_feeding
         self.embedding = Embedding(vocabulary.size, width)
@@ -80,55 +98,100 @@ class RecurrentDecoder(condgen.Decoder):
         self.combine = nn.Linear(2 * hidden if self.attention else hidden, width)
         self.squash = nn.LayerNorm(width) if options.layer_norm else nn.Tanh()
         self.output = OutputLayer(vocabulary, width, self.embedding if options.tie_embeddings else None)
+        self.pointer = Pointer(width, hidden) if options.copies else None
+        heads = self.attention.heads if self.attention else 0
+        self.coverage = nn.Parameter(torch.full((heads, 1, 1), -1.0)) if options.coverage else None
+
+    def fit(self, targets: Iterable[condgen.Targets]) -> None:
+        self.output.fit(targets)
 
     def forward(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
-        return self.output(self._read_all(memory, tokens))
+        readouts, _, copies = self._read_all(memory, tokens)
+        return self.output(readouts, copies)
 
     def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
-        return self.output.loss(self._read_all(memory, targets.inputs), targets, smoothing)
+        readouts, attention, copies = self._read_all(memory, targets.inputs)
+        loss = self.output.loss(readouts, targets, smoothing, copies)
+        if self.coverage is None or attention is None:
+            return loss
+        again = torch.minimum(attention, attention.cumsum(1) - attention)  # See et al., 2017
+        return replace(loss, auxiliary={"coverage": again[targets.mask].sum()})
 
     def start(self, memory: condgen.Memory) -> condgen.State:
-        layers = tuple(tuple(part[:, None] for part in state) for state in self._first_states(memory))
-        readout = memory.states.new_zeros(len(memory.mask), 1, self.embedding.embedding_dim)
-        return condgen.State(self._keys(memory), _Moving(layers, readout if self.input_feeding else None))
+        fixed = _Fixed(
+            self.attention.prepare(memory) if self.attention else None,
+            self.pointer.prepare(memory, self.embedding) if self.pointer else None,
+        )
+        rows, positions = memory.mask.shape
+        moving = _Moving(
+            tuple(tuple(part[:, None] for part in state) for state in self._first_states(memory)),
+            memory.states.new_zeros(rows, 1, self.embedding.embedding_dim) if self.input_feeding else None,
+            memory.states.new_zeros(rows, 1, positions) if self.coverage is not None else None,
+            Pointer.recent(torch.zeros_like(fixed.slots.tokens[:, :1])) if fixed.slots else None,
+        )
+        return condgen.State(fixed, moving)
 
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
-        readout, weights, moving = self._read_one(self._embed(tokens), state.fixed, state.moving)
-        attention = None if weights is None else weights.mean(1)
-        return condgen.Step(self.output(readout), condgen.State(state.fixed, moving), attention=attention)
+        fixed, copies = state.fixed, None
+        readout, attention, moving = self._read_one(self._embed(tokens), fixed.keys, state.moving)
+        if self.pointer and moving.recent is not None:
+            moving = replace(moving, recent=torch.cat([tokens.unsqueeze(-1), moving.recent[..., :-1]], dim=-1))
+            copies = self.pointer(readout, moving.recent, fixed.slots)
+        return condgen.Step(self.output(readout, copies), condgen.State(fixed, moving), attention=attention)
 
-    def _read_all(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
-        """The readouts [B, T, E] for whole targets."""
-        embedded = self._embed(tokens)
-        if not self.input_feeding:
+    def _read_all(self, memory: condgen.Memory, tokens: Tensor) -> tuple[Tensor, Tensor | None, Copies | None]:
+        """For whole targets: the readouts [B, T, E], the attention [B, T, S] and the slots' scores."""
+        state, embedded = self.start(memory), self._embed(tokens)
+        keys, moving = state.fixed.keys, state.moving
+        if self.input_feeding:
+            steps = []
+            for position in embedded.split(1, dim=1):
+                *step, moving = self._read_one(position, keys, moving)
+                steps.append(step)
+            readouts, attention = _join(steps)
+        else:
             hidden, _ = self.layers(embedded, self._first_states(memory))
-            return self._read_out(hidden, self._keys(memory))[0]
-        state, readouts = self.start(memory), []
-        moving = state.moving
-        for position in embedded.split(1, dim=1):
-            readout, _, moving = self._read_one(position, state.fixed, moving)
-            readouts.append(readout)
-        return torch.cat(readouts, dim=1)
+            context, attention = self._attend_in_turn(hidden, keys, moving.covered)
+            readouts = self._read_out(hidden, context)
+        slots = state.fixed.slots
+        return (
+            readouts,
+            attention,
+            self.pointer(readouts, Pointer.recent(tokens), slots) if self.pointer and slots else None,
+        )
 
     def _read_one(self, embedded: Tensor, keys: Keys | None, moving: _Moving) -> tuple[Tensor, Tensor | None, _Moving]:
         if moving.readout is not None:
             embedded = torch.cat([embedded, moving.readout], dim=-1)
         hidden, layers = self.layers.step(embedded, moving.layers)
-        readout, weights = self._read_out(hidden, keys)
-        return readout, weights, _Moving(layers, readout if self.input_feeding else None)
+        context, attention = self._attend(hidden, keys, moving.covered)
+        readout = self._read_out(hidden, context)
+        covered = None if moving.covered is None else moving.covered + attention
+        return readout, attention, _Moving(layers, readout if self.input_feeding else None, covered, moving.recent)
 
-    def _read_out(self, hidden: Tensor, keys: Keys | None) -> tuple[Tensor, Tensor | None]:
-        weights = None
-        if self.attention is not None:
-            context, weights = self.attention(hidden, keys)
-            hidden = torch.cat([context, hidden], dim=-1)
-        return self.dropout(self.squash(self.combine(hidden))), weights
+    def _attend(self, hidden: Tensor, keys: Keys | None, covered: Tensor | None) -> tuple[Any, Any]:
+        """The contexts, and the weights averaged over the heads; or None for both."""
+        if self.attention is None:
+            return None, None
+        bias = None if covered is None or self.coverage is None else self.coverage * covered.unsqueeze(1)
+        context, weights = self.attention(hidden, keys, bias)
+        return context, weights.mean(1)
+
+    def _attend_in_turn(self, hidden: Tensor, keys: Keys | None, covered: Tensor | None) -> tuple[Any, Any]:
+        if covered is None:
+            return self._attend(hidden, keys, None)
+        steps = []
+        for position in hidden.split(1, dim=1):
+            steps.append(self._attend(position, keys, covered))
+            covered = covered + steps[-1][1]
+        return _join(steps)
+
+    def _read_out(self, hidden: Tensor, context: Tensor | None) -> Tensor:
+        joined = hidden if context is None else torch.cat([context, hidden], dim=-1)
+        return self.dropout(self.squash(self.combine(joined)))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.embedding(tokens))
-
-    def _keys(self, memory: condgen.Memory) -> Keys | None:
-        return None if self.attention is None else self.attention.prepare(memory)
 
     def _first_states(self, memory: condgen.Memory) -> list[CellState]:
         """Layer l starts where the encoder's layer l, or else its top one, ended; or from the summary."""
@@ -138,6 +201,12 @@ class RecurrentDecoder(condgen.Decoder):
             handed = final[min(layer, len(final) - 1)]
             states.append((handed[0], handed[-1])[: cell.parts])
         return states
+
+
+def _join(steps: Sequence[Sequence[Any]]) -> tuple[Any, Any]:
+    """Pairs for single positions, as a pair for the whole sequence."""
+    first, second = (None if parts[0] is None else torch.cat(parts, dim=1) for parts in zip(*steps, strict=True))
+    return first, second
 
 
 class SimpleDecoder(RecurrentDecoder):

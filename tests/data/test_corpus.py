@@ -19,8 +19,8 @@ def test_pairs_with_a_blank_side_are_skipped_and_counted_and_the_rest_stay_align
     codec, corpus = prepared(train={k: write_lines(tmp_path / k, v) for k, v in sides.items()}, dev=PAIRS[:2])
     last = corpus.items[1]
     assert len(corpus.items) == 2
-    assert codec.featurizers[""].tokenizer.decode(last.sources[0]["tokens"][:-1]) == "d"
-    assert codec.decode(last, last.target["tokens"][:-1]) == "D"
+    assert codec.sources[""].featurizer.tokenizer.decode(last.sources[0]["tokens"][:-1]) == "d"
+    assert codec.decode(last, last.target[:-1]) == "D"
     assert "Skipped 2 training pairs with a blank side" in caplog.text
     assert "source:2" in caplog.text
 

@@ -77,11 +77,11 @@ def test_textbook_model_equals_its_equations_in_values_and_gradients(name, depth
     assert not [key for key, _ in task.named_parameters() if "layers" in key and "bias" in key]
 
     def log_probability(source, target):
-        inputs, states = [encoder.embedding.weight[token] for token in source], []
+        inputs, states = [5 * encoder.embedding.weight[token] for token in source], []
         for cell in encoder.layers.rightward:
             inputs, last = run_cell(name, cell, inputs)
             states.append(last)
-        inputs = [decoder.embedding.weight[token] for token in [task.codec.start, *target]]
+        inputs = [5 * decoder.embedding.weight[token] for token in [task.codec.start, *target]]
         for cell, state in zip(decoder.layers.rightward, states, strict=True):
             inputs, _ = run_cell(name, cell, inputs, state)
         total = 0
@@ -92,7 +92,7 @@ def test_textbook_model_equals_its_equations_in_values_and_gradients(name, depth
         return total
 
     def expected():
-        featurizer, tokenizer = task.codec.featurizers[""], task.codec.target.tokenizer
+        featurizer, tokenizer = task.codec.sources[""].featurizer, task.codec.target.tokenizer
         return torch.stack(
             [log_probability(featurizer.featurize(s)["tokens"], tokenizer.encode(t)) for s, t in PAIRS[:4]]
         )

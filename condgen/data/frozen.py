@@ -1,0 +1,83 @@
+"""Runs an encoder's frozen first stage, and keeps what it gives in a cache on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import safetensors
+import safetensors.numpy
+import torch
+from torch import nn
+
+from condgen.errors import CondgenError
+from condgen.interfaces.featurizer import Arrays, Featurizer
+from condgen.interfaces.language_model import map_tensors
+
+
+def cache_folder() -> Path:
+    general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("CONDGEN_CACHE") or general / "condgen")
+
+
+class FrozenStage:
+    """An entry is named by the stage's layers and weights and by the arrays that went in, so none is ever stale."""
+
+    def __init__(self, module: nn.Module, featurizer: Featurizer) -> None:
+        self.module, self.featurizer = module.requires_grad_(False), featurizer
+
+    def apply(self, batch: Sequence[Arrays], keep: bool) -> list[Arrays]:
+        """The stage's arrays for each value. With `keep`, new ones are added to the cache."""
+        paths = [self._folder / _digest(arrays) for arrays in batch]
+        results = {path: cached for path in paths if (cached := _read(path))}
+        missing = {path: arrays for path, arrays in zip(paths, batch, strict=True) if path not in results}
+        for path, arrays in zip(missing, self._run(list(missing.values())) if missing else [], strict=True):
+            results[path] = arrays
+            if keep:
+                _write(path, arrays)
+        return [results[path] for path in paths]
+
+    def _run(self, batch: Sequence[Arrays]) -> list[Arrays]:
+        device = next((tensor.device for tensor in self.module.state_dict().values()), None)
+        with torch.no_grad():
+            output = self.module.eval()(map_tensors(lambda tensor: tensor.to(device), self.featurizer.collate(batch)))
+        return [
+            {name: tensor[row][output.masks[name][row]].numpy(force=True) for name, tensor in output.tensors.items()}
+            for row in range(len(batch))
+        ]
+
+    @cached_property
+    def _folder(self) -> Path:
+        weights = {name: tensor.float().numpy(force=True) for name, tensor in self.module.state_dict().items()}
+        return cache_folder() / "features" / _digest(weights, repr(self.module))
+
+
+def _digest(arrays: Arrays, salt: str = "") -> str:
+    digest = hashlib.sha256(salt.encode())
+    for name, array in arrays.items():
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _read(path: Path) -> Arrays | None:
+    try:
+        stored = safetensors.numpy.load(path.read_bytes())
+    except (OSError, safetensors.SafetensorError):  # absent or damaged: it is computed again
+        return None
+    return {key.partition(" ")[2]: stored[key] for key in sorted(stored)}
+
+
+def _write(path: Path, arrays: Arrays) -> None:
+    numbered = {f"{index:03} {name}": array for index, (name, array) in enumerate(arrays.items())}  # keeps their order
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:  # runs may share the cache
+            file.write(safetensors.numpy.save(numbered))
+        Path(file.name).replace(path)
+    except OSError as error:
+        raise CondgenError(
+            f"{path.parent} cannot be written: {error.strerror}. Set CONDGEN_CACHE to another folder."
+        ) from None

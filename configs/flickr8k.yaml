@@ -1,0 +1,15 @@
+# Captions for photographs, on Flickr8k (Hodosh et al., 2013).
+data:
+  path: ${CONDGEN_DATA}/flickr8k/Flickr8k.token.txt
+  format: flickr
+  root: ${CONDGEN_DATA}/flickr8k/images
+  train:
+    only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.trainImages.txt
+  dev:
+    only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.devImages.txt
+  test:
+    only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.testImages.txt
+encoder: {type: image, backbone: resnet50}   # frozen: it runs once for each picture, and a second run finds it cached
+decoder: {type: lstm, tokenizer: {lowercase: true}}
+metrics: [bleu4, bleu1, cider]
+train: {epochs: 3}

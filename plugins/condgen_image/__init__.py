@@ -1,0 +1,17 @@
+"""The picture encoder, readers for caption corpora, and the captioning metrics."""
+
+import condgen
+
+_OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
+    ("encoder", "image", "encoder:ImageEncoder", "A pretrained ResNet, or a small CNN trained from scratch."),
+    ("reader", "coco", "readers:CocoReader", "COCO's captions JSON."),
+    ("reader", "flickr", "readers:FlickrReader", "Flickr8k's token file, or its captions.txt."),
+    *(("metric", f"bleu{n}", f"metrics:Bleu{n}", f"BLEU-{n} by the captioning convention.") for n in range(1, 5)),
+    ("metric", "cider", "metrics:Cider", "CIDEr-D, the consensus with the references."),
+    ("metric", "rougeL_coco", "metrics:CocoRouge", "ROUGE-L by the captioning convention."),
+]
+
+
+@condgen.hookimpl
+def condgen_components() -> list[condgen.Offer]:
+    return [condgen.Offer(kind, name, f"condgen_image.{at}", about) for kind, name, at, about in _OFFERS]

@@ -1,0 +1,91 @@
+"""Networks from pixels to a grid of features. Each takes and gives Features, so that it can be a frozen stage."""
+
+from itertools import pairwise
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Self
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+import condgen
+
+
+class Backbone(nn.Module):
+    """`pixels` [B, H, W, 3] to `grid` [B, S, channels], in rows, with a position for every `stride` pixels."""
+
+    layers: nn.Module
+    channels: int
+    stride: int
+
+    def forward(self, batch: condgen.Features) -> condgen.Features:
+        pixels = batch["pixels"].to(next(self.parameters()).dtype) / 255
+        # ImageNet's statistics. The permuted view has the channels last in memory, as the fast kernels want.
+        standard = (pixels - pixels.new_tensor([0.485, 0.456, 0.406])) / pixels.new_tensor([0.229, 0.224, 0.225])
+        grid = self.layers(standard.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+        if not next(self.parameters()).requires_grad:
+            grid = grid.half()  # halves the cache
+        return condgen.Features({"grid": grid}, {"grid": grid.new_ones(grid.shape[:2], dtype=torch.bool)})
+
+
+class SmallCnn(Backbone):
+    """Four strided convolutions. Group normalization keeps a picture's features apart from its batch mates."""
+
+    channels, stride = 128, 16
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for inputs, outputs in pairwise([3, 24, 48, 96, self.channels]):
+            self.layers.extend([nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(4, outputs), nn.ReLU()])
+
+
+class ResNet(Backbone):
+    """A torchvision ResNet without its classifier."""
+
+    stride = 32
+    pretrained_rate = 0.01
+
+    def __init__(self, name: str) -> None:
+        import torchvision  # slow to import, and only needed here
+
+        super().__init__()
+        self.name, whole = name, torchvision.models.get_model(name)
+        self.channels = whole.fc.in_features
+        self.layers = nn.Sequential()
+        for key, layer in list(whole.named_children())[:-2]:
+            self.layers.add_module(key, layer)
+        self.layers.to(memory_format=torch.channels_last)
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch normalization keeps its pretrained statistics: a batch here holds too few pictures to give any."""
+        return super().train(False)
+
+    def load(self, path: Path | None) -> None:
+        path = path or _download(f"timm/{self.name}.a1_in1k")
+        try:
+            weights = _read(path)
+            self.layers.load_state_dict({key: value for key, value in weights.items() if not key.startswith("fc.")})
+        except (OSError, RuntimeError, EOFError, AttributeError, UnpicklingError, safetensors.SafetensorError) as error:
+            raise condgen.CondgenError(
+                f"{path} does not hold weights for torchvision's {self.name} ({error!s:.200}). Check 'weights'."
+            ) from None
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _download(repository: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+    except Exception as error:  # its network errors have no common base
+        raise condgen.CondgenError(
+            f"{repository} could not be fetched from huggingface.co ({error!s:.200}). Give the encoder a local "
+            "file as 'weights', or use 'backbone: cnn', which needs none."
+        ) from None

@@ -1,0 +1,65 @@
+"""An encoder for pictures."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, PositiveInt, model_validator
+from torch import nn
+
+import condgen
+from condgen.nn import Dropout, Embedding
+from condgen_image.backbones import ResNet, SmallCnn
+from condgen_image.pictures import PictureFeaturizer
+
+
+class ImageEncoder(condgen.Encoder):
+    """The memory is the backbone's grid: LayerNorm(W features + an embedding of the place)."""
+
+    class Options(condgen.Options):
+        backbone: Literal["cnn", "resnet18", "resnet34", "resnet50", "resnet101"] = "resnet18"
+        """cnn is small and trained from scratch. The ResNets are pretrained on ImageNet."""
+        weights: Path | None = None
+        """A ResNet's weights, as .safetensors or a torch state dict. By default timm's, from huggingface.co."""
+        finetune: bool = False
+        """Train the ResNet too, at a hundredth of the learning rate. Far slower, since nothing can be cached."""
+        size: int | None = Field(default=None, ge=16, le=1024)
+        """The side that pictures are scaled to. By default 224, or 64 for cnn."""
+        hidden: PositiveInt = 256
+        """The memory's width."""
+        dropout: float | None = Field(default=None, ge=0, lt=1)
+        """By default `train.dropout`."""
+
+        @property
+        def side(self) -> int:
+            return self.size or (64 if self.backbone == "cnn" else 224)
+
+        @model_validator(mode="after")
+        def _only_a_resnet_is_pretrained(self) -> Self:
+            if self.backbone == "cnn" and self.weights:
+                raise ValueError("'weights' are for a ResNet, not for cnn")
+            return self
+
+    featurizer = PictureFeaturizer
+
+    def __init__(self, options: Options, inputs: PictureFeaturizer) -> None:
+        super().__init__(width=options.hidden)
+        self.weights = options.weights
+        backbone = SmallCnn() if options.backbone == "cnn" else ResNet(options.backbone)
+        trained = options.finetune or options.backbone == "cnn"
+        self.backbone = backbone if trained else None
+        self.frozen = None if trained else backbone
+        self.project = nn.Linear(backbone.channels, options.hidden)
+        self.place = Embedding((-(-options.side // backbone.stride)) ** 2, options.hidden)
+        self.norm = nn.LayerNorm(options.hidden)
+        self.dropout = Dropout(options.dropout)
+
+    def initialize(self) -> None:
+        if isinstance(backbone := self.frozen or self.backbone, ResNet):
+            backbone.load(self.weights)
+
+    def forward(self, batch: condgen.Features) -> condgen.Memory:
+        features = self.backbone(batch) if self.backbone else batch
+        states = self.project(features["grid"].to(self.project.weight.dtype))  # [B, S, D]
+        places = self.place(torch.arange(states.size(1), device=states.device))
+        return condgen.Memory(self.norm(self.dropout(states) + places), features.mask)

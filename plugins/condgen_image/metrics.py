@@ -1,0 +1,128 @@
+"""Metrics as the COCO caption evaluation defines them (Chen et al., 2015), on a scale of 100."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar
+
+import regex
+from rapidfuzz.distance import LCSseq
+
+import condgen
+
+Ngrams = Counter[tuple[str, ...]]
+_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_TOKEN = regex.compile(
+    r"""
+    -[lr][rsc]b-                                            # a bracket that is already tokenized
+    | (?:\p{L}\.){2,} | (?:st|mr|mrs|ms|dr|mt|jr|vs|etc)\.  # an abbreviation
+    | \w+?(?=n't\b) | n't\b | '(?:s|m|d|re|ve|ll)\b | can(?=not\b)
+    | \w+(?:(?:[-/&.]|(?<=\d)[,:](?=\d)|'(?!(?:s|m|d|re|ve|ll)\b))\w+)*
+    | [^\w\s'"`“”.,;:?!…–—-]                                # any symbol but the punctuation that is dropped
+    """,
+    regex.VERBOSE,
+)
+
+
+def tokenize(text: str) -> list[str]:
+    """Lowercased, split after the Penn Treebank's rules, and without punctuation."""
+    return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text.lower().replace("’", "'"))]
+
+
+def _ngrams(words: Sequence[str], size: int) -> Ngrams:
+    return Counter(zip(*(words[start:] for start in range(size)), strict=False))
+
+
+def _tokenized(samples: Sequence[condgen.Sample]) -> list[tuple[list[str], list[list[str]]]]:
+    return [(tokenize(sample.output), list(map(tokenize, sample.references))) for sample in samples]
+
+
+class _Bleu(condgen.Metric):
+    """Unsmoothed, with the brevity penalty against the reference closest in length."""
+
+    order: ClassVar[int]
+
+    def statistics(self, samples: Sequence[condgen.Sample]) -> list[list[int]]:
+        rows = []
+        for output, references in _tokenized(samples):
+            row = [len(output), min((abs(len(words) - len(output)), len(words)) for words in references)[1]]
+            for size in range(1, self.order + 1):
+                allowed: Ngrams = Counter()
+                for words in references:
+                    allowed |= _ngrams(words, size)
+                found = _ngrams(output, size)
+                row += [(found & allowed).total(), found.total()]
+            rows.append(row)
+        return rows
+
+    def score(self, totals: Sequence[float]) -> float:
+        length, reference_length, *counts = totals
+        if not all(counts):
+            return 0.0
+        precision = (math.prod(counts[::2]) / math.prod(counts[1::2])) ** (1 / self.order)
+        return 100 * precision * min(1, math.exp(1 - reference_length / length))
+
+
+class Bleu1(_Bleu):
+    order = 1
+
+
+class Bleu2(_Bleu):
+    order = 2
+
+
+class Bleu3(_Bleu):
+    order = 3
+
+
+class Bleu4(_Bleu):
+    order = 4
+
+
+class CocoRouge(condgen.Metric):
+    """The F-score, with β = 1.2, of the best precision and the best recall of the longest common subsequence."""
+
+    def statistics(self, samples: Sequence[condgen.Sample]) -> list[tuple[float, int]]:
+        rows = []
+        for output, references in _tokenized(samples):
+            common = [LCSseq.similarity(output, words) for words in references]
+            precision = max(common) / max(len(output), 1)
+            recall = max(count / max(len(words), 1) for count, words in zip(common, references, strict=True))
+            rows.append((2.44 * precision * recall / (recall + 1.44 * precision) if recall else 0.0, 1))
+        return rows
+
+
+class Cider(condgen.Metric):
+    """The mean cosine between the TF-IDF n-grams of output and references, clipped and penalized for length.
+
+    Document frequencies come from the references that are being scored, so a single example scores 0.
+    """
+
+    def statistics(self, samples: Sequence[condgen.Sample]) -> list[tuple[float, int]]:
+        pairs = _tokenized(samples)
+        frequency: Ngrams = Counter()
+        for _, references in pairs:
+            frequency.update({gram for words in references for size in range(1, 5) for gram in _ngrams(words, size)})
+
+        def vectors(words: list[str]) -> list[dict[tuple[str, ...], float]]:
+            return [
+                {
+                    gram: count * math.log(len(pairs) / max(frequency[gram], 1))
+                    for gram, count in _ngrams(words, size).items()
+                }
+                for size in range(1, 5)
+            ]
+
+        rows = []
+        for output, references in pairs:
+            ours, total = vectors(output), 0.0
+            for words in references:
+                penalty = math.exp(-((len(output) - len(words)) ** 2) / (2 * 6**2))
+                total += penalty * sum(map(_clipped_cosine, ours, vectors(words))) / 4
+            rows.append((10 * total / len(references), 1))
+        return rows
+
+
+def _clipped_cosine(ours: dict[tuple[str, ...], float], theirs: dict[tuple[str, ...], float]) -> float:
+    product = sum(min(ours[gram], theirs[gram]) * theirs[gram] for gram in ours if gram in theirs)
+    return product and product / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))

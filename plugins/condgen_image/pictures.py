@@ -1,0 +1,55 @@
+"""Turns a picture, in a file or in memory, into the square of RGB bytes that a viewer would show."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+import condgen
+
+_FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for which Pillow runs a program
+
+
+class PictureFeaturizer(condgen.Featurizer):
+    """A path, a PIL image or an array of bytes to `pixels` [size, size, 3]. The whole picture is kept, squeezed."""
+
+    extensions = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+
+    def featurize(self, value: Any) -> condgen.Arrays:
+        side = self.options.side
+        name = value if isinstance(value, Path) else "the picture"
+        try:
+            if not isinstance(value, Path):
+                return {"pixels": _as_shown(_in_memory(value), side)}
+            with Image.open(value, formats=_FORMATS) as image:
+                image.draft("RGB", (side, side))  # a large JPEG decodes many times faster at a fraction of its size
+                return {"pixels": _as_shown(image, side)}
+        except FileNotFoundError:
+            raise condgen.CondgenError(f"{name} does not exist. Check the name, and the data's 'root'.") from None
+        except Image.DecompressionBombError:
+            limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+            raise condgen.CondgenError(f"{name} is over the limit of {limit:,} pixels. Shrink it.") from None
+        except (OSError, SyntaxError, ValueError, TypeError) as error:
+            raise condgen.CondgenError(f"{name} cannot be read as a picture ({error}). Replace it.") from None
+
+    def size(self, arrays: condgen.Arrays) -> int:
+        """A backbone that is being trained needs far more memory than its few positions suggest."""
+        return self.options.side * (1 if self.options.backbone == "cnn" else 4) // 4
+
+
+def _in_memory(value: Any) -> Image.Image:
+    if isinstance(value, Image.Image):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8:
+        return Image.fromarray(value)
+    raise condgen.CondgenError(f"expected a file's name, a PIL image or an array of bytes, not {value!r:.60}.")
+
+
+def _as_shown(image: Image.Image, side: int) -> np.ndarray[Any, Any]:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BICUBIC))

@@ -1,0 +1,15 @@
+"""The table encoder, a reader for RotoWire, and metrics of how true a text is to its table."""
+
+import condgen
+
+_OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
+    ("encoder", "table", "encoder:TableEncoder", "Columns, nested JSON, lists of records, or E2E's strings."),
+    ("reader", "rotowire", "rotowire:RotowireReader", "RotoWire's games, in JSON or JSON Lines."),
+    ("metric", "stated_values", "metrics:StatedValues", "The share of the table's values that the text states."),
+    ("metric", "invented_numbers", "metrics:InventedNumbers", "The share of stated numbers that the table lacks."),
+]
+
+
+@condgen.hookimpl
+def condgen_components() -> list[condgen.Offer]:
+    return [condgen.Offer(kind, name, f"condgen_table.{at}", about) for kind, name, at, about in _OFFERS]

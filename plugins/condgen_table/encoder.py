@@ -1,0 +1,83 @@
+"""An encoder for tables."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+from torch import Tensor, nn
+
+import condgen
+from condgen.nn import Dropout, Embedding
+from condgen_table.featurizer import MAGNITUDES, PLACES, TableFeaturizer
+
+_HEADS = 4
+
+
+class TableEncoder(condgen.Encoder):
+    """A position is the sum of its token, field, place and magnitude, and of a summary of its entity.
+
+    Layers of self-attention then let cells see one another. Nothing tells them the order of the fields.
+    """
+
+    class Options(condgen.Options):
+        tokenizer: condgen.TokenizerOptions = condgen.TokenizerOptions(type="words")
+        hidden: int = Field(default=256, gt=0, multiple_of=_HEADS)
+        """The memory's width."""
+        layers: NonNegativeInt = 1
+        """Of self-attention."""
+        substitute: list[str] = []
+        """Fields whose values are, in some training pairs, replaced by invented ones in table and text alike.
+        With a decoder that copies, this teaches it names that the data has too few of."""
+        substitute_rate: float = Field(default=0.3, ge=0, le=1)
+        """The share of those values that is replaced."""
+        dropout: float | None = Field(default=None, ge=0, lt=1)
+        """By default `train.dropout`."""
+
+        @model_validator(mode="after")
+        def _values_keep_their_tokens(self) -> Self:
+            if self.tokenizer.dropout:
+                raise ValueError("a table's tokenizer takes no dropout")
+            return self
+
+    featurizer = TableFeaturizer
+
+    def __init__(self, options: Options, inputs: TableFeaturizer) -> None:
+        super().__init__(width=options.hidden)
+        width = options.hidden
+        self.embedding = Embedding(inputs.text.vocabulary_size, width)
+        self.field = Embedding(len(inputs.fields) + 1, width)
+        self.places = nn.ModuleList(Embedding(PLACES, width) for _ in range(3))
+        self.magnitude = nn.Linear(MAGNITUDES, width, bias=False)
+        self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU())
+        self.entity = nn.Linear(width, width, bias=False)
+        self.layers = nn.ModuleList(_SelfAttention(width, options.dropout) for _ in range(options.layers))
+        self.norm = nn.LayerNorm(width)
+        self.dropout = Dropout(options.dropout)
+
+    def forward(self, batch: condgen.Features) -> condgen.Memory:
+        x = self.embedding(batch["tokens"]) + self.field(batch["fields"])  # [B, S, D]
+        x = x + sum(embed(place) for embed, place in zip(self.places, batch["places"].unbind(-1), strict=True))
+        x = self.dropout(x + self.magnitude(batch["magnitudes"].to(x.dtype)))
+        mixed = self.mix(x)  # binds a value to its field, which a sum alone would not
+        x = x + mixed + self._entity_summaries(mixed, batch["entities"], batch.mask)
+        for layer in self.layers:
+            x = layer(x, batch.mask)
+        return condgen.Memory(self.norm(x), batch.mask)
+
+    def _entity_summaries(self, x: Tensor, entities: Tensor, mask: Tensor) -> Tensor:
+        members = (nn.functional.one_hot(entities) * mask.unsqueeze(-1)).to(x.dtype)  # [B, S, entities]
+        means = members.transpose(1, 2) @ x / members.sum(1).clamp(min=1).unsqueeze(-1)
+        return members @ self.entity(means)
+
+
+class _SelfAttention(nn.Module):
+    def __init__(self, width: int, dropout: float | None) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.project = nn.Linear(width, 3 * width, bias=False)
+        self.combine = nn.Linear(width, width)
+        self.dropout = Dropout(dropout)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        queries, keys, values = self.project(self.norm(x)).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        read = nn.functional.scaled_dot_product_attention(queries, keys, values, mask[:, None, None])
+        return x + self.dropout(self.combine(read.transpose(1, 2).flatten(2)))

@@ -1,0 +1,154 @@
+"""From a table to arrays, with a position for each token of each value."""
+
+import json
+import logging
+import math
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+import condgen
+from condgen_table.cells import Cell, fold, numbers_in, read_cells
+from condgen_table.substitution import substitute
+
+MAX_POSITIONS = 10_000
+PLACES = 8  # later tokens of a value, and later rows of a list, share the last place
+MAGNITUDES = 5
+logger = logging.getLogger("condgen")
+
+
+class TableFeaturizer(condgen.Featurizer):
+    """Gives `tokens`, `fields` and `entities` [S], `places` [S, 3] and `magnitudes` [S, 5], with an empty end."""
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options)
+        self.text = condgen.TextFeaturizer(options)
+        self.fields: dict[str, int] = {}
+        self._scales: dict[str, list[float]] = {}  # by a field's last name: the mean and spread of its numbers
+        self._words: list[str] = []
+        self._ignored: set[str] = set()
+        self._split = lru_cache(2**16)(self._split_value)
+
+    def fit(self, values: Iterable[Any]) -> None:
+        fields: set[str] = set()
+        words: set[str] = set()
+        sums: dict[str, Any] = defaultdict(lambda: np.zeros(3))
+
+        def texts() -> Iterator[str]:
+            for cell in (cell for table in values for cell in read_cells(table)):
+                fields.add(cell.field)
+                if (number := _magnitude(cell)) is not None:
+                    sums[cell.name] += (1, number, number**2)
+                if self.options.substitute and len(words) < 10_000:
+                    words.update(filter(str.isalpha, cell.value.split()))
+                yield cell.value
+
+        self.text.fit(texts())
+        for name in self.options.substitute:
+            if fields and not any(fold(name) in (field, field.rpartition(".")[2]) for field in fields):
+                raise condgen.CondgenError(f"substitute: there is no field '{name}'. {_listing(sorted(fields))}")
+        scales = {
+            name: [total / count, math.sqrt(max(squares / count - (total / count) ** 2, 0)) or 1]
+            for name, (count, total, squares) in sorted(sums.items())
+        }
+        self._use({"fields": sorted(fields), "scales": scales, "words": sorted(words)})
+
+    def featurize(self, value: Any) -> condgen.Arrays:
+        cells = self._cells(value)
+        entities = {entity: index for index, entity in enumerate(dict.fromkeys(cell.entity for cell in cells), 1)}
+        rows, magnitudes = [], []
+        for cell, features in zip(cells, self._magnitudes(cells), strict=True):
+            ids = self._split(cell.value)[0]
+            for index, id in enumerate(ids):
+                rows.append((id, self.fields[cell.field], entities[cell.entity], index, len(ids) - 1 - index, cell.row))
+                magnitudes.append(features)
+            if len(rows) > MAX_POSITIONS:
+                raise condgen.TooLong(
+                    f"the table has more than the limit of {MAX_POSITIONS:,} tokens. Give a part of it."
+                )
+        table = np.array([*rows, [0] * 6], np.int32)
+        return {
+            "tokens": table[:, 0],
+            "fields": table[:, 1],
+            "entities": table[:, 2],
+            "places": np.minimum(table[:, 3:], PLACES - 1).astype(np.int8),
+            "magnitudes": np.array([*magnitudes, [0] * MAGNITUDES], np.float32),
+        }
+
+    def texts(self, value: Any) -> list[str]:
+        return [text for cell in self._cells(value) for text in self._split(cell.value)[1]] + [""]
+
+    def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:
+        if not self.options.substitute:
+            return value, target
+        cells, options = read_cells(value), self.options
+        chosen = [cell for cell in cells if cell.is_in(options.substitute) and rng.random() < options.substitute_rate]
+        return substitute(cells, target, chosen, self._words, rng) if chosen else (value, target)
+
+    def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
+        return self.text.perturb(arrays, rng)
+
+    def save(self) -> Mapping[str, bytes]:
+        learnt = {"fields": list(self.fields), "scales": self._scales, "words": self._words}
+        return {**self.text.save(), "fields.json": json.dumps(learnt, ensure_ascii=False).encode()}
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self.text.load(files)
+        self._use(json.loads(files["fields.json"]))
+
+    def _use(self, learnt: dict[str, Any]) -> None:
+        self.fields = {field: id for id, field in enumerate(learnt["fields"], 1)}
+        self._scales, self._words = learnt["scales"], learnt["words"]
+
+    def _cells(self, table: Any) -> list[Cell]:
+        cells = read_cells(table)
+        known = [cell for cell in cells if cell.field in self.fields]
+        if cells and not known:
+            raise condgen.CondgenError(
+                f"the model knows none of this table's fields, such as '{cells[0].field}'. {_listing(self.fields)} "
+                "Give a dict, JSON, or field[value] pairs."
+            )
+        for field in sorted({cell.field for cell in cells} - self.fields.keys() - self._ignored):
+            self._ignored.add(field)
+            logger.warning(f"The field '{field}' is ignored, since the training data never had a value for it.")
+        return known
+
+    def _split_value(self, value: str) -> tuple[list[int], list[str]]:
+        """The ids of a value's tokens, and the text of each."""
+        *texts, _ = self.text.texts(value)
+        return self.text.featurize(value)["tokens"][:-1].tolist(), [*texts[:-1], *(text + " " for text in texts[-1:])]
+
+    def _magnitudes(self, cells: list[Cell]) -> Iterator[list[float]]:
+        """For a number: 1, its size, its size for its field, and its rank in its field and in the table."""
+        numbers = list(map(_magnitude, cells))
+        peers: dict[str | None, list[float]] = defaultdict(list)
+        for size, name in sorted((n, cell.name) for n, cell in zip(numbers, cells, strict=True) if n is not None):
+            peers[name].append(size)
+            peers[None].append(size)
+        for number, cell in zip(numbers, cells, strict=True):
+            if number is None:
+                yield [0] * MAGNITUDES
+                continue
+            mean, spread = self._scales.get(cell.name, (number, 1))
+            size = math.copysign(math.log1p(abs(number)), number) / 3
+            ranks = [_rank(number, peers[name]) for name in (cell.name, None)]
+            yield [1, size, min(max((number - mean) / spread, -5), 5), *ranks]
+
+
+def _magnitude(cell: Cell) -> float | None:
+    numbers = numbers_in(cell.value)
+    return min(max(numbers[0], -1e30), 1e30) if len(numbers) == 1 else None
+
+
+def _rank(number: float, ordered: list[float]) -> float:
+    """From −1 for the smallest to 1 for the largest."""
+    smaller, larger = bisect_left(ordered, number), len(ordered) - bisect_right(ordered, number)
+    return (smaller - larger) / max(len(ordered) - 1, 1)
+
+
+def _listing(fields: Iterable[str]) -> str:
+    return f"The fields are: {', '.join(list(fields)[:40])}."
