@@ -1,7 +1,7 @@
 """The stock featurizers: for text, and for arrays of numbers."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from condgen.data.examples import as_text
 from condgen.data.subwords import SubwordTokenizer
 from condgen.data.tokenizers import CharacterTokenizer, Tokenizer, WordTokenizer
 from condgen.errors import CondgenError
-from condgen.interfaces.featurizer import Arrays, Featurizer
+from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
 from condgen.interfaces.tokens import STOP, UNKNOWN, TokenizerOptions
 
 
@@ -54,6 +54,9 @@ class TextFeaturizer(Featurizer):
         if not self.tokenizer.lossless:
             ids = [UNKNOWN if self.tokenizer.hides(id, rng) else id for id in ids]
         return {**arrays, "tokens": np.array(ids, np.int32)}
+
+    def collate(self, batch: Sequence[Arrays]) -> Features:
+        return pad_arrays(batch, 4)  # a CPU compiles and keeps bf16 kernels for each shape, so there should be few
 
     def save(self) -> Mapping[str, bytes]:
         return self.tokenizer.save()

@@ -77,11 +77,12 @@ class Featurizer(ABC):
         """Restores what `save` returned."""
 
 
-def pad_arrays(batch: Sequence[Arrays]) -> Features:
+def pad_arrays(batch: Sequence[Arrays], multiple: int = 1) -> Features:
+    """Pads each array to the longest of its name, rounded up to a `multiple`."""
     tensors, masks = {}, {}
     for name, first in batch[0].items():
         lengths = np.array([len(arrays[name]) for arrays in batch])
-        mask = np.arange(lengths.max()) < lengths[:, None]
+        mask = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
         dtype = np.int64 if first.dtype.kind == "i" else first.dtype  # torch indexes with int64
         padded = np.zeros(mask.shape + first.shape[1:], dtype)
         padded[mask] = np.concatenate([arrays[name] for arrays in batch])

@@ -21,7 +21,10 @@ class Keys:
 
 
 class Attention(nn.Module):
-    """Weights softmax(score(h, m)) over the memory's states m. This base scores by h · m / √H."""
+    """Weights softmax(score(h, m)) over the memory's states m. This base scores by h · m / √H.
+
+    Scores and contexts are never in bf16: their products are tiny, and a CPU compiles a bf16 kernel for each shape.
+    """
 
     def __init__(self, width: int, heads: int = 1) -> None:
         super().__init__()
@@ -31,21 +34,24 @@ class Attention(nn.Module):
         self.scale = (width // heads) ** -0.5
 
     def prepare(self, memory: Memory) -> Keys:
-        keys = self._split(self.key(memory.states)).contiguous()
+        keys = self._split(self.key(memory.states))
         padding = keys.new_zeros(memory.mask.shape).masked_fill(~memory.mask, -torch.inf)
-        return Keys(keys, self._split(memory.states).contiguous(), padding[:, None, None])
+        return Keys(keys, self._split(memory.states), padding[:, None, None])
 
     def forward(self, queries: Tensor, keys: Keys, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The contexts [B, Q, H] and the weights [B, heads, Q, S]. `bias`, of that shape, adds to the scores."""
-        scores = self._score(self._split(self.query(queries)), keys.keys) + keys.padding
-        weights = (scores if bias is None else scores + bias).softmax(-1)
-        return (weights @ keys.values).transpose(1, 2).flatten(2), weights
+        queries = self._split(self.query(queries))
+        with torch.autocast(queries.device.type, enabled=False):
+            scores = self._score(queries, keys.keys) + keys.padding
+            weights = (scores if bias is None else scores + bias).softmax(-1)
+            return (weights @ keys.values).transpose(1, 2).flatten(2), weights
 
     def _score(self, queries: Tensor, keys: Tensor) -> Tensor:
         return queries @ keys.transpose(2, 3) * self.scale
 
     def _split(self, values: Tensor) -> Tensor:
-        return values.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        heads = values.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        return heads.contiguous().to(torch.promote_types(values.dtype, torch.float32))
 
 
 class BilinearAttention(Attention):

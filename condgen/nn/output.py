@@ -13,6 +13,7 @@ from condgen.nn.layers import Embedding
 from condgen.nn.pointer import Copies
 
 _LOGITS_AT_ONCE = {"cpu": 2**21}  # about what a processor's cache holds
+_ROW_STEP = 32  # a CPU compiles and keeps a bf16 kernel for each shape, so blocks come in few sizes
 
 
 class OutputLayer(nn.Module):
@@ -92,28 +93,29 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
         with torch.autocast(device, enabled=False):
             uniform = allowed.to(exact) / allowed.sum()
             mean_logit = x.to(exact) @ (uniform @ weight) + uniform @ bias.nan_to_num(neginf=0)
-            x, fast_weight, fast_bias = x.to(fast), weight.to(fast), bias.to(fast)
+            count, spare = len(x), -len(x) % _ROW_STEP
+            x, fast_weight, fast_bias = nn.functional.pad(x.to(fast), (0, 0, 0, spare)), weight.to(fast), bias.to(fast)
             grad_x, grad_weight, grad_bias = torch.empty_like(x), torch.zeros_like(weight), torch.zeros_like(bias)
             unseen, gold = (gold >= len(weight))[:, None], gold.masked_fill(gold >= len(weight), STOP)[:, None]
             sums = torch.empty_like(pointed)  # the log of the summed scores of everything, and of the gold token
-            size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight), 64)
-            for rows in (slice(start, start + size) for start in range(0, len(x), size)):
-                logits = torch.addmm(fast_bias, x[rows], fast_weight.T).to(exact)
-                top, right = (
-                    logits.amax(1, keepdim=True),
-                    logits.gather(1, gold[rows]).masked_fill(unseen[rows], -torch.inf),
-                )
+            size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight) // _ROW_STEP, 2) * _ROW_STEP
+            for start in range(0, count, size):
+                block, rows = x[start : start + size], slice(start, min(start + size, count))
+                table = torch.addmm(fast_bias, block, fast_weight.T)  # the logits, and then their gradient
+                logits = table[: rows.stop - start].to(exact)
+                top = logits.amax(1, keepdim=True)
+                right = logits.gather(1, gold[rows]).masked_fill(unseen[rows], -torch.inf)
                 error = logits.sub_(top).exp_()
                 sums[rows] = torch.cat([error.sum(1, keepdim=True).log() + top, right], 1).logaddexp(pointed[rows])
                 torch.addcmul(-smoothing * uniform, error, (top - sums[rows, :1]).exp(), out=error)
                 error.scatter_add_(1, gold[rows], (smoothing - 1) * (right - sums[rows, 1:]).exp())
                 grad_bias += error.sum(0)
-                error = error.to(fast)
-                torch.mm(error, fast_weight, out=grad_x[rows])
-                grad_weight += error.T @ x[rows]
+                table[: len(error)], table[len(error) :] = error, 0
+                torch.mm(table, fast_weight, out=grad_x[start : start + size])
+                grad_weight += table.T @ block
             grad_pointed = (pointed - sums).exp() * pointed.new_tensor([1, smoothing - 1])
             nll, spread = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
-        ctx.save_for_backward(grad_x, grad_weight, grad_bias, grad_pointed)
+        ctx.save_for_backward(grad_x[:count], grad_weight, grad_bias, grad_pointed)
         ctx.mark_non_differentiable(nll)
         return (1 - smoothing) * nll + smoothing * spread, nll
 

@@ -67,8 +67,9 @@ class Pointer(nn.Module):
         """`queries` are [B, Q, E], and `recent` [B, Q, RECENT] holds the last tokens read, latest first."""
         run = (recent.unsqueeze(2) == slots.before.unsqueeze(1)).cumprod(-1).sum(-1)  # [B, Q, C]
         bonus = self.query_bonus(queries).gather(2, run) + slots.bonus.transpose(1, 2).gather(1, run)
-        scores = self.query(queries) @ slots.keys.transpose(1, 2) * queries.size(-1) ** -0.5 + bonus
-        scores = scores.to(self.key.weight.dtype)
+        queries = self.query(queries).to(slots.keys.dtype)
+        with torch.autocast(queries.device.type, enabled=False):  # as in attention
+            scores = queries @ slots.keys.transpose(1, 2) * queries.size(-1) ** -0.5 + bonus
         return Copies(scores.masked_fill(slots.tokens.unsqueeze(1) == PAD, -1e9), slots.tokens)
 
 
