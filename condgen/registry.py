@@ -81,7 +81,7 @@ class Registry:
     def load_plugins(self, plugins: Iterable[str | os.PathLike[str]]) -> None:
         """Imports each module name or .py file, and takes what it offers."""
         self._discover()
-        for plugin in map(str, plugins):
+        for plugin in map(str, [plugins] if isinstance(plugins, str | os.PathLike) else plugins):
             try:
                 module = _run_file(Path(plugin)) if plugin.endswith(".py") else importlib.import_module(plugin)
                 for entry in _hooked_entries(module):

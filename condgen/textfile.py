@@ -56,8 +56,9 @@ def decode_lines(
     number = 1
     try:
         while line := text.readline(limit + 2):
-            if _NOT_TEXT.search(line):
-                raise UnicodeError
+            if found := _NOT_TEXT.search(line):
+                cause = "it holds a NUL, as UTF-16 and binary files do" if found[0] == "\0" else "a byte does not fit"
+                raise CondgenError(f"{name}:{number}: this is not {encoding} text: {cause}. {remedy}")
             if len(line) > limit + 1:
                 raise CondgenError(f"{name}:{number}: the line is over the limit of {limit:,} characters. Split it.")
             if number == 1 and not line.endswith("\n") and line.count("\r") > 1:

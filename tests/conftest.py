@@ -20,6 +20,11 @@ def _registry_is_restored():
     vars(registry).update(saved)
 
 
+@pytest.fixture(autouse=True)
+def _cache_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("CONDGEN_CACHE", str(tmp_path / "cache"))
+
+
 @pytest.fixture
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

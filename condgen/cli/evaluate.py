@@ -25,7 +25,7 @@ def configure(parser: ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="FILE",
-        help="keep source, output and references: .tsv, .csv, else JSON Lines",
+        help="keep source, output and references: .tsv, .csv, .json, else JSON Lines",
     )
     flags.add_metrics(parser, "the task's own")
     flags.add_reading(parser)
@@ -37,10 +37,13 @@ def run(args: Namespace) -> None:
         raise CondgenError("Give one of: a record file, --split, or --source with --target.")
     if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
         raise CondgenError(f"--output {args.output} must name a file in a folder that exists.")
-    read = filter(None, [args.data, args.source, *(args.target or [])])
-    if args.output and args.output.resolve() in [path.resolve() for path in read]:
-        raise CondgenError(f"--output {args.output} is also an input. Choose another file.")
+    from condgen.model.folder import ModelFolder
+
     model = flags.model(args)
+    own = [path for task in model.config.tasks.values() for path in task.data.files()]
+    read = filter(None, [args.data, args.source, *(args.target or []), *own, *ModelFolder(args.model).files()])
+    if args.output and args.output.resolve() in [path.resolve() for path in read]:
+        raise CondgenError(f"--output {args.output} is an input, or part of the model. Choose another file.")
     tasks = [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)
     results = {
         task: model.evaluate(
@@ -61,17 +64,20 @@ def run(args: Namespace) -> None:
 
 def _examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example]:
     if args.target:
-        return list(model.read(args.source, args.target, task=task, **flags.reading(args)))
+        return list(model.read(args.source, references=args.target, task=task, **flags.reading(args)))
     if args.data:
-        rows = model.read(args.data, True, task=task, **flags.reading(args))
+        rows = model.read(args.data, references=True, task=task, **flags.reading(args))
         return group_by_source(rows) if model.task(task).encoders else list(rows)
+    flags.refuse_reading(args)
     return model.examples(args.split or "test", task=task)
 
 
 def _rows(results: Mapping[str, "condgen.Evaluation"]) -> list[dict[str, Any]]:
     return [
         ({"task": task} if len(results) > 1 else {})
-        | {"source": sample.source, "output": sample.output, "references": list(sample.references)}
+        | {"source": sample.source}
+        | ({"output": sample.output} if result.generated else {"log_prob": sample.reference_log_prob})
+        | {"references": list(sample.references)}
         for task, result in results.items()
         for sample in result.samples
     ]

@@ -7,6 +7,7 @@ from typing import Any
 import condgen
 from condgen.config.document import parse_override, parse_value
 from condgen.config.schema import SearchOptions
+from condgen.errors import CondgenError
 
 
 def add_plugins(parser: ArgumentParser) -> None:
@@ -83,6 +84,11 @@ def reading(args: Namespace) -> dict[str, Any]:
         "target": _one_or_all(args.target_field),
     }
     return dict(map(parse_override, args.read)) | {key: value for key, value in given.items() if value}
+
+
+def refuse_reading(args: Namespace) -> None:
+    if reading(args):
+        raise CondgenError("A split is read as the configuration says. To read it otherwise, name its file.")
 
 
 def add_metrics(parser: ArgumentParser, default: str) -> None:

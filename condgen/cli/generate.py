@@ -47,6 +47,7 @@ def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:
     if args.split and args.inputs:
         raise CondgenError("Give an INPUT or --split, not both.")
     if args.split:
+        flags.refuse_reading(args)
         return in_chunks(model.examples(args.split, task=args.task))
     if args.inputs not in ([], [Path("-")]):
         files = [model.read(path, task=args.task, **reading) for path in args.inputs]

@@ -21,7 +21,7 @@ def run(args: Namespace) -> None:
         raise CondgenError("Give --source FILE and --target FILE, or else one record file.")
     model = flags.model(args)
     targets = [args.target] if args.target else True
-    examples = model.read(args.data or args.source, targets, task=args.task, **flags.reading(args))
+    examples = model.read(args.data or args.source, references=targets, task=args.task, **flags.reading(args))
     pairs = ((example, target) for example in examples for target in example.references or [""])
     for chunk in in_chunks(pairs):
         sources, texts = zip(*chunk, strict=True)

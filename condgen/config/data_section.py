@@ -85,7 +85,7 @@ def _resolve_split(
     if "records" in values:
         rows = values["records"]
         if isinstance(rows, str) or not (isinstance(rows, Rows) or hasattr(rows, "__iter__")):
-            raise CondgenError(f"{describe(('records',))} must be a list of rows; for a file, use 'path'.")
+            raise CondgenError(f"{describe(())} must be a file or a list of rows. To cut a split, use 'split'.")
         if not isinstance(rows, Rows):
             rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
         values |= {"records": rows, "format": IN_MEMORY}
@@ -101,7 +101,7 @@ def _resolve_split(
         if values["format"] is None:
             raise CondgenError(
                 f"{describe(('path',))}: the name {files.path.name} does not tell its format. Add 'format', "
-                f"one of: {', '.join(registry.names('reader'))}."
+                f"one of: {', '.join(registry.names('reader'))}. For files of lines, give 'source' and 'target'."
             )
         with at(describe(("format",))):
             reader = registry.find("reader", values["format"]).load()

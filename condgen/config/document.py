@@ -15,7 +15,7 @@ from condgen.textfile import read_lines
 
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
-_OVERRIDE = "--set"
+_OVERRIDE = "override"
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -68,7 +68,7 @@ def parse_override(setting: str) -> tuple[str, Any]:
     key, equals, text = setting.partition("=")
     if not equals or not key.strip():
         raise CondgenError(f"{_OVERRIDE} {setting}: write KEY=VALUE, as in train.epochs=3.")
-    return key.strip(), parse_value(text, f"{_OVERRIDE} {key}")
+    return key.strip(), parse_value(text, f"{_OVERRIDE} {key}") if text.isalnum() or len(text) != 1 else text
 
 
 def parse_value(text: str, name: str) -> Any:

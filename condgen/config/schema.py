@@ -106,6 +106,14 @@ class DataConfig(Options):
     skip_unreadable: bool = False
     """Skip and count examples whose file, such as a picture, is missing or damaged."""
 
+    def files(self) -> Iterator[Path]:
+        """The files that the splits are read from."""
+        for split in filter(None, (self.train, self.dev, self.test)):
+            yield from filter(None, (split.path, split.only))
+            for side in (split.source, split.target) if split.line_aligned else ():
+                names = side.values() if isinstance(side, dict) else side if isinstance(side, list) else [side]
+                yield from (Path(str(name)) for name in names if name)
+
 
 class Sources(Options):
     sources: dict[Name, str]
@@ -180,7 +188,7 @@ class SearchOptions(Options):
     length_penalty: float = Field(default=1.0, ge=0, le=10)
     """Outputs are ranked by log-probability / length ** this, where the length counts STOP."""
     max_length: int | None = Field(default=None, ge=1, le=100_000)
-    """The most tokens in an output. By default a quarter more than the longest training target."""
+    """The most tokens in an output. By default 1.25 times the longest training target, plus 5."""
     no_repeat_ngram: NonNegativeInt = 0
     """No sequence of this many tokens may stand twice in an output; 0 allows all."""
     batch_size: PositiveInt = 64

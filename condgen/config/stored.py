@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
 from condgen.config.schema import Config, TaskConfig
+from condgen.errors import CondgenError
 from condgen.options import validate
 
 
@@ -13,14 +15,18 @@ def override_stored(config: Config, settings: Mapping[str, Any]) -> Config:
     if not settings:
         return config
     document = Document(config.model_dump())
-    document.override({_long_key(config, key): value for key, value in settings.items()})
+    changes = {_long_key(config, key): value for key, value in settings.items()}
+    document.override(changes)
+    for name in {key.split(".")[1] for key in changes if key.split(".")[2:3] == ["data"]} & config.tasks.keys():
+        task = document.values["tasks"][name]
+        task["data"] = resolve_data(document, task["data"], ("tasks", name, "data"))
     return validate(Config, document.values, describe=document.describe)
 
 
 def _long_key(config: Config, key: str) -> str:
-    head, _, rest = key.partition(".")
-    if len(config.tasks) > 1 or head not in TaskConfig.model_fields:
-        return key
-    ((name, task),) = config.tasks.items()
-    module = getattr(task, head)
-    return f"{head}s.{module}.{rest}" if rest and isinstance(module, str) else f"tasks.{name}.{key}"
+    if len(config.tasks) == 1 and key.partition(".")[0] in TaskConfig.model_fields:
+        key = f"tasks.{next(iter(config.tasks))}.{key}"
+    parts = key.split(".")
+    if parts[0] != "search" and not (parts[0] == "tasks" and parts[2:3] in (["data"], ["metrics"])):
+        raise CondgenError(f"{key} cannot be changed in a trained model. Only search, data and metrics can.")
+    return key

@@ -95,6 +95,8 @@ class Codec:
         tokenizer = self.target.tokenizer
         if isinstance(target, tuple):
             ids = list(target)
+            if not all(0 <= id < self.size + len(item.unseen) for id in ids):
+                raise CondgenError("this Generation has tokens that the model lacks. Pass its text.")
         else:
             ids = tokenizer.encode(as_text(target))
             if item.unseen:

@@ -68,6 +68,8 @@ def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int
         if leaked := len(examples) - unmet[name].total():
             logger.warning(f"{leaked:,} of {len(examples):,} {name} examples also stand in the training data.")
     builder.digest.update(builder.lengths.tobytes())
+    for example in held_out["dev"]:  # the best model so far was chosen on these
+        builder.digest.update(repr((example.references, 0 if codec.extensions else builder.identity(example))).encode())
     return Corpus(
         builder.items, np.asarray(builder.lengths, np.int32).reshape(-1, 2), held_out, builder.digest.hexdigest()
     )

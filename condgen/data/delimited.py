@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from condgen.data.fields import fold
+from condgen.data.fields import fold, has
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import MAX_LINE, read_lines
@@ -39,6 +39,11 @@ class CsvReader(Reader):
         quoting: bool | None = None
         """Whether double quotes enclose cells. By default true, but for tabs judged from the file."""
 
+        @field_validator("delimiter", mode="before")
+        @classmethod
+        def _tab_as_typed(cls, value: object) -> object:
+            return "\t" if value in ("\\t", "tab") else value
+
     options: Options
     delimiters: ClassVar[str] = ",;\t|"
 
@@ -58,9 +63,11 @@ class CsvReader(Reader):
             return
         header_line, header = layout.header
         names = _column_names(header, f"{path}:{header_line}")
+        empty = True
         for line, cells in rows:
-            if line <= header_line or cells == header:
+            if line <= header_line or (cells == header and len(names) > 1):  # joined files repeat their header
                 continue
+            empty = False
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise CondgenError(
                     f"{path}:{line}: {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
@@ -68,6 +75,11 @@ class CsvReader(Reader):
                 )
             padded = cells + [""] * (len(names) - len(cells))
             yield Record(dict(zip(names, padded, strict=False)), line)
+        if empty and wanted and not any(has(dict.fromkeys(names), name) for name in wanted):
+            raise CondgenError(
+                f"{path}:{header_line}: the only row is read as the header, and has no field '{wanted[0]}'. "
+                "Add a header, or set 'header: false' and give the fields by number."
+            )
 
     def _rows(self, path: Path, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Row]:
         lines = read_lines(path, self.options.encoding)
@@ -86,7 +98,11 @@ class CsvReader(Reader):
                 return bool(named), 1
             return bool(named), max(widths.values(), default=0) / max(len(rows), 1)
 
-        delimiter = self.options.delimiter or max(self.delimiters, key=fit)
+        fits = {delimiter: fit(delimiter) for delimiter in self.options.delimiter or self.delimiters}
+        delimiter = max(fits, key=fits.__getitem__)
+        rivals = [other for other in fits if other != delimiter and fits[other] == fits[delimiter] == (False, 1)]
+        if rivals and delimiter != "\t" and all(name.isdecimal() for name in wanted):  # no name tells them apart
+            raise CondgenError(f"{path}: both {delimiter!r} and {rivals[0]!r} part every row. Set 'delimiter'.")
         quoted = self.options.quoting
         if quoted is None:
             quoted = delimiter != "\t" or self._tabs_are_quoted(path)
@@ -102,29 +118,36 @@ class CsvReader(Reader):
             return None
         if not by_position and (named := _naming_row(rows, wanted)):
             return named
-        return next((row for row in rows if sum(bool(cell.strip()) for cell in row[1]) > 1), rows[0])
+        least = max([2, *map(int, wanted)]) if by_position else 2  # a title fills fewer cells than that
+        return next((row for row in rows if sum(bool(cell.strip()) for cell in row[1]) >= least), rows[0])
 
     def _tabs_are_quoted(self, path: Path) -> bool:
         """Whether a program quoted this file's cells. In a typed TSV file, quotes are part of the text."""
         opening: Counter[int] = Counter()  # by column: cells that begin with a quote
-        widths: Counter[int] = Counter()
-        first, needless = 0, False
+        rows = tabbed = first = 0
+        needless = escaped = bare_comma = False
         for line, cells in self._rows(path, "\t", quoted=False):
-            widths[len(cells)] += 1
+            rows, tabbed = rows + 1, tabbed + (len(cells) > 1)
             for column, cell in enumerate(cells):
                 if cell.startswith('"'):
                     opening[column] += 1
                     first = first or line
                     needless |= len(cell) > 1 and cell.endswith('"') and not {'"', ","} & set(cell[1:-1])
+                    escaped |= '""' in cell[1:] or not cell.endswith('"')
+                elif '"' in cell and not opening:  # a program would have enclosed this cell
+                    return False
+                else:
+                    bare_comma |= "," in cell
         if not opening:
             return False
         try:
             quoted_rows = sum(1 for _ in self._rows(path, "\t", quoted=True))
         except CondgenError:
             return False
-        if quoted_rows < widths.total() and len(widths) == 1:  # whole rows would merge
-            return False
-        if needless and max(opening.values()) < max(2, quoted_rows - 1, 0.9 * quoted_rows - 1):
+        merges = quoted_rows < rows == tabbed
+        throughout = max(opening.values()) >= max(2, quoted_rows - 1, 0.9 * quoted_rows - 1)
+        for_commas = opening.total() > 1 and not bare_comma  # as Excel does
+        if merges or not (throughout or ((escaped or for_commas) and not needless)):
             logger.warning(
                 f"{path}:{first}: double quotes are kept as text. If they enclose cells, set 'quoting: true'."
             )

@@ -14,6 +14,8 @@ from condgen.errors import CondgenError
 
 @dataclass(frozen=True)
 class Example:
+    """One input with its references, and where it was read."""
+
     source: Any
     """What the featurizer takes: a dict by name for several sources, and None under `encoder: none`."""
     references: tuple[str, ...] = ()
@@ -74,6 +76,7 @@ def _content(value: Any) -> str:
 def group_by_source(examples: Iterable[Example]) -> list[Example]:
     """Joins examples with the same source into one with several references, in first-seen order."""
     groups: dict[int, tuple[Example, list[str]]] = {}
-    for example in examples:
-        groups.setdefault(fingerprint(example.source), (example, []))[1].extend(example.references)
+    for number, example in enumerate(examples):
+        key = -1 - number if is_blank(example.source) else fingerprint(example.source)  # blanks are not alike
+        groups.setdefault(key, (example, []))[1].extend(example.references)
     return [replace(first, references=tuple(references)) for first, references in groups.values()]

@@ -9,7 +9,7 @@ from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
 
 
-class Values:
+class TrainingValues:
     """What one featurizer is fitted on: one side of the training pairs of each task that uses it."""
 
     def __init__(self, featurizer: Featurizer) -> None:

@@ -1,5 +1,6 @@
 """Reads the examples of one split: from line-aligned files, a record file, or rows in memory."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -122,9 +123,13 @@ class _RecordExamples:
         name = self.files.path or "the data in memory"
         folder = self.files.root or (self.files.path.parent if self.files.path else None)
         unseen = {field for fields in self.source_fields if isinstance(fields, list) for field in fields}
-        record = None
+        by_number = any(field.isdecimal() for field in self._wanted())
+        record = order = None
         for record in self._records():
-            place = f"{name}:{record.line}"
+            place, keys = f"{name}:{record.line}", list(record.fields)
+            order = order or keys
+            if by_number and keys[: len(order)] != order[: len(keys)]:
+                raise CondgenError(f"{place}: the fields are not in the first row's order. Give them by name.")
             unseen = {field for field in unseen if not has(record.fields, field)}
             with at(place):
                 values = [self._select(record.fields, fields) for fields in self.source_fields]
@@ -135,10 +140,13 @@ class _RecordExamples:
             with at(name):
                 pick(record.fields if record else {}, field)
 
+    def _wanted(self) -> list[str]:
+        sources = [name for fields in self.source_fields for name in _listed(fields) if name != "*"]
+        return sources + self.target_fields * self.read_targets
+
     def _records(self) -> Iterator[Record]:
         if self.files.path is not None:
-            wanted = [name for fields in self.source_fields for name in _listed(fields) if name != "*"]
-            return self.reader.read(self.files.path, wanted + self.target_fields * self.read_targets)
+            return self.reader.read(self.files.path, self._wanted())
         if self.files.records is None:
             raise CondgenError("This split was given in memory, and is not saved with the model. Pass the data.")
         rows = as_rows(self.files.records.rows)
@@ -149,6 +157,8 @@ class _RecordExamples:
             return row
         if isinstance(row, str) and not self.sources:
             return {"target": row}
+        if isinstance(row, str | os.PathLike) and Path(row).suffix:
+            raise CondgenError(f"A split is one file, not a list of them such as {row!s:.60}. Join the files.")
         if isinstance(row, tuple | list) and len(row) == 2:
             several = isinstance(row[0], Mapping) and list(self.sources) != [""]
             return {**(row[0] if several else {"source": row[0]}), "target": row[1]}

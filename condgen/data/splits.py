@@ -36,9 +36,19 @@ class Splits:
     def names(self) -> list[str]:
         return list(SPLITS if self.data.test or (self.data.split and self.data.split.test) else SPLITS[:2])
 
+    @property
+    def cut_digest(self) -> str:
+        """Changes when the held-out rows of the training data do, whatever their order."""
+        rows = [row for name in self.names[1:] if self.is_cut(name) for row in self._rows(name)]
+        return format(sum(fingerprint([row.source, row.references]) for row in rows) % 2**64, "x")
+
+    def is_cut(self, name: str) -> bool:
+        """Whether the split depends on how the training data is cut."""
+        return bool(self.data.split or not self.data.dev) if name == "train" else not getattr(self.data, name, True)
+
     def train(self) -> Iterable[Example]:
         """The training rows, read afresh on each pass."""
-        return self._pool if self.data.dev and not self.data.split else self._rows("train")
+        return self._rows("train") if self.is_cut("train") else self._pool
 
     def examples(self, name: str) -> list[Example]:
         """A split as it is scored: in a record file, rows with the same source form one example."""

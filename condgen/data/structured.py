@@ -29,6 +29,8 @@ def parse_json(text: str, name: object, first_line: int = 1) -> Any:
         return json.loads(text, parse_float=_WrittenFloat, object_pairs_hook=_without_repeats, strict=False)
     except json.JSONDecodeError as error:
         hint = " For one object on each line, use 'format: jsonl'." if error.msg == "Extra data" else ""
+        if text.strip() == "[":
+            hint = " For one array of objects, use 'format: json'."
         raise CondgenError(
             f"{name}:{first_line + error.lineno - 1}: not valid JSON: {error.msg} at column {error.colno}.{hint}"
         ) from None
@@ -51,6 +53,11 @@ class JsonReader(Reader):
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         rows = read_json(path, self.options.encoding)
+        if isinstance(rows, dict) and _is_by_column(rows, wanted):
+            raise CondgenError(
+                f"{path} holds a list for each field, so it could be one row or a table stored by column. "
+                'Save an array of objects: in pandas, to_json(orient="records").'
+            )
         if isinstance(rows, dict):
             rows = [rows] if any(has(rows, name) for name in wanted if not name.isdecimal()) else _rows_in(rows, wanted)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
@@ -80,6 +87,14 @@ class ParquetReader(Reader):
                 yield Record(row, number)
         except (OSError, pyarrow.ArrowException) as error:
             raise CondgenError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _is_by_column(whole: dict[str, Any], wanted: Sequence[str]) -> bool:
+    def is_column(value: Any) -> bool:
+        return isinstance(value, list) or (isinstance(value, dict) and all(map(str.isdecimal, value)))
+
+    named = any(has(whole, name) for name in wanted if not name.isdecimal())
+    return named and all(is_column(value) and len(value) > 1 for value in whole.values())
 
 
 def _rows_in(whole: dict[str, Any], wanted: Sequence[str]) -> list[Any]:

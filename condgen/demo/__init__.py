@@ -5,7 +5,7 @@ from pathlib import Path
 
 from condgen.errors import CondgenError
 
-JOBS = ("translate",)
+JOBS = ("translate", "summarize", "describe", "caption")
 
 
 def write_job(name: str, folder: Path) -> Path:

@@ -34,8 +34,10 @@ def read_outputs(
     keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None
     columns: list[list[tuple[str, ...]]]
     if all(table is None for table in tables):
-        if key or output_field or reference_field:
-            raise CondgenError("Fields are named, but no file's extension tells a format of records. Pass --format.")
+        if key or output_field or reference_field or options.keys() - {"encoding", "format"}:
+            raise CondgenError(
+                "Options for records are given, but no file's extension tells a format. Pass --format."
+            )
         lines = list(aligned_lines(paths, encoding))
         columns = [[(row[index],) for row in lines] for index in range(len(paths))]
     else:

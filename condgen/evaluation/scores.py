@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from condgen.config.schema import Choice
 from condgen.data.examples import as_text
@@ -25,7 +26,7 @@ class Scores(dict[str, float]):
 def make_metrics(specs: Iterable[MetricSpec]) -> dict[str, Metric]:
     """Metrics by name. A second metric of one type is called bleu_2, and so on."""
     metrics: dict[str, Metric] = {}
-    for spec in [specs] if isinstance(specs, str) else specs:
+    for spec in [specs] if isinstance(specs, str | Mapping | Choice) else specs:
         choice = validate(Choice, spec)
         component, options = choice.load("metric")
         count = sum(type(metric) is component for metric in metrics.values())
@@ -40,26 +41,35 @@ def ignoring_case(spec: MetricSpec) -> Choice:
     return Choice.model_validate(choice.model_dump() | {"lowercase": True}) if offered else choice
 
 
+def statistics(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]:
+    """The metric's row for each sample."""
+    rows = metric.statistics(samples)
+    if len(rows) != len(samples) or len({np.shape(row) for row in rows}) != 1 or np.ndim(rows[0]) != 1:
+        raise CondgenError(
+            f"{type(metric).__name__}.statistics must give each sample a row of numbers, all as long."
+        )
+    return np.asarray(rows, np.float64)
+
+
 def score_samples(metrics: Mapping[str, Metric], samples: Sequence[Sample]) -> Scores:
-    if not samples:
-        raise CondgenError("There are no examples to score.")
+    if not any(any(sample.references) for sample in samples):
+        raise CondgenError("There are no examples with a reference to score.")
     scores = Scores()
     for name, metric in metrics.items():
-        totals = np.asarray(metric.statistics(samples), np.float64).sum(0)
-        scores[name] = float(metric.score(totals.tolist()))
+        scores[name] = float(metric.score(statistics(metric, samples).sum(0).tolist()))
         if signature := metric.signature():
             scores.signatures[name] = signature
     return scores
 
 
 def compute_metrics(
-    outputs: Sequence[str],
+    outputs: Sequence[Any],
     references: Sequence[str | Sequence[str]],
     metrics: Iterable[MetricSpec] = ("bleu", "chrf"),
     *,
     sources: Sequence[Any] | None = None,
 ) -> Scores:
-    """Scores existing outputs. `references[i]` is the reference, or the references, of `outputs[i]`.
+    """Scores existing outputs, as texts or `Generation`s. `references[i]` is the reference, or the references, of `outputs[i]`.
 
     A metric is a name, or a dict such as {"type": "bleu", "lowercase": True}.
     """
@@ -73,15 +83,19 @@ def compute_metrics(
 def make_samples(
     outputs: Sequence[str], references: Sequence[str | Sequence[str]], sources: Sequence[Any] | None = None
 ) -> list[Sample]:
+    if isinstance(outputs, str) or isinstance(references, str):
+        raise CondgenError("Expected lists of outputs and of references, not single texts. Put each in brackets.")
     sources = [None] * len(outputs) if sources is None else sources
     for name, others in (("references", references), ("sources", sources)):
         if len(others) != len(outputs):
             raise CondgenError(f"There are {len(outputs):,} outputs but {name} for {len(others):,}. They must match.")
     return [
-        Sample(as_text(output), as_references(given) or ("",), source=source)
+        Sample(as_text(getattr(output, "text", output)), as_references(given) or ("",), source=source)
         for output, given, source in zip(outputs, references, sources, strict=True)
     ]
 
 
 def as_references(given: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(filter(None, map(as_text, [given] if isinstance(given, str) else given)))
+    return tuple(
+        filter(None, map(as_text, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]))
+    )

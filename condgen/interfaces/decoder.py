@@ -14,6 +14,8 @@ from condgen.interfaces.tokens import TextOptions
 
 @dataclass(frozen=True)
 class Targets:
+    """A padded batch of texts to be predicted."""
+
     inputs: Tensor
     """[B, T]: START, y1 .. yn"""
     outputs: Tensor

@@ -22,6 +22,8 @@ class Slots:
 
 @dataclass(frozen=True)
 class Memory:
+    """All that a decoder sees of a batch of inputs."""
+
     states: Tensor
     """[B, S, D]"""
     mask: Tensor

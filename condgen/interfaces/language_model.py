@@ -56,6 +56,8 @@ class State:
 
 @dataclass(frozen=True)
 class Step:
+    """What a decoder says after reading one more token."""
+
     log_probs: Tensor
     """[B, K, V]: the distribution of each hypothesis's next token."""
     state: State

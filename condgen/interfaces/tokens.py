@@ -20,6 +20,8 @@ class Vocabulary:
 
 
 class TokenizerOptions(Options):
+    """How text is split into tokens."""
+
     type: Literal["subwords", "words", "chars"] = "subwords"
     """Lossless byte-pair subwords, words, or characters."""
     size: int | None = Field(default=None, gt=3)

@@ -22,6 +22,15 @@ FORMAT = 1
 _FILE_NAME = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
 
 
+class DataFacts(Options):
+    """What a model remembers of one task's training data."""
+
+    longest_target: int
+    """In tokens."""
+    cut: str
+    """A digest of the splits that were cut from it, to tell if they are still the same."""
+
+
 class Manifest(Options):
     format: int = FORMAT
     config: Config
@@ -29,8 +38,8 @@ class Manifest(Options):
     """Where each module's component came from. Only ever shown, never imported."""
     files: dict[str, str]
     """The featurizers' files, with their SHA-256 sums."""
-    longest_target: dict[str, int]
-    """In tokens, for each task's training data."""
+    data: dict[str, DataFacts]
+    """By task."""
 
 
 class ModelFolder:
@@ -41,7 +50,7 @@ class ModelFolder:
         self.checkpoint_path = self.path / "checkpoint.safetensors"
         self.log_path = self.path / "log.jsonl"
 
-    def create(self, config: Config, featurizers: Mapping[str, Featurizer], longest_target: dict[str, int]) -> None:
+    def create(self, config: Config, featurizers: Mapping[str, Featurizer], facts: Mapping[str, DataFacts]) -> None:
         """Writes all but the weights. The manifest goes first: it lists what `clear` may remove."""
         files = {f"{part}.{name}": data for part, f in featurizers.items() for name, data in f.save().items()}
         for name in files:
@@ -52,7 +61,7 @@ class ModelFolder:
             for kind, name, choice in config.modules()
         }
         sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        self.write_manifest(Manifest(config=config, origins=origins, files=sums, longest_target=longest_target))
+        self.write_manifest(Manifest(config=config, origins=origins, files=sums, data=dict(facts)))
         for name, data in files.items():
             write_atomically(self.path / name, data)
 
@@ -75,7 +84,7 @@ class ModelFolder:
         with at(f"{self.manifest_path} is damaged"):
             manifest = validate(Manifest, raw)
             modules = {f"{kind}.{name}" for kind, name, _ in manifest.config.modules()}
-            if modules != manifest.origins.keys() or manifest.longest_target.keys() != manifest.config.tasks.keys():
+            if modules != manifest.origins.keys() or manifest.data.keys() != manifest.config.tasks.keys():
                 raise CondgenError("its parts disagree about the modules or the tasks.")
             if not all(map(_FILE_NAME.fullmatch, manifest.files)):
                 raise CondgenError("it lists a file that is not a featurizer's.")
@@ -102,11 +111,14 @@ class ModelFolder:
         """The files here that a run would replace."""
         return [path for path in self._fixed_files() if path.exists()]
 
+    def files(self) -> list[Path]:
+        """All that condgen writes here, with the manifest last."""
+        *others, manifest = self._fixed_files()
+        return [*others, *(self.path / name for name in self.read_manifest().files), manifest]
+
     def clear(self) -> None:
         """Removes what condgen wrote, and nothing else."""
-        listed = [self.path / name for name in self.read_manifest().files]
-        *others, manifest = self._fixed_files()
-        for path in (*others, *listed, manifest):
+        for path in self.files():
             path.unlink(missing_ok=True)
             partial_path(path).unlink(missing_ok=True)
 

@@ -14,9 +14,11 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()
     except (RuntimeError, AssertionError, ImportError):
         raise CondgenError(f"The device '{name}' is not available here. Use auto, cpu, cuda or mps.") from None
+    return probe.device
 
 
 @cache

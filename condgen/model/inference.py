@@ -44,13 +44,19 @@ class Generation:
 
 
 _EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
+_FAILED = Generation("", tokens=(), log_prob=-math.inf, score=-math.inf, finished=False)  # nothing was possible
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A corpus's scores, and what they were computed from."""
+
     scores: Scores
     samples: list[Sample]
     """Each example's source, output and references."""
+    _: KW_ONLY
+    generated: bool = True
+    """False if no metric needed outputs, so that the samples have none."""
 
 
 def generate(task: Task, examples: Sequence[Example], options: SearchOptions) -> list[Generation]:
@@ -61,6 +67,7 @@ def generate(task: Task, examples: Sequence[Example], options: SearchOptions) ->
             found = beam_search(task, batch, [options.max_length or 0] * len(items), options)
         for item, hypotheses in zip(items, found, strict=True):
             best = [Generation(task.codec.decode(item, each.tokens), **vars(each)) for each in hypotheses]
+            best = best or [_FAILED]
             yield replace(best[0], n_best=tuple(best)) if options.n_best > 1 else best[0]
 
     rows = max(1, min(options.batch_size, _SEARCH_TOKENS // options.beam))
@@ -96,7 +103,7 @@ def evaluate(
 ) -> Evaluation:
     """Generates, or scores the references, or both: whatever the metrics need."""
     samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
-    if not all(metric.needs_model for metric in metrics.values()):
+    if generated := not all(metric.needs_model for metric in metrics.values()):
         outputs = generate(task, examples, options)
         samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
     if any(metric.needs_model for metric in metrics.values()):
@@ -110,7 +117,7 @@ def evaluate(
                     reference_log_prob=sum(islice(log_probs, len(group))),
                     reference_tokens=sum(len(item.target) for item in group),
                 )
-    return Evaluation(score_samples(metrics, samples), samples)
+    return Evaluation(score_samples(metrics, samples), samples, generated=generated)
 
 
 def _is_blank(task: Task, example: Example) -> bool:

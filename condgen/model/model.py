@@ -10,14 +10,14 @@ import torch
 
 from condgen.config.schema import Config, SearchOptions
 from condgen.config.stored import override_stored
-from condgen.data.examples import Example, as_rows
-from condgen.data.given import read_files, read_given
+from condgen.data.examples import Example, as_rows, as_text
+from condgen.data.inputs import read_files, read_inputs
 from condgen.data.skipping import readable
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
 from condgen.model import inference
-from condgen.model.folder import ModelFolder
+from condgen.model.folder import DataFacts, ModelFolder
 from condgen.model.hardware import choose_device
 from condgen.model.inference import Evaluation, Generation
 from condgen.model.network import Network, make_featurizers
@@ -29,9 +29,8 @@ from condgen.registry import registry
 class Model:
     """Get one from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several."""
 
-    def __init__(self, network: Network, longest_target: Mapping[str, int]) -> None:
-        self.network = network
-        self.longest_target = longest_target
+    def __init__(self, network: Network, facts: Mapping[str, DataFacts]) -> None:
+        self.network, self.facts = network, facts
 
     @property
     def config(self) -> Config:
@@ -61,8 +60,9 @@ class Model:
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
         chosen = self.task(task)
         examples, listed = _paired(chosen, sources, targets)
-        given = [target.tokens if isinstance(target, Generation) else target for target in listed]
-        return inference.score(chosen, examples, given)
+        return inference.score(
+            chosen, examples, [t.tokens if isinstance(t, Generation) else as_text(t) for t in listed]
+        )
 
     def evaluate(
         self,
@@ -99,13 +99,20 @@ class Model:
     def examples(self, split: str, *, task: str | None = None) -> list[Example]:
         """The sources and references of train, dev or test, read from the files that the model was trained on."""
         chosen = self.task(task)
-        return list(self._usable(chosen, Splits(self.config.tasks[chosen.name]).examples(split)))
+        splits = Splits(self.config.tasks[chosen.name])
+        examples = splits.examples(split)
+        if splits.is_cut(split) and splits.cut_digest != self.facts[chosen.name].cut:
+            raise CondgenError(
+                f"The data that {split} is cut from has changed since training, so the cut would be another. "
+                "Restore it, or name a file of examples."
+            )
+        return list(self._usable(chosen, examples))
 
     def read(
         self,
         path: str | os.PathLike[str] | None,
-        targets: bool | Sequence[str | os.PathLike[str]] = False,
         *,
+        references: bool | Sequence[str | os.PathLike[str]] = False,
         task: str | None = None,
         **options: Any,
     ) -> Iterable[Example]:
@@ -113,17 +120,17 @@ class Model:
 
         If the model reads files such as pictures, `path` may also be one of them or a folder of them.
 
-        `targets` are files of references, a line for each row; or True if `path` holds them, or False if
+        `references` are files with a line for each row; or True if `path` holds them, or False if
         none are wanted. `options` are keys of a split, such as `format` or `source`, where they differ
         from the training data's.
         """
-        files = targets if isinstance(targets, bool) else [Path(file) for file in _listed(targets, "files")]
+        files = references if isinstance(references, bool) else [Path(file) for file in _listed(references, "files")]
         chosen = self.task(task)
-        direct = path is not None and targets is False and chosen.codec.extensions
+        direct = path is not None and references is False and chosen.codec.extensions
         examples = read_files(Path(path or ""), chosen.codec.extensions) if direct else None
         config = self.config.tasks[chosen.name]
         return self._usable(
-            chosen, examples or read_given(config, None if path is None else Path(path), files, options)
+            chosen, examples or read_inputs(config, None if path is None else Path(path), files, options)
         )
 
     def _usable(self, task: Task, examples: Iterable[Example]) -> Iterable[Example]:
@@ -131,7 +138,8 @@ class Model:
 
     def search_options(self, task: Task, changes: Mapping[str, Any]) -> SearchOptions:
         values = self.config.search.model_dump() | {key: value for key, value in changes.items() if value is not None}
-        values["max_length"] = values["max_length"] or self.longest_target[task.name] * 5 // 4 + 5
+        if values["max_length"] is None:
+            values["max_length"] = self.facts[task.name].longest_target * 5 // 4 + 5
         return validate(SearchOptions, values)
 
 
@@ -165,7 +173,7 @@ def load(
         network = Network(config, featurizers)
     with at(folder.weights_path):
         network.load_weights(weights)
-    return Model(network.to(choose_device(device)).eval(), manifest.longest_target)
+    return Model(network.to(choose_device(device)).eval(), manifest.data)
 
 
 def _examples(inputs: Iterable[Any]) -> list[Example]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from condgen.data.codec import Batch, Codec
+from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder, Loss
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.language_model import State, Step, map_tensors
@@ -20,9 +21,15 @@ class Bridge(nn.Module):
     def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
         super().__init__()
         fits = encoder.width == decoder.memory_width
+        self.width, self.name = encoder.width, type(encoder).__name__
         self.project = None if fits else nn.Linear(encoder.width, decoder.memory_width)
 
     def forward(self, memory: Memory) -> Memory:
+        if memory.states.shape != (*memory.mask.shape, self.width):
+            raise CondgenError(
+                f"{self.name} gave states of shape {tuple(memory.states.shape)} with a mask of shape "
+                f"{tuple(memory.mask.shape)}. They must be [B, S, {self.width}], its declared width, and [B, S]."
+            )
         if self.project is None:
             return memory
         states, summary, final = map_tensors(self.project, (memory.states, memory.summary, memory.final))

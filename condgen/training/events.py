@@ -27,6 +27,8 @@ class Update:
 
 @dataclass(frozen=True, kw_only=True)
 class Validation:
+    """One scoring of the dev splits."""
+
     step: int
     epoch: float
     seconds: float

@@ -47,7 +47,10 @@ def continues(folder: ModelFolder, config: Config, *, resume: bool, overwrite: b
         return False
     if not folder.manifest_path.exists():
         raise CondgenError(f"{occupied[0]} exists, and condgen did not write it. Move it, or choose another --out.")
-    saved = folder.read_manifest().config
+    try:
+        saved = folder.read_manifest().config
+    except CondgenError as error:
+        raise CondgenError(f"{error} To train here, delete the folder's files yourself first.") from None
     if overwrite:
         return False
     if not resume:

@@ -10,7 +10,7 @@ import torch
 
 from condgen.config.schema import Config
 from condgen.data.corpus import Corpus, Progress, prepare_corpus
-from condgen.data.fitting import Values
+from condgen.data.fitting import TrainingValues
 from condgen.data.sources import Source
 from condgen.data.splits import Splits
 from condgen.errors import at
@@ -18,7 +18,7 @@ from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
-from condgen.model.folder import ModelFolder
+from condgen.model.folder import DataFacts, ModelFolder
 from condgen.model.hardware import choose_device
 from condgen.model.model import Model
 from condgen.model.network import Network, make_featurizers
@@ -70,7 +70,7 @@ def _build(config: Config, splits: Mapping[str, Splits], saved: ModelFolder | No
 
 
 def _fit(featurizers: Mapping[str, Featurizer], config: Config, splits: Mapping[str, Splits]) -> None:
-    values = {part: Values(featurizer) for part, featurizer in featurizers.items()}
+    values = {part: TrainingValues(featurizer) for part, featurizer in featurizers.items()}
     for name, task in config.tasks.items():
         values[f"decoder.{task.decoder}"].uses.append((splits[name], None))
         for source, encoder in task.encoders.items():
@@ -84,7 +84,11 @@ def _featurize(network: Network, splits: Mapping[str, Splits], scratch: Path | N
     for name, task in network.tasks.items():
         with at(f"Task {name}" if len(splits) > 1 else ""):
             corpora[name] = prepare_corpus(splits[name], task.codec, scratch, network.config.seed, progress)
-    return Model(network, {name: int(corpus.lengths[:, 1].max()) for name, corpus in corpora.items()}), corpora
+    facts = {
+        name: DataFacts(longest_target=int(corpus.lengths[:, 1].max()), cut=splits[name].cut_digest)
+        for name, corpus in corpora.items()
+    }
+    return Model(network, facts), corpora
 
 
 class _Targets:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from condgen.config.resolve import ConfigSource, load_config
+from condgen.errors import CondgenError
 from condgen.model.folder import ModelFolder
 from condgen.model.model import Model
 from condgen.training.events import Callback
@@ -36,6 +37,10 @@ def train(
     """
     resolved = load_config(config, overrides=overrides, plugins=plugins)
     folder = ModelFolder(out)
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise CondgenError(f"A callback must be an instance of a subclass of condgen.Callback, not {callback!r}.")
     with claim(folder), _own_random_state():
         going_on = continues(folder, resolved, resume=resume, overwrite=overwrite)
         display = ProgressDisplay()
@@ -48,7 +53,7 @@ def train(
         else:
             if folder.occupied():
                 folder.clear()
-            folder.create(resolved, model.network.featurizers, dict(model.longest_target))
+            folder.create(resolved, model.network.featurizers, model.facts)
         log = JsonLog(folder.log_path)
         log.rewind(trainer.state.step)
         listeners = [log, *([display] if progress else []), *callbacks]

@@ -71,7 +71,7 @@ class Trainer:
         state, groups = read_checkpoint(self.folder.checkpoint_path)
         if state.digests != self.state.digests:
             raise CondgenError(
-                f"The training data has changed since {self.folder.path} was saved, so the run cannot go on. "
+                f"The training or dev data has changed since {self.folder.path} was saved, so the run cannot go on. "
                 "Restore the data, or start again with --overwrite."
             )
         self.state = state
@@ -80,6 +80,9 @@ class Trainer:
             self.average.tensors[name].copy_(tensor)
         for name, position in state.positions.items():
             self.streams[name].seek(position)
+        self._origin = time.monotonic() - state.seconds
+        if self._is_over() and state.validated_at == state.step:
+            logger.warning(f"The run in {self.folder.path} has already ended. To train on, raise its budget.")
 
     def _update(self) -> None:
         began, state, options = time.monotonic(), self.state, self.options
@@ -159,8 +162,9 @@ class Trainer:
             logger.warning(f"Step {self.state.step:,} was skipped: its loss or gradient is not finite.")
         if self.state.bad_steps == _MAX_BAD_STEPS:
             raise CondgenError(
-                f"The loss was not finite for {_MAX_BAD_STEPS} steps in a row. Lower train.learning_rate, set "
-                "train.precision to fp32, or look for NaN in the inputs. What was saved before is intact."
+                f"The loss was not finite for {_MAX_BAD_STEPS} steps in a row. Resume with train.precision "
+                "set to fp32, start again with a lower train.learning_rate, or look for NaN in the inputs. "
+                "What was saved before is intact."
             )
 
     def _stream(self, name: str, corpus: Corpus) -> BatchStream:

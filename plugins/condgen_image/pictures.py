@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 
 import condgen
 
+MAX_PIXELS = 80_000_000
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for which Pillow runs a program
 
 
@@ -23,13 +24,14 @@ class PictureFeaturizer(condgen.Featurizer):
             if not isinstance(value, Path):
                 return {"pixels": _as_shown(_in_memory(value), side)}
             with Image.open(value, formats=_FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
                 image.draft("RGB", (side, side))  # a large JPEG decodes many times faster at a fraction of its size
                 return {"pixels": _as_shown(image, side)}
         except FileNotFoundError:
             raise condgen.CondgenError(f"{name} does not exist. Check the name, and the data's 'root'.") from None
         except Image.DecompressionBombError:
-            limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-            raise condgen.CondgenError(f"{name} is over the limit of {limit:,} pixels. Shrink it.") from None
+            raise condgen.CondgenError(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Shrink it.") from None
         except (OSError, SyntaxError, ValueError, TypeError) as error:
             raise condgen.CondgenError(f"{name} cannot be read as a picture ({error}). Replace it.") from None
 

@@ -5,7 +5,7 @@ import logging
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -91,6 +91,9 @@ class TableFeaturizer(condgen.Featurizer):
 
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         return self.text.perturb(arrays, rng)
+
+    def collate(self, batch: Sequence[condgen.Arrays]) -> condgen.Features:
+        return self.text.collate(batch)
 
     def save(self) -> Mapping[str, bytes]:
         learnt = {"fields": list(self.fields), "scales": self._scales, "words": self._words}

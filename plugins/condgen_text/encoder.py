@@ -1,6 +1,8 @@
 """A recurrent encoder for text."""
 
-from pydantic import Field, PositiveInt
+from typing import Self
+
+from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
 import condgen
@@ -27,6 +29,12 @@ class TextEncoder(condgen.Encoder):
         """Add the embeddings to the states, and normalize."""
         dropout: float | None = Field(default=None, ge=0, lt=1)
         """By default `train.dropout`."""
+
+        @model_validator(mode="after")
+        def _stacked_is_deep(self) -> Self:
+            if self.cell == "stacked" and self.layers == 1:
+                raise ValueError("stacked has two layers or more. For one, use simple")
+            return self
 
     featurizer = condgen.TextFeaturizer
 

@@ -44,3 +44,27 @@ def test_perplexity_counts_stop(model):
 def test_counts_that_differ_are_an_error():
     with pytest.raises(condgen.CondgenError, match="3 outputs but references for 2"):
         condgen.compute_metrics(OUTPUTS, FIRST[:2])
+
+
+@pytest.mark.parametrize("text", ["개가 짖었다", "l'été à Noël", "猫が好き", "कुत्ता भौंका"])
+def test_rouge_of_identical_text_is_100_in_any_script(text):
+    assert set(condgen.compute_metrics([text], [text], ["rouge1", "rouge2", "rougeL"]).values()) == {100}
+    assert condgen.compute_metrics([text], ["고양이"], ["rouge1"]) == {"rouge1": 0}
+
+
+def test_rouge_equals_rouge_score_on_english():
+    from rouge_score.rouge_scorer import RougeScorer
+
+    output, references = "U.S. banks' profits rose 4.5% in 1987", ["Bank profit rises", "profits of U.S. banks rose"]
+    names = ["rouge1", "rouge2", "rougeL"]
+    expected = RougeScorer(names, use_stemmer=True).score_multi(references, output)
+    found = condgen.compute_metrics([output], [references], names)
+    assert found == pytest.approx({name: 100 * score.fmeasure for name, score in expected.items()})
+
+
+def test_single_texts_and_blank_references_are_refused():
+    with pytest.raises(condgen.CondgenError, match="brackets"):
+        condgen.compute_metrics("abc", "abd")
+    with pytest.raises(condgen.CondgenError, match="no examples with a reference"):
+        condgen.compute_metrics(["a"], [""])
+    assert condgen.compute_metrics(["7"], [7], {"type": "exact_match"}) == {"exact_match": 100}

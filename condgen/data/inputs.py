@@ -13,7 +13,7 @@ from condgen.errors import CondgenError
 from condgen.textfile import read_lines
 
 
-def read_given(
+def read_inputs(
     task: TaskConfig, path: Path | None, targets: bool | Sequence[Path], options: Mapping[str, Any]
 ) -> Iterable[Example]:
     """The rows of `path`. Their references come from the line files `targets`; or, if it is True, from `path`."""
@@ -31,7 +31,9 @@ def read_given(
         lines = enumerate(read_lines(path, encoding), 1)
         return (Example(line, place=f"{path}:{number}", folder=folder) for number, line in lines)
     if targets is True and sources:
-        raise CondgenError(f"{path} is not named as a record file. Pass --format, or give --source and --target.")
+        raise CondgenError(
+            f"{path} is read as lines, which hold no targets. Name its --format, or give --target."
+        )
     paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
     return (replace(row, folder=folder) for row in _aligned(paths, path is not None and targets is not True, encoding))
 

@@ -1,0 +1,83 @@
+import random
+from itertools import product
+
+import pytest
+import torch
+
+import condgen
+from condgen.demo.names import invent
+from equations import assert_same_values_and_gradients
+from toy import batch_of, tiny_config, untrained
+
+LETTERS = {"train": [("a b x", "x y"), ("c y", "y"), ("b a", "x x y")], "dev": [("a", "x")]}
+PAIRS = [("a Q x R", "Q x R y"), ("c", "y"), ("Z Z y", "Z y")]
+SOURCES = [source for source, _ in PAIRS]
+
+
+@pytest.fixture(scope="module", params=product([False, True], repeat=2), ids=str)
+def copier(request):
+    decoder = {"copy": True, "coverage": request.param[0], "input_feeding": request.param[1]}
+    return untrained(tiny_config(data=LETTERS, width=8, decoder=decoder), spread=0.6)
+
+
+def test_stepping_equals_whole_sequence_scoring_and_sums_to_one(copier):
+    task = copier.task()
+    batch = batch_of(task, PAIRS)
+    steps = [task.start(batch)]
+    for tokens in batch.targets.inputs[:, 1:].split(1, dim=1):
+        steps.append(task.step(tokens, steps[-1].state))
+    whole, real = task.decoder(task.memory(batch), batch.targets.inputs), batch.targets.mask
+    torch.testing.assert_close(torch.cat([step.log_probs for step in steps], dim=1)[real], whole[real])
+    torch.testing.assert_close(whole.exp().sum(-1), torch.ones_like(whole[..., 0]))
+    assert whole[1, :, task.codec.size :].isneginf().all()  # the unseen words of its batch mates
+
+
+def test_fused_loss_equals_the_plain_one(copier):
+    task = copier.task()
+    batch = batch_of(task, PAIRS)
+    assert_same_values_and_gradients(task(batch).total, -task.score(batch).sum(), task.parameters())
+
+
+def test_wide_beam_finds_the_best_output_among_copied_words(copier):
+    texts = [" ".join(words) for length in range(3) for words in product(["x", "y", "?", "Z"], repeat=length)]
+    (found,) = copier.generate(["Z y"], beam=100, max_length=2, length_penalty=0)
+    assert found.log_prob == pytest.approx(max(copier.score(["Z y"] * len(texts), texts)))
+
+
+def test_batch_mates_change_nothing(copier):
+    together, apart = (copier.generate(SOURCES, beam=3, batch_size=size) for size in (64, 1))
+    assert [each.text for each in together] == [each.text for each in apart]
+    assert copier.score(SOURCES, together) == pytest.approx([each.log_prob for each in apart])
+
+
+def test_coverage_loss_is_the_attention_paid_again():
+    task = untrained(tiny_config(data=LETTERS, width=8, decoder={"coverage": True})).task()
+    batch = batch_of(task, PAIRS[:1])
+    step, covered, expected = task.start(batch), 0, 0
+    for tokens in [*batch.targets.inputs[:, 1:].split(1, dim=1), None]:
+        expected += torch.minimum(step.attention, covered + 0 * step.attention).sum()
+        covered = covered + step.attention
+        step = tokens is not None and task.step(tokens, step.state)
+    torch.testing.assert_close(task(batch).auxiliary["coverage"], expected)
+
+
+@pytest.mark.parametrize(("encoder", "tokenizer"), product(["text", "table"], ["words", "subwords"]))
+def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path):
+    rng = random.Random(0)
+
+    def pair(name, number):
+        source = {"who": name, "age": number} if encoder == "table" else f"{name} ist {number} Jahre alt"
+        return source, f"aged {number} is {name} today"
+
+    pairs = [pair(invent(rng), rng.randrange(1, 3000)) for _ in range(600)]
+    config = tiny_config(
+        data={"train": pairs[10:], "dev": pairs[:10]},
+        width=32,
+        encoder={"type": encoder, "tokenizer": tokenizer},
+        decoder={"copy": True, "tokenizer": tokenizer},
+        steps=200,
+        batch_tokens=250,
+    )
+    model = condgen.train(config, tmp_path, progress=False)
+    sources, targets = zip(pair("Quwych", 70419), pair("Jhoc", 3088), pair("Ñacho", 5), strict=True)
+    assert tuple(each.text for each in model.generate(sources)) == targets
