@@ -24,6 +24,12 @@ _HOMES = {
     "interfaces.preset": ["Preset"],
     "interfaces.reader": ["Reader", "Record"],
     "interfaces.tokens": ["TextOptions", "TokenizerOptions", "Vocabulary"],
+    "data.codec": ["Batch"],
+    "experiments.comparison": ["Comparison", "compare"],
+    "experiments.sweeping": ["SweepResult", "sweep"],
+    "model.export": ["export"],
+    "model.task": ["Task"],
+    "training.workbench": ["Workbench", "prepare"],
     "model.inference": ["Evaluation", "Generation"],
     "model.model": ["Model", "load"],
     "options": ["Options"],
@@ -36,12 +42,15 @@ _HOMES = {
 if TYPE_CHECKING:
     from condgen.config.resolve import load_config
     from condgen.config.schema import Config
+    from condgen.data.codec import Batch
     from condgen.data.examples import Example
     from condgen.data.featurizers import ArrayFeaturizer, TextFeaturizer
     from condgen.data.reading import read_records
     from condgen.data.structured import read_json
     from condgen.errors import CondgenError, TooLong
     from condgen.evaluation.scores import Scores, compute_metrics
+    from condgen.experiments.comparison import Comparison, compare
+    from condgen.experiments.sweeping import SweepResult, sweep
     from condgen.hookspecs import Kind, Offer, hookimpl
     from condgen.interfaces.decoder import Decoder, Loss, Targets
     from condgen.interfaces.encoder import Encoder, Memory, Slots
@@ -51,18 +60,23 @@ if TYPE_CHECKING:
     from condgen.interfaces.preset import Preset
     from condgen.interfaces.reader import Reader, Record
     from condgen.interfaces.tokens import TextOptions, TokenizerOptions, Vocabulary
+    from condgen.model.export import export
     from condgen.model.inference import Evaluation, Generation
     from condgen.model.model import Model, load
+    from condgen.model.task import Task
     from condgen.options import Options
     from condgen.registry import register
     from condgen.textfile import read_lines
     from condgen.training.events import Callback, Update, Validation
     from condgen.training.run import check, train
+    from condgen.training.workbench import Workbench, prepare
 
 __all__ = [
     "ArrayFeaturizer",
     "Arrays",
+    "Batch",
     "Callback",
+    "Comparison",
     "CondgenError",
     "ConditionalLM",
     "Config",
@@ -88,7 +102,9 @@ __all__ = [
     "Slots",
     "State",
     "Step",
+    "SweepResult",
     "Targets",
+    "Task",
     "TextFeaturizer",
     "TextOptions",
     "TokenizerOptions",
@@ -96,15 +112,20 @@ __all__ = [
     "Update",
     "Validation",
     "Vocabulary",
+    "Workbench",
     "check",
+    "compare",
     "compute_metrics",
+    "export",
     "hookimpl",
     "load",
     "load_config",
+    "prepare",
     "read_json",
     "read_lines",
     "read_records",
     "register",
+    "sweep",
     "train",
 ]
 
@@ -113,8 +134,8 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"condgen.{module}"), name)
-    if name == "nn":
-        return importlib.import_module("condgen.nn")
+    if name in ("nn", "testing"):
+        return importlib.import_module(f"condgen.{name}")
     raise AttributeError(f"module 'condgen' has no attribute '{name}'")
 
 

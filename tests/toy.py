@@ -6,7 +6,6 @@ import torch
 
 import condgen
 from condgen.data.examples import Example
-from condgen.training.preparation import prepare
 
 WORDS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four", "fünf": "five", "sechs": "six"}
 _rng = random.Random(0)
@@ -30,7 +29,7 @@ def tiny_config(*, data=None, width=16, encoder=(), decoder=(), **train):
 
 def untrained(config, *, spread=0.3, seed=0):
     """A model in float64 whose weights are all random, and large enough that every one of them matters."""
-    model, _ = prepare(condgen.load_config(config), None)
+    model = condgen.prepare(config).model
     model.network.double().eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -47,3 +46,18 @@ def batch_of(task, pairs):
 def same_weights(first, second):
     ours, theirs = first.network.weights(), second.network.weights()
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def two_tasks(width=32, **train):
+    """`whole` translates a sentence, and `first` only its first word."""
+    single = tiny_config(width=width, **train)
+    tasks = {"whole": PAIRS, "first": [(source, target.split()[0]) for source, target in PAIRS]}
+    return {
+        "encoders": {"german": single["encoder"]},
+        "decoders": {"english": single["decoder"]},
+        "tasks": {
+            name: {"data": {"train": pairs[10:], "dev": pairs[:10]}, "encoder": "german", "decoder": "english"}
+            for name, pairs in tasks.items()
+        },
+        "train": single["train"],
+    }

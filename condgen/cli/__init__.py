@@ -19,6 +19,9 @@ COMMANDS = {
     "score": "Print the log-probability of each source and target pair.",
     "evaluate": "Generate, and score the outputs against references.",
     "metrics": "Score a file of outputs against references.",
+    "compare": "Compare models and output files, with intervals and significance.",
+    "sweep": "Train a grid of settings under several seeds, and print a table.",
+    "export": "Copy a model for someone else, without training state or local paths.",
     "plugins": "List the components on offer, or the options of one.",
 }
 

@@ -28,6 +28,7 @@ def configure(parser: ArgumentParser) -> None:
         help="keep source, output and references: .tsv, .csv, .json, else JSON Lines",
     )
     flags.add_metrics(parser, "the task's own")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     flags.add_reading(parser)
     flags.add_search(parser)
 
@@ -47,7 +48,7 @@ def run(args: Namespace) -> None:
     tasks = [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)
     results = {
         task: model.evaluate(
-            _examples(model, task, args),
+            chosen_examples(model, task, args),
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
             **flags.search(args),
@@ -62,7 +63,7 @@ def run(args: Namespace) -> None:
         write_rows(args.output, _rows(results))
 
 
-def _examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example]:
+def chosen_examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example]:
     if args.target:
         return list(model.read(args.source, references=args.target, task=task, **flags.reading(args)))
     if args.data:

@@ -36,6 +36,10 @@ def setup(args: Namespace) -> dict[str, Any]:
 
 def add_model(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' wrote")
+    add_loading(parser)
+
+
+def add_loading(parser: ArgumentParser) -> None:
     parser.add_argument("--task", help="which task, if the model has several")
     parser.add_argument("--device", default="auto", help="cpu, cuda or mps; by default the best that is there")
     add_setup(parser)
@@ -91,6 +95,18 @@ def refuse_reading(args: Namespace) -> None:
         raise CondgenError("A split is read as the configuration says. To read it otherwise, name its file.")
 
 
+def add_table(parser: ArgumentParser) -> None:
+    parser.add_argument("--table", choices=["markdown", "csv", "latex"], default="markdown", help="by default markdown")
+    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+
+def add_output_fields(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("outputs and references in record files")
+    group.add_argument("--hyp-field", metavar="FIELD", help="the field that holds the output")
+    group.add_argument("--ref-field", metavar="FIELD", help="the field that holds the reference")
+    group.add_argument("--key", metavar="FIELD", help="the field to join and group on; else rows pair in order")
+
+
 def add_metrics(parser: ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--metric",
@@ -99,7 +115,6 @@ def add_metrics(parser: ArgumentParser, default: str) -> None:
         help=f"a name, or '{{type: bleu, tokenize: none}}'; repeatable; by default {default}",
     )
     parser.add_argument("--lowercase", action="store_true", help="ignore case")
-    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
 
 
 def metrics(args: Namespace, default: list[Any]) -> list[Any]:

@@ -14,13 +14,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("outputs", type=Path, metavar="HYP", help="the outputs: lines or records")
     parser.add_argument("references", type=Path, nargs="+", metavar="REF", help="the references, likewise")
     flags.add_metrics(parser, "bleu and chrf")
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     flags.add_encoding(parser)
     flags.add_plugins(parser)
     parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs, for metrics that read them")
+    flags.add_output_fields(parser)
     group = parser.add_argument_group("record files")
-    group.add_argument("--hyp-field", metavar="FIELD", help="the field of HYP that holds the output")
-    group.add_argument("--ref-field", metavar="FIELD", help="the field of REF that holds the reference")
-    group.add_argument("--key", metavar="FIELD", help="the field to join and group on; else rows pair in order")
     group.add_argument("--format", help="a reader, or 'lines'; by default each file's extension")
     group.add_argument(
         "--read",

@@ -1,4 +1,4 @@
-"""Writes rows as a table for a spreadsheet, or as JSON."""
+"""Writes rows as a table for a spreadsheet or a document, or as JSON."""
 
 import csv
 import io
@@ -11,6 +11,10 @@ from condgen.atomic import write_atomically
 from condgen.cli.printing import as_json, one_line
 
 Row = Mapping[str, Any]
+_LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "–": "--", "[": "{[}", "*": "{*}",
+}  # fmt: skip
 _FORMULA = re.compile(r"\s*[=+\-@]")
 
 
@@ -22,6 +26,28 @@ def write_rows(path: Path, rows: Sequence[Row]) -> None:
     else:
         text = "".join(as_json(value) + "\n" for value in ([rows] if suffix == ".json" else rows))
     write_atomically(path, text.encode())
+
+
+def format_table(rows: Sequence[Row], style: str) -> str:
+    """As csv, markdown or latex. Whatever a cell holds stays text."""
+    if style == "csv":
+        return as_table(rows, ",")
+    columns = list({name: None for row in rows for name in row})
+    escape = _as_markdown if style == "markdown" else _as_latex
+    head = [escape(name) for name in columns]
+    body = [[escape(one_line(row.get(name))) for name in columns] for row in rows]
+    if style == "markdown":
+        return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
+    first, *rest = (" & ".join(row) + r" \\" for row in (head, *body))
+    return "\n".join([rf"\begin{{tabular}}{{{'l' * len(head)}}}", first, r"\hline", *rest, r"\end{tabular}", ""])
+
+
+def _as_markdown(text: str) -> str:
+    return re.sub(r"[\\|*`<>\[\]&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def _as_latex(text: str) -> str:
+    return "".join(_LATEX.get(letter, letter) for letter in text)
 
 
 def as_table(rows: Sequence[Row], delimiter: str) -> str:

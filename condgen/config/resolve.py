@@ -7,7 +7,8 @@ from typing import Any
 
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
-from condgen.config.schema import SPLITS, Choice, Config, SearchOptions, Sources, TaskConfig, TrainOptions
+from condgen.config.inheritance import check_inherited, inherit_model, inherit_module
+from condgen.config.schema import SPLITS, Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
 from condgen.errors import CondgenError, at, suggest
 from condgen.hookspecs import Kind
 from condgen.interfaces.preset import Preset
@@ -36,6 +37,8 @@ def load_config(
         document = Document.from_file(Path(source))
     document.override(overrides or {})
     registry.load_plugins(plugins)
+    if document.values.get("from") is not None:
+        inherit_model(document)
     return _Resolver(document).config()
 
 
@@ -43,10 +46,12 @@ class _Resolver:
     def __init__(self, document: Document) -> None:
         self.document = document
         self.preset = Preset()
-        self.modules: dict[str, dict[str, Choice]] = {"encoder": {}, "decoder": {}}
+        self.modules: dict[str, dict[str, Module]] = {"encoder": {}, "decoder": {}}
 
     def config(self) -> Config:
-        raw = self._section(self.document.values, (), [*Config.model_fields, *TaskConfig.model_fields, "preset"])
+        raw = self._section(
+            self.document.values, (), [*Config.model_fields, *TaskConfig.model_fields, "preset", "from"]
+        )
         plugins = self._load_plugins(raw.get("plugins", []))
         if "preset" in raw:
             with at(self.document.describe(("preset",))):
@@ -130,8 +135,21 @@ class _Resolver:
             while name in declared or name in self.modules[kind] or name == "none":
                 name += "_"
         if name not in self.modules[kind]:
-            self.modules[kind][name] = self._choice(kind, raw, path, decoder)
+            self.modules[kind][name] = self._new_module(kind, name, raw, path, decoder)
         return name
+
+    def _new_module(self, kind: Kind, name: str, raw: Any, path: KeyPath, decoder: Choice | None) -> Module:
+        if isinstance(raw, Mapping) and raw.get("from") is not None:
+            raw = inherit_module(self.document, kind, name, raw, path)
+        module = self._validate(Module, raw, path)
+        if module.origin and module.vectors:
+            raise CondgenError(f"{self.document.describe(path)} has both 'from' and 'vectors'. Keep one.")
+        choice = self._choice(kind, {"type": module.type, **(module.model_extra or {})}, path, decoder)
+        vectors = module.vectors and self.document.locate((*path, "vectors"), module.vectors)
+        module = Module.model_validate(module.model_dump() | choice.model_dump() | {"vectors": vectors})
+        if module.origin:
+            check_inherited(self.document, kind, module, path)
+        return module
 
     def _choice(self, kind: Kind, raw: Any, path: KeyPath, decoder: Choice | None) -> Choice:
         choice = self._validate(Choice, raw, path)
@@ -180,4 +198,7 @@ class _Resolver:
         return {str(key): value for key, value in raw.items() if value is not None}
 
     def _validate(self, model: type[OptionsT], raw: object, path: KeyPath, owner: str = "") -> OptionsT:
-        return validate(model, raw, owner=owner, describe=lambda inner: self.document.describe(path + inner))
+        siblings = [field.alias or name for name, field in Module.model_fields.items()] if owner else []
+        return validate(
+            model, raw, owner=owner, siblings=siblings, describe=lambda inner: self.document.describe(path + inner)
+        )

@@ -44,6 +44,23 @@ class Choice(Options):
         return component, validate(component.Options, self.model_extra, owner=self.type)
 
 
+class Module(Choice):
+    """An encoder or a decoder. These keys stand beside its component's own options."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    origin: Path | None = Field(default=None, alias="from")
+    """A saved model to start from. The type, options, vocabulary and weights are then its module's."""
+    from_module: str | None = None
+    """That module's name. By default this one's, or else the only one of its kind."""
+    freeze: bool = False
+    """Leave the weights as they start."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate for this module, in place of `train.learning_rate`."""
+    vectors: Path | None = None
+    """A word2vec or GloVe text file to start the word embeddings from."""
+
+
 class Rows:
     """Data given in memory. The wrapper keeps pydantic from copying it."""
 
@@ -128,6 +145,8 @@ class TaskConfig(Options):
     """The first picks the best model."""
     weight: PositiveFloat = 1.0
     """Scales how often the task is trained on, among several."""
+    selects: bool = True
+    """Whether its first metric counts in choosing the best model. Set it to false for a helper task."""
     losses: dict[str, NonNegativeFloat] = {}
     """The weight of each auxiliary loss, by name; by default 1."""
 
@@ -149,7 +168,9 @@ class TrainOptions(Options):
     batch_tokens: PositiveInt | None = None
     """Target tokens in a batch, padding included. By default 1,000, and fewer for a small corpus."""
     accumulate: PositiveInt = 1
-    """Batches in each update."""
+    """Batches in each update, for each process."""
+    temperature: PositiveFloat = 1.0
+    """Each update takes one task, with odds of weight × batches ** (1 / this). Higher evens the tasks out."""
     optimizer: Literal["muon", "adamw", "sgd"] = "muon"
     """muon uses Muon for matrices, and AdamW for embeddings and vectors."""
     learning_rate: PositiveFloat | None = None
@@ -208,13 +229,13 @@ class Config(Options):
 
     seed: int = Field(default=1, ge=0, lt=2**32)
     plugins: list[str] = []
-    encoders: dict[Name, Choice] = {}
-    decoders: dict[Name, Choice]
+    encoders: dict[Name, Module] = {}
+    decoders: dict[Name, Module]
     tasks: dict[Name, TaskConfig] = Field(min_length=1)
     train: TrainOptions = TrainOptions()
     search: SearchOptions = SearchOptions()
 
-    def modules(self) -> Iterator[tuple[Kind, str, Choice]]:
+    def modules(self) -> Iterator[tuple[Kind, str, Module]]:
         """The kind, name and component of every encoder and decoder."""
         yield from (("encoder", name, choice) for name, choice in self.encoders.items())
         yield from (("decoder", name, choice) for name, choice in self.decoders.items())
@@ -224,4 +245,6 @@ class Config(Options):
         for name, task in self.tasks.items():
             if task.decoder not in self.decoders or not set(task.encoders.values()) <= self.encoders.keys():
                 raise ValueError(f"the task '{name}' names a module that is not declared")
+        if not any(task.selects for task in self.tasks.values()):
+            raise ValueError("at least one task must have 'selects: true'")
         return self

@@ -46,6 +46,8 @@ class Batch:
         return len(self.targets.mask)
 
     def to(self, device: torch.device) -> "Batch":
+        if device.type == "cuda":  # from pinned memory, the copy does not wait for the work before it
+            return map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), self)
         return self if device.type == "cpu" else map_tensors(lambda tensor: tensor.to(device), self)
 
 

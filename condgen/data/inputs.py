@@ -31,9 +31,7 @@ def read_inputs(
         lines = enumerate(read_lines(path, encoding), 1)
         return (Example(line, place=f"{path}:{number}", folder=folder) for number, line in lines)
     if targets is True and sources:
-        raise CondgenError(
-            f"{path} is read as lines, which hold no targets. Name its --format, or give --target."
-        )
+        raise CondgenError(f"{path} is read as lines, which hold no targets. Name its --format, or give --target.")
     paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
     return (replace(row, folder=folder) for row in _aligned(paths, path is not None and targets is not True, encoding))
 

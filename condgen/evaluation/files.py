@@ -35,22 +35,31 @@ def read_outputs(
     columns: list[list[tuple[str, ...]]]
     if all(table is None for table in tables):
         if key or output_field or reference_field or options.keys() - {"encoding", "format"}:
-            raise CondgenError(
-                "Options for records are given, but no file's extension tells a format. Pass --format."
-            )
+            raise CondgenError("Options for records are given, but no file's extension tells a format. Pass --format.")
         lines = list(aligned_lines(paths, encoding))
         columns = [[(row[index],) for row in lines] for index in range(len(paths))]
     else:
         count = len(keys if keys is not None else next(table for table in tables if table is not None))
         columns = [_column(path, table, keys, count, encoding) for path, table in zip(paths, tables, strict=True)]
-    for number, texts in enumerate(columns[0], 1):
-        if len(set(texts)) > 1:
-            raise CondgenError(f"{outputs} has {len(set(texts))} different outputs for input {number}. Keep one.")
     return (
-        [texts[0] if texts else "" for texts in columns[0]],
+        _single(outputs, columns[0]),
         [[text for texts in row for text in texts] for row in zip(*columns[1:], strict=True)],
         [texts[0] for texts in _column(sources, None, None, len(columns[0]), encoding)] if sources else keys,
     )
+
+
+def read_outputs_for(path: Path, sources: list[Any], field: str | None, key: str | None, encoding: str) -> list[str]:
+    """The output for each of `sources`: the row whose `key` is that source, or else the rows in order."""
+    keys = list(map(_key, sources)) if key else None
+    table = _records(path, field, key, {"encoding": encoding})
+    return _single(path, _column(path, table, keys, len(sources), encoding))
+
+
+def _single(path: Path, column: list[tuple[str, ...]]) -> list[str]:
+    for number, texts in enumerate(column, 1):
+        if len(set(texts)) > 1:
+            raise CondgenError(f"{path} has {len(set(texts))} different outputs for input {number}. Keep one.")
+    return [texts[0] if texts else "" for texts in column]
 
 
 def _is_keyed(path: Path, encoding: str) -> bool:

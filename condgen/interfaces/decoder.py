@@ -22,6 +22,13 @@ class Targets:
     """[B, T]: y1 .. yn, STOP"""
     mask: Tensor
     """[B, T], true at real positions."""
+    _: KW_ONLY
+    real: Tensor = None  # type: ignore[assignment]
+    """[N]: where those stand among all B · T. Selecting by this, and not by `mask`, never waits for a GPU."""
+
+    def __post_init__(self) -> None:
+        if self.real is None:
+            object.__setattr__(self, "real", self.mask.flatten().nonzero().squeeze(1))
 
 
 @dataclass(frozen=True)
@@ -78,8 +85,8 @@ class Decoder(nn.Module):
 
     def loss(self, memory: Memory, targets: Targets, smoothing: float) -> Loss:
         """(1 − smoothing) · NLL + smoothing · the mean of −log p over the tokens that can occur."""
-        log_probs = self(memory, targets.inputs)[targets.mask]  # [N, V]
-        nll = -log_probs.gather(1, targets.outputs[targets.mask].unsqueeze(1)).sum()
+        log_probs = self(memory, targets.inputs).flatten(0, 1)[targets.real]  # [N, V]
+        nll = -log_probs.gather(1, targets.outputs.flatten()[targets.real].unsqueeze(1)).sum()
         possible = ~log_probs.isneginf()
         uniform = -(log_probs.masked_fill(~possible, 0).sum(1) / possible.sum(1)).sum()
         return Loss((1 - smoothing) * nll + smoothing * uniform, nll.detach(), targets.mask.sum())

@@ -1,9 +1,7 @@
 """The model folder: a JSON manifest, safetensors weights and the featurizers' files. Every write is atomic."""
 
 import hashlib
-import json
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,40 +10,17 @@ import safetensors.torch
 from torch import Tensor
 
 from condgen.atomic import partial_path, write_atomically
+from condgen.config.manifest import FILE_NAME, MANIFEST, DataFacts, Manifest, damaged, read_manifest
 from condgen.config.schema import Config
-from condgen.errors import CondgenError, at
+from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
-from condgen.options import Options, validate
 from condgen.registry import registry
-
-FORMAT = 1
-_FILE_NAME = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
-
-
-class DataFacts(Options):
-    """What a model remembers of one task's training data."""
-
-    longest_target: int
-    """In tokens."""
-    cut: str
-    """A digest of the splits that were cut from it, to tell if they are still the same."""
-
-
-class Manifest(Options):
-    format: int = FORMAT
-    config: Config
-    origins: dict[str, str]
-    """Where each module's component came from. Only ever shown, never imported."""
-    files: dict[str, str]
-    """The featurizers' files, with their SHA-256 sums."""
-    data: dict[str, DataFacts]
-    """By task."""
 
 
 class ModelFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.manifest_path = self.path / "condgen.json"
+        self.manifest_path = self.path / MANIFEST
         self.weights_path = self.path / "weights.safetensors"
         self.checkpoint_path = self.path / "checkpoint.safetensors"
         self.log_path = self.path / "log.jsonl"
@@ -54,7 +29,7 @@ class ModelFolder:
         """Writes all but the weights. The manifest goes first: it lists what `clear` may remove."""
         files = {f"{part}.{name}": data for part, f in featurizers.items() for name, data in f.save().items()}
         for name in files:
-            if not _FILE_NAME.fullmatch(name):
+            if not FILE_NAME.fullmatch(name):
                 raise CondgenError(f"A featurizer saved a file as '{name}'. Use letters, digits, dots and dashes.")
         origins = {
             f"{kind}.{name}": Path(registry.find(kind, choice.type).origin).name
@@ -69,38 +44,30 @@ class ModelFolder:
         write_atomically(self.manifest_path, manifest.model_dump_json(indent=2).encode() + b"\n")
 
     def read_manifest(self) -> Manifest:
-        if not self.manifest_path.is_file():
-            raise CondgenError(
-                f"{self.path} is not a model: it holds no {self.manifest_path.name}. "
-                "Give the folder that 'condgen train --out' wrote."
-            )
-        try:
-            raw = json.loads(self.manifest_path.read_bytes())
-            version = int(raw["format"])
-        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-            raise _damaged(self.manifest_path, error) from None
-        if version > FORMAT:
-            raise CondgenError(f"{self.path} has format {version}, and this condgen reads up to {FORMAT}. Upgrade it.")
-        with at(f"{self.manifest_path} is damaged"):
-            manifest = validate(Manifest, raw)
-            modules = {f"{kind}.{name}" for kind, name, _ in manifest.config.modules()}
-            if modules != manifest.origins.keys() or manifest.data.keys() != manifest.config.tasks.keys():
-                raise CondgenError("its parts disagree about the modules or the tasks.")
-            if not all(map(_FILE_NAME.fullmatch, manifest.files)):
-                raise CondgenError("it lists a file that is not a featurizer's.")
-        return manifest
+        return read_manifest(self.path)
 
     def load_featurizer(self, manifest: Manifest, part: str, featurizer: Featurizer) -> None:
-        files = {}
-        for name, digest in manifest.files.items():
-            if name.startswith(f"{part}."):
-                try:
-                    data = files[name.removeprefix(f"{part}.")] = (self.path / name).read_bytes()
-                except OSError as error:
-                    raise _damaged(self.path / name, error.strerror) from None
-                if hashlib.sha256(data).hexdigest() != digest:
-                    raise _damaged(self.path / name, "it has changed since it was saved")
-        featurizer.load(files)
+        names = [name for name in manifest.files if name.startswith(f"{part}.")]
+        try:
+            featurizer.load({name.removeprefix(f"{part}."): self.read_file(manifest, name) for name in names})
+        except KeyError as error:
+            raise damaged(self.manifest_path, f"it does not list the file {error} of {part}") from None
+
+    def read_file(self, manifest: Manifest, name: str) -> bytes:
+        """One of the featurizers' files."""
+        try:
+            data = (self.path / name).read_bytes()
+        except OSError as error:
+            raise damaged(self.path / name, error.strerror) from None
+        if hashlib.sha256(data).hexdigest() != manifest.files[name]:
+            raise damaged(self.path / name, "it has changed since it was saved")
+        return data
+
+    def make_new(self) -> None:
+        """Makes the folder, unless a model's files would be replaced in it."""
+        if occupied := self.occupied():
+            raise CondgenError(f"{occupied[0]} exists. Choose a new folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
 
     def read_weights(self) -> dict[str, Tensor]:
         if not self.weights_path.exists():
@@ -138,8 +105,4 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             names = file.keys()
             return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
     except (OSError, safetensors.SafetensorError) as error:
-        raise _damaged(path, error) from None
-
-
-def _damaged(path: Path, cause: object) -> CondgenError:
-    return CondgenError(f"{path} is damaged or missing ({cause}). Copy the model again, whole.")
+        raise damaged(path, error) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config, SearchOptions
 from condgen.config.stored import override_stored
 from condgen.data.examples import Example, as_rows, as_text
@@ -17,7 +18,7 @@ from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
 from condgen.model import inference
-from condgen.model.folder import DataFacts, ModelFolder
+from condgen.model.folder import ModelFolder, write_tensors
 from condgen.model.hardware import choose_device
 from condgen.model.inference import Evaluation, Generation
 from condgen.model.network import Network, make_featurizers
@@ -132,6 +133,13 @@ class Model:
         return self._usable(
             chosen, examples or read_inputs(config, None if path is None else Path(path), files, options)
         )
+
+    def save(self, out: str | os.PathLike[str]) -> None:
+        """Writes the model as it is now to a new folder, which `condgen.load` opens."""
+        folder = ModelFolder(out)
+        folder.make_new()
+        folder.create(self.config, self.network.featurizers, self.facts)
+        write_tensors(folder.weights_path, self.network.weights())
 
     def _usable(self, task: Task, examples: Iterable[Example]) -> Iterable[Example]:
         return readable(examples, task.codec) if self.config.tasks[task.name].data.skip_unreadable else examples

@@ -46,6 +46,9 @@ class Network(nn.Module):
         for name, choice in config.decoders.items():
             component, options = choice.load("decoder")
             self.parts[f"decoder.{name}"] = component(options, self._vocabulary(name))
+        for kind, name, module in config.modules():
+            if module.freeze:
+                self.parts[f"{kind}.{name}"].requires_grad_(False)
         self.tasks = {name: self._task(name) for name in config.tasks}
         self._registered = nn.ModuleList(self.tasks.values())  # a ModuleDict refuses names such as "train"
 
@@ -79,13 +82,13 @@ class Network(nn.Module):
         assert isinstance(featurizer, TextFeaturizer)
         return featurizer
 
-    def _starts(self, decoder: str) -> dict[str, int]:
+    def starts(self, decoder: str) -> dict[str, int]:
         """The START of each task that a decoder serves."""
         tasks = [name for name, task in self.config.tasks.items() if task.decoder == decoder]
         return {name: id for id, name in enumerate(tasks, self._target(decoder).vocabulary_size)}
 
     def _vocabulary(self, decoder: str) -> Vocabulary:
-        tokenizer, starts = self._target(decoder).tokenizer, self._starts(decoder).values()
+        tokenizer, starts = self._target(decoder).tokenizer, self.starts(decoder).values()
         return Vocabulary(len(tokenizer) + len(starts), (PAD, *[UNKNOWN] * tokenizer.lossless, *starts))
 
     def _task(self, name: str) -> Task:
@@ -101,7 +104,7 @@ class Network(nn.Module):
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
         target, start, size = (
             self._target(task.decoder),
-            self._starts(task.decoder)[name],
+            self.starts(task.decoder)[name],
             self._vocabulary(task.decoder).size,
         )
         codec = Codec(sources, target, start, size, bool(decoder.copies))

@@ -76,6 +76,13 @@ class LstmCell(Cell):
     """The standard LSTM, with its gates in torch's order: input, forget, candidate, output."""
 
     gates, parts = 4, 2
+    hold: Tensor
+
+    def __init__(self, inputs: int, hidden: int, bias: bool) -> None:
+        super().__init__(inputs, hidden, bias)
+        self.register_buffer(
+            "hold", torch.tensor([-1e4, 1e4, 0, 0]).repeat_interleave(hidden)[:, None], persistent=False
+        )
 
     def _advance(self, projected: Tensor, state: CellState) -> CellState:
         h, c = state
@@ -88,8 +95,7 @@ class LstmCell(Cell):
         if mask is not None:
             # Packed sequences leave the fast kernel, and padded ones yield c only at their very end. So one
             # more input, 1 at padding, shuts the input gate and opens the forget gate: c passes unchanged.
-            hold = weight.new_tensor([-1e4, 1e4, 0, 0]).repeat_interleave(self.hidden)
-            weight = torch.cat([weight, hold[:, None]], dim=1)
+            weight = torch.cat([weight, self.hold], dim=1)
             x = torch.cat([x, (~mask).unsqueeze(-1).to(x.dtype)], dim=-1)
         first = [part[None].contiguous() for part in state]
         outputs, _, c = torch.lstm(x, first, *_kernel_arguments(self, weight))

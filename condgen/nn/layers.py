@@ -39,3 +39,10 @@ class Dropout(nn.Module):
         uniform = draws.view(torch.int16)[: values.numel()].view(values.shape)
         kept = uniform >= int(self.rate * 2**16) - 2**15
         return values * kept.to(values.dtype).div_(1 - self.rate)
+
+
+def set_dropout(network: nn.Module, rate: float) -> None:
+    """Sets every Dropout in `network` that has no rate of its own."""
+    for module in network.modules():
+        if isinstance(module, Dropout) and module.follows_trainer:
+            module.rate = rate

@@ -57,7 +57,7 @@ class OutputLayer(nn.Module):
 
         With `copies`, smoothing is spread over generating each token, and never over copying it.
         """
-        real = targets.mask.flatten().nonzero().squeeze(1)
+        real = targets.real
         x, gold = x.flatten(0, 1).index_select(0, real), targets.outputs.flatten()[real]
         pointed = self.bias.new_full((len(gold), 2), -torch.inf)
         if copies is not None:
@@ -113,7 +113,8 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
                 table[: len(error)], table[len(error) :] = error, 0
                 torch.mm(table, fast_weight, out=grad_x[start : start + size])
                 grad_weight += table.T @ block
-            grad_pointed = (pointed - sums).exp() * pointed.new_tensor([1, smoothing - 1])
+            grad_pointed = (pointed - sums).exp()
+            grad_pointed[:, 1] *= smoothing - 1
             nll, spread = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
         ctx.save_for_backward(grad_x[:count], grad_weight, grad_bias, grad_pointed)
         ctx.mark_non_differentiable(nll)

@@ -18,6 +18,8 @@ class RunState(pydantic.BaseModel):
 
     step: int = 0
     seconds: float = 0.0
+    tokens: int = 0
+    batch_tokens: dict[str, int] = {}
     positions: dict[str, Position] = {}
     digests: dict[str, str] = {}
     best: tuple[float, float] | None = None

@@ -42,6 +42,8 @@ def continues(folder: ModelFolder, config: Config, *, resume: bool, overwrite: b
     """Whether the run goes on from a checkpoint. Raises where starting it would destroy something unasked."""
     if resume and overwrite:
         raise CondgenError("Choose one of --resume and --overwrite.")
+    if any(module.origin and module.origin.resolve() == folder.path.resolve() for _, _, module in config.modules()):
+        raise CondgenError(f"{folder.path} is the model that this run starts from. Choose another --out.")
     occupied = folder.occupied()
     if not occupied:
         return False

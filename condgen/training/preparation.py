@@ -1,6 +1,7 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config
 from condgen.data.corpus import Corpus, Progress, prepare_corpus
 from condgen.data.fitting import TrainingValues
@@ -18,42 +20,48 @@ from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
-from condgen.model.folder import DataFacts, ModelFolder
+from condgen.model.folder import ModelFolder
 from condgen.model.hardware import choose_device
 from condgen.model.model import Model
 from condgen.model.network import Network, make_featurizers
 from condgen.training.checkpoint import read_checkpoint
+from condgen.training.transfer import take_featurizer, take_weights
+from condgen.training.vectors import start_embeddings
 
 Prepared = tuple[Model, dict[str, Corpus]]
 
 
-def prepare(
+def prepare_run(
     config: Config, scratch: Path | None, *, saved: ModelFolder | None = None, progress: Progress = lambda _: None
 ) -> Prepared:
     """Starts afresh, or with the featurizers and the checkpoint's weights of the `saved` run."""
     splits = {name: Splits(task) for name, task in config.tasks.items()}
     network = _build(config, splits, saved)
     if saved is None:
-        for part in network.parts.values():
-            if isinstance(part, Encoder):
-                part.initialize()
+        _start_weights(network)
     else:
         with at(saved.checkpoint_path):
             network.load_weights(read_checkpoint(saved.checkpoint_path)[1].get("weights", {}))
     model, corpora = _featurize(network, splits, scratch, progress)
-    for part in network.parts.values() if saved is None else ():
-        if isinstance(part, Decoder):
+    for name, module in config.decoders.items():
+        if isinstance(part := network.parts[f"decoder.{name}"], Decoder) and not (saved or module.origin):
             part.fit(_Targets(network, corpora, part))
     return model, corpora
 
 
 def rehearse(config: Config) -> Prepared:
-    """Reads all the data as `prepare` would, but downloads nothing and runs no frozen stage."""
+    """Reads all the data as `prepare_run` would, but downloads nothing and runs no frozen stage."""
     splits = {name: Splits(task) for name, task in config.tasks.items()}
     network = _build(config, splits, None)
+    _start_weights(network, download=False)
     for task in network.tasks.values():
         task.codec = replace(task.codec, sources={name: Source(s.featurizer) for name, s in task.codec.sources.items()})
     return _featurize(network, splits, None, lambda _: None)
+
+
+def own_random_state() -> AbstractContextManager[None]:
+    """Inside, torch may be seeded without the caller's random numbers changing."""
+    return torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else [])
 
 
 def _build(config: Config, splits: Mapping[str, Splits], saved: ModelFolder | None) -> Network:
@@ -69,14 +77,28 @@ def _build(config: Config, splits: Mapping[str, Splits], saved: ModelFolder | No
     return Network(config, featurizers).to(device)
 
 
+def _start_weights(network: Network, download: bool = True) -> None:
+    for kind, name, module in network.config.modules():
+        part = network.parts[f"{kind}.{name}"]
+        if isinstance(part, Encoder) and download and not module.origin:
+            part.initialize()
+        if module.vectors:
+            with at(f"The {kind} '{name}'"):
+                start_embeddings(part, network.featurizers[f"{kind}.{name}"], module.vectors)
+    take_weights(network)
+
+
 def _fit(featurizers: Mapping[str, Featurizer], config: Config, splits: Mapping[str, Splits]) -> None:
     values = {part: TrainingValues(featurizer) for part, featurizer in featurizers.items()}
     for name, task in config.tasks.items():
         values[f"decoder.{task.decoder}"].uses.append((splits[name], None))
         for source, encoder in task.encoders.items():
             values[f"encoder.{encoder}"].uses.append((splits[name], source))
-    for each in values.values():
-        each.fit()
+    for kind, name, module in config.modules():
+        if module.origin:
+            take_featurizer(kind, module, featurizers[f"{kind}.{name}"])
+        else:
+            values[f"{kind}.{name}"].fit()
 
 
 def _featurize(network: Network, splits: Mapping[str, Splits], scratch: Path | None, progress: Progress) -> Prepared:

@@ -80,7 +80,7 @@ class ProgressDisplay(Callback):
     """A bar in a terminal, and a line now and then anywhere else. All on standard error."""
 
     def __init__(self) -> None:
-        self.console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self.console = Console(stderr=True, force_jupyter=False, highlight=False, markup=False, soft_wrap=True)
         self.bar = Progress(
             BarColumn(bar_width=20),
             TaskProgressColumn(),

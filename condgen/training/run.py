@@ -2,20 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
-import torch
 
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.errors import CondgenError
-from condgen.model.folder import ModelFolder
 from condgen.model.model import Model
 from condgen.training.events import Callback
 from condgen.training.output import claim, continues
-from condgen.training.preparation import prepare, rehearse
+from condgen.training.preparation import own_random_state, prepare_run, rehearse
 from condgen.training.reporting import JsonLog, ProgressDisplay
+from condgen.training.team import join_team
 from condgen.training.trainer import Trainer
 
 
@@ -36,17 +34,18 @@ def train(
     checkpoint, if there is one. `overwrite` replaces an earlier run, once the new data has been read.
     """
     resolved = load_config(config, overrides=overrides, plugins=plugins)
-    folder = ModelFolder(out)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise CondgenError(f"A callback must be an instance of a subclass of condgen.Callback, not {callback!r}.")
-    with claim(folder), _own_random_state():
-        going_on = continues(folder, resolved, resume=resume, overwrite=overwrite)
-        display = ProgressDisplay()
-        shown = display.on_preparing if progress else lambda _: None
-        model, corpora = prepare(resolved, folder.path, saved=folder if going_on else None, progress=shown)
-        trainer = Trainer(model, corpora, folder)
+    with join_team(resolved.train.device) as team, team.folder(out) as folder, claim(folder), own_random_state():
+        going_on = team.from_leader(team.leads and continues(folder, resolved, resume=resume, overwrite=overwrite))
+        if going_on:
+            team.share(folder)
+        display = ProgressDisplay() if progress and team.leads else None
+        shown = display.on_preparing if display else lambda _: None
+        model, corpora = prepare_run(resolved, folder.path, saved=folder if going_on else None, progress=shown)
+        trainer = Trainer(model, corpora, folder, team)
         if going_on:
             trainer.resume()
             folder.write_manifest(folder.read_manifest().model_copy(update={"config": resolved}))
@@ -56,12 +55,13 @@ def train(
             folder.create(resolved, model.network.featurizers, model.facts)
         log = JsonLog(folder.log_path)
         log.rewind(trainer.state.step)
-        listeners = [log, *([display] if progress else []), *callbacks]
+        listeners = [log, *([display] if display else []), *callbacks] if team.leads else []
         try:
             trainer.run(listeners)
         finally:
             for listener in listeners:
                 listener.on_end()
+        team.share(folder)
         model.network.load_weights(folder.read_weights())
     model.network.eval()
     return model
@@ -75,7 +75,7 @@ def check(
 ) -> dict[str, Any]:
     """Does all that `train` does before its first step. Returns the resolved `config` and the data's `sizes`."""
     resolved = load_config(config, overrides=overrides, plugins=plugins)
-    with _own_random_state():
+    with own_random_state():
         model, corpora = rehearse(resolved)
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
     for name, corpus in corpora.items():
@@ -88,7 +88,3 @@ def check(
             },
         }
     return {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
-
-
-def _own_random_state() -> AbstractContextManager[None]:
-    return torch.random.fork_rng(devices=range(torch.cuda.device_count()))

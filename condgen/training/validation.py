@@ -31,12 +31,13 @@ class Validator:
         return scores
 
     def rank(self, scores: Mapping[str, Scores]) -> tuple[float, float]:
-        """Higher is better: the mean of the tasks' first metrics, with ties settled by their perplexities.
+        """Higher is better: the mean of the selecting tasks' first metrics, with ties settled by their perplexities.
 
         A metric for which lower is better counts negatively.
         """
         firsts = []
-        for task, metrics in self.metrics.items():
-            name, metric = next(iter(metrics.items()))
+        scores = {task: values for task, values in scores.items() if self.model.config.tasks[task].selects}
+        for task in scores:
+            name, metric = next(iter(self.metrics[task].items()))
             firsts.append(scores[task][name] if metric.higher_is_better else -scores[task][name])
         return sum(firsts) / len(firsts), -sum(math.log(task["perplexity"]) for task in scores.values())

@@ -18,11 +18,17 @@ class Backbone(nn.Module):
     layers: nn.Module
     channels: int
     stride: int
+    moments: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        imagenet = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # the mean and spread of each colour
+        self.register_buffer("moments", imagenet, persistent=False)
 
     def forward(self, batch: condgen.Features) -> condgen.Features:
         pixels = batch["pixels"].to(next(self.parameters()).dtype) / 255
-        # ImageNet's statistics. The permuted view has the channels last in memory, as the fast kernels want.
-        standard = (pixels - pixels.new_tensor([0.485, 0.456, 0.406])) / pixels.new_tensor([0.229, 0.224, 0.225])
+        standard = (pixels - self.moments[0]) / self.moments[1]
+        # The permuted view has the channels last in memory, as the fast kernels want.
         grid = self.layers(standard.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
         if not next(self.parameters()).requires_grad:
             grid = grid.half()  # halves the cache

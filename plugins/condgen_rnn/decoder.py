@@ -115,7 +115,7 @@ class RecurrentDecoder(condgen.Decoder):
         if self.coverage is None or attention is None:
             return loss
         again = torch.minimum(attention, attention.cumsum(1) - attention)  # See et al., 2017
-        return replace(loss, auxiliary={"coverage": again[targets.mask].sum()})
+        return replace(loss, auxiliary={"coverage": (again.sum(-1) * targets.mask).sum()})
 
     def start(self, memory: condgen.Memory) -> condgen.State:
         fixed = _Fixed(

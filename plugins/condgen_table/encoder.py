@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import torch
 from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
@@ -64,9 +65,11 @@ class TableEncoder(condgen.Encoder):
         return condgen.Memory(self.norm(x), batch.mask)
 
     def _entity_summaries(self, x: Tensor, entities: Tensor, mask: Tensor) -> Tensor:
-        members = (nn.functional.one_hot(entities) * mask.unsqueeze(-1)).to(x.dtype)  # [B, S, entities]
-        means = members.transpose(1, 2) @ x / members.sum(1).clamp(min=1).unsqueeze(-1)
-        return members @ self.entity(means)
+        """The mean over each position's entity. Padding has the entity of the empty end, and counts for nothing."""
+        weighed = torch.cat([x, torch.ones_like(x[..., :1])], -1).to(self.norm.weight.dtype) * mask.unsqueeze(-1)
+        index = entities.unsqueeze(-1).expand_as(weighed)
+        sums = torch.zeros_like(weighed).scatter_add(1, index, weighed).gather(1, index)
+        return self.entity(sums[..., :-1] / sums[..., -1:])
 
 
 class _SelfAttention(nn.Module):

@@ -27,6 +27,7 @@ class TableFeaturizer(condgen.Featurizer):
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self.text = condgen.TextFeaturizer(options)
+        self.tokenizer = self.text.tokenizer
         self.fields: dict[str, int] = {}
         self._scales: dict[str, list[float]] = {}  # by a field's last name: the mean and spread of its numbers
         self._words: list[str] = []

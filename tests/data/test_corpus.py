@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 import condgen
 from condgen.data.batching import plan_batches
-from condgen.training.preparation import prepare
+from condgen.training.preparation import prepare_run
 from toy import PAIRS, tiny_config, write_lines
 
 
 def prepared(**data):
-    model, corpora = prepare(condgen.load_config(tiny_config(data=data)), None)
+    model, corpora = prepare_run(condgen.load_config(tiny_config(data=data)), None)
     return model.task().codec, corpora["main"]
 
 

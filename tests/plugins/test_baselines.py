@@ -44,11 +44,17 @@ def test_loglinear_equals_its_sum_of_feature_weights(tmp_path):
     model = language_model(tmp_path, {"type": "loglinear", "min_count": 1}, steps=20)
     task = model.task()
     decoder, size = task.decoder, task.codec.size
-    tables = [dict(zip(t.keys.tolist(), t.weight.tolist(), strict=True)) for t in (decoder.bigrams, decoder.skips, decoder.trigrams)]
+    tables = [
+        dict(zip(t.keys.tolist(), t.weight.tolist(), strict=True))
+        for t in (decoder.bigrams, decoder.skips, decoder.trigrams)
+    ]
     ids, expected = [0, task.codec.start, *task.codec.target.tokenizer.encode("two two six"), 1], 0
     for a, b, token in zip(ids, ids[1:], ids[2:], strict=False):
         features = list(zip(tables, (b, a, a * size + b), strict=True))
-        odds = {y: math.exp(decoder.bias[y].item() + 8 * sum(t.get(u * size + y, 0) for t, u in features)) for y in range(1, size - 1)}
+        odds = {
+            y: math.exp(decoder.bias[y].item() + 8 * sum(t.get(u * size + y, 0) for t, u in features))
+            for y in range(1, size - 1)
+        }
         expected += math.log(odds[token] / sum(odds.values()))
     assert all(any(table.values()) for table in tables)
     assert model.score(None, ["two two six"]) == pytest.approx([expected], rel=1e-5)

@@ -61,7 +61,7 @@ def test_coverage_loss_is_the_attention_paid_again():
     torch.testing.assert_close(task(batch).auxiliary["coverage"], expected)
 
 
-@pytest.mark.parametrize(("encoder", "tokenizer"), product(["text", "table"], ["words", "subwords"]))
+@pytest.mark.parametrize(("encoder", "tokenizer"), list(product(["text", "table"], ["words", "subwords"])))
 def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path):
     rng = random.Random(0)
 

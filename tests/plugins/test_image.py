@@ -47,7 +47,8 @@ def resnet_file(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("mode", "name"), [("L", "a.png"), ("P", "a.gif"), ("RGBA", "a.png"), ("CMYK", "a.JPG"), ("RGB", "a.webp"), ("I;16", "a.png")]
+    ("mode", "name"),
+    [("L", "a.png"), ("P", "a.gif"), ("RGBA", "a.png"), ("CMYK", "a.JPG"), ("RGB", "a.webp"), ("I;16", "a.png")],
 )
 def test_every_mode_gives_the_picture_that_a_viewer_shows(mode, name, tmp_path):
     grey = Image.new("L", (20, 20), 102)
@@ -77,7 +78,9 @@ def test_huge_picture_is_refused_unread(side, tmp_path):
 
 
 def test_model_captions_files_folders_and_pil_images(album, here, cli):
-    model = condgen.train(album, "model", overrides={"train.steps": 120, "train.dropout": 0, "data.dev": "captions.txt"}, progress=False)
+    model = condgen.train(
+        album, "model", overrides={"train.steps": 120, "train.dropout": 0, "data.dev": "captions.txt"}, progress=False
+    )
     assert model.generate([Image.new("RGB", (9, 9), "blue")])[0].text == "a blue wall"
     assert cli("generate", "model", "images/green.png") == "a green wall\n"
     (here / "images/.DS_Store").write_text("x")
@@ -90,13 +93,18 @@ def test_bad_file_is_named_with_its_row_or_skipped_and_counted(album, here, dama
     damage(here / "images/blue.png")
     with pytest.raises(condgen.CondgenError, match=r"captions.txt:3: .*blue.png.*skip_unreadable"):
         condgen.check(album)
-    assert condgen.check(album, overrides={"data.skip_unreadable": True})["sizes"]["tasks"]["main"]["examples"]["train"] == 6
+    assert (
+        condgen.check(album, overrides={"data.skip_unreadable": True})["sizes"]["tasks"]["main"]["examples"]["train"]
+        == 6
+    )
     assert "Skipped 2 training pairs whose file is missing or damaged" in caplog.text
 
 
 def test_frozen_backbone_runs_once_for_each_picture_and_again_when_it_changes(album, here, resnet_file, monkeypatch):
     seen, forward = [], ResNet.forward
-    monkeypatch.setattr(ResNet, "forward", lambda self, batch: seen.append(len(batch["pixels"])) or forward(self, batch))
+    monkeypatch.setattr(
+        ResNet, "forward", lambda self, batch: seen.append(len(batch["pixels"])) or forward(self, batch)
+    )
     album["encoder"] |= {"backbone": "resnet18", "weights": resnet_file}
     model = condgen.train(album, "first", progress=False)
     assert sum(seen) == 4
@@ -123,16 +131,24 @@ def test_three_caption_formats_give_the_same_rows(here):
     notes = [{"image_id": 7, "caption": 'A "big", red dog .\n'}, {"image_id": 8, "caption": "A cat"}]
     (here / "coco.json").write_text(json.dumps({"images": images, "annotations": notes}))
     for name, format in (("token.txt", "flickr"), ("captions.txt", "flickr"), ("coco.json", "coco")):
-        rows = [(r.fields["image"], r.fields["caption"]) for r in condgen.read_records(here / name, format, ["image", "caption"])]
+        rows = [
+            (r.fields["image"], r.fields["caption"])
+            for r in condgen.read_records(here / name, format, ["image", "caption"])
+        ]
         assert rows == [("a.jpg", 'A "big", red dog .'), ("b#1.jpg", "A cat")]
 
 
 def test_caption_tokenizer():
-    assert tokenize("A man's dog (wet) can't see the T-shirt, St. Paul.") == ["a", "man", "'s", "dog", "-lrb-", "wet", "-rrb-", "ca", "n't", "see", "the", "t-shirt", "st.", "paul"]  # fmt: skip
+    tokens = tokenize("A man's dog (wet) can't see the T-shirt, St. Paul.")
+    assert " ".join(tokens) == "a man 's dog -lrb- wet -rrb- ca n't see the t-shirt st. paul"
 
 
 def test_caption_metrics_on_a_worked_example():
     outputs, references = ["a b c d", "e f g h"], [["a b c d"], ["e f x y z w", "q e"]]
     scores = condgen.compute_metrics(outputs, references, ["bleu1", "bleu2", "bleu4"])
-    assert scores == pytest.approx({"bleu1": 75, "bleu2": 100 * (6 / 8 * 4 / 6) ** 0.5, "bleu4": 100 * (6 / 8 * 4 / 6 * 2 / 4 * 1 / 2) ** 0.25})
-    assert condgen.compute_metrics(outputs, outputs, ["cider", "rougeL_coco"]) == pytest.approx({"cider": 1000, "rougeL_coco": 100})
+    assert scores == pytest.approx(
+        {"bleu1": 75, "bleu2": 100 * (6 / 8 * 4 / 6) ** 0.5, "bleu4": 100 * (6 / 8 * 4 / 6 * 2 / 4 * 1 / 2) ** 0.25}
+    )
+    assert condgen.compute_metrics(outputs, outputs, ["cider", "rougeL_coco"]) == pytest.approx(
+        {"cider": 1000, "rougeL_coco": 100}
+    )

@@ -46,13 +46,19 @@ def test_unseen_column_is_named_and_a_table_of_only_those_is_refused(describer, 
 
 def test_batch_mates_change_nothing(describer):
     tables = [table for table, _ in ROWS]
-    assert describer.score(tables, ["a", "b"]) == pytest.approx([describer.score([t], [y])[0] for t, y in zip(tables, "ab", strict=True)])
+    assert describer.score(tables, ["a", "b"]) == pytest.approx(
+        [describer.score([t], [y])[0] for t, y in zip(tables, "ab", strict=True)]
+    )
 
 
 def test_each_cell_knows_its_entity_and_field():
     by_record = {"team": {"city": "Oslo"}, "players": [{"pts": 3}, {"pts": 7}]}
     by_column = {"team": {"city": "Oslo"}, "players": {"pts": {"1": 7, "0": 3}}}
-    expected = [Cell(("players", 0), "players.pts", "3"), Cell(("players", 1), "players.pts", "7"), Cell(("team",), "team.city", "Oslo")]
+    expected = [
+        Cell(("players", 0), "players.pts", "3"),
+        Cell(("players", 1), "players.pts", "7"),
+        Cell(("team",), "team.city", "Oslo"),
+    ]
     assert read_cells(by_record) == read_cells(by_column) == expected
 
 
@@ -75,7 +81,11 @@ def test_model_learns_who_won_from_scores_that_it_never_saw(tmp_path):
         pairs = [rng.sample(scores, 2) for _ in range(count)]
         return [({"home": a, "away": b}, "home" if a > b else "away") for a, b in pairs]
 
-    data = {"train": games(range(0, 200, 2), 400), "dev": games(range(0, 200, 2), 20), "test": games(range(1, 200, 2), 50)}
+    data = {
+        "train": games(range(0, 200, 2), 400),
+        "dev": games(range(0, 200, 2), 20),
+        "test": games(range(1, 200, 2), 50),
+    }
     config = tiny_config(data=data, encoder={"type": "table"}, steps=100) | {"metrics": ["exact_match"]}
     assert condgen.train(config, tmp_path, progress=False).evaluate().scores["exact_match"] > 95
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from condgen.training.optimizer import _ITERATIONS, orthogonalize
+from condgen.training.muon import _ITERATIONS, orthogonalize
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16)])

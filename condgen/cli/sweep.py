@@ -1,0 +1,61 @@
+"""condgen sweep"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import condgen
+from condgen.cli import flags
+from condgen.cli.printing import as_json, one_line
+from condgen.cli.tables import format_table
+from condgen.config.document import parse_value
+from condgen.errors import CondgenError
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="a YAML file")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a model folder for each run")
+    parser.add_argument(
+        "--vary", action="append", default=[], metavar="KEY=A,B", help="as in decoder.hidden=128,256; repeatable"
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1], metavar="N", help="as in 1 2 3")
+    parser.add_argument("--split", default="dev", help="what to score on; by default dev")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    flags.add_table(parser)
+    flags.add_setup(parser)
+
+
+def run(args: Namespace) -> None:
+    grid = dict(map(_values, args.vary))
+    if len(grid) < len(args.vary):
+        raise CondgenError("A key stands in two --vary flags. Give all its values in one.")
+    results = condgen.sweep(
+        args.config, args.out, grid, seeds=args.seeds, split=args.split, progress=not args.quiet, **flags.setup(args)
+    )
+    if args.json:
+        print(as_json([vars(result) | {"mean": result.mean, "spread": result.spread} for result in results]))
+    else:
+        print(format_table(_rows(results, apart=args.table == "csv"), args.table), end="")
+
+
+def _values(setting: str) -> tuple[str, Any]:
+    key, equals, text = setting.partition("=")
+    if not equals:
+        raise CondgenError(f"--vary {setting}: write KEY=A,B, as in decoder.hidden=128,256.")
+    values = parse_value(f"[{text}]", f"--vary {key}")
+    return key.strip(), values[0] if len(values) == 1 and isinstance(values[0], list) else values
+
+
+def _rows(results: list["condgen.SweepResult"], apart: bool) -> list[dict[str, Any]]:
+    """A row for each point of the grid. For a spreadsheet, mean and spread stand `apart`."""
+    rows: dict[str, dict[str, Any]] = {}
+    several = len({result.task for result in results}) > 1
+    for result in results:
+        shown = {key: value if apart else one_line(value) for key, value in result.settings.items()}
+        row = rows.setdefault(as_json(result.settings), shown)
+        name = f"{result.task} " * several + result.metric
+        if apart:
+            row |= {name: result.mean, f"{name} spread": result.spread}
+        else:
+            row[name] = f"{result.mean:.2f}" + ("" if result.spread is None else f" ± {result.spread:.2f}")
+    return list(rows.values())

@@ -1,0 +1,1 @@
+"""Many runs, and what can be said of the differences between them."""

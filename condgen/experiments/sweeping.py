@@ -1,0 +1,131 @@
+"""Trains a grid of settings under several seeds."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from condgen.atomic import write_atomically
+from condgen.config.resolve import ConfigSource, load_config
+from condgen.config.schema import SPLITS, Config
+from condgen.data.examples import as_rows, fingerprint
+from condgen.data.splits import Splits
+from condgen.errors import CondgenError, suggest
+from condgen.model.model import Model, load
+from condgen.training.run import train
+
+TaskScores = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepResult:
+    """One task's metric at one point of the grid."""
+
+    settings: Mapping[str, Any]
+    task: str
+    metric: str
+    values: tuple[float, ...]
+    """For each seed."""
+    folders: tuple[Path, ...]
+    """Each seed's model."""
+
+    @property
+    def mean(self) -> float:
+        return sum(self.values) / len(self.values)
+
+    @property
+    def spread(self) -> float | None:
+        """The sample standard deviation, if there are several seeds."""
+        return float(np.std(self.values, ddof=1)) if len(self.values) > 1 else None
+
+
+def sweep(
+    config: ConfigSource,
+    out: str | os.PathLike[str],
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    seeds: Iterable[int] = (1,),
+    split: str = "dev",
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+    progress: bool = True,
+) -> list[SweepResult]:
+    """Trains each combination of the values in `grid`, such as {"decoder.hidden": [128, 256]}, and scores it.
+
+    Each run has a folder in `out`, named for its settings and data. Calling again does only what is left.
+    """
+    grid, seeds = grid or {}, list(dict.fromkeys(seeds))
+    for key, values in {**grid, "seeds": seeds}.items():
+        if isinstance(values, str) or not isinstance(values, Sequence) or not values or key == "seed":
+            raise CondgenError(f"{key}: give a list of values to try, as in [128, 256]; and give seeds as 'seeds'.")
+    points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    configs = [  # all are checked before any is trained
+        [load_config(config, overrides={**(overrides or {}), **point, "seed": seed}, plugins=plugins) for seed in seeds]
+        for point in points
+    ]
+    for task in (task for runs in configs for task in runs[0].tasks.values()):
+        if split not in (names := Splits(task).names):
+            raise CondgenError(f"The data has no split '{split}'. {suggest(split, names)}")
+    results = []
+    for point, runs in zip(points, configs, strict=True):
+        folders = tuple(Path(out) / _folder_name(point, run) for run in runs)
+        scores = [_scores(run, folder, split, progress) for run, folder in zip(runs, folders, strict=True)]
+        results += [
+            SweepResult(
+                settings=point,
+                task=task,
+                metric=metric,
+                values=tuple(run[task][metric] for run in scores),
+                folders=folders,
+            )
+            for task, metrics in scores[0].items()
+            for metric in metrics
+        ]
+    return results
+
+
+def _scores(config: Config, folder: Path, split: str, progress: bool) -> TaskScores:
+    """`scores.json` stands in the folder of a finished run, and holds its scores by split and search."""
+    path, key = folder / "scores.json", f"{split} {config.search.model_dump_json(exclude_defaults=True)}"
+    try:
+        known: dict[str, TaskScores] = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        known = {}
+    if key not in known:
+        if progress:
+            print(f"{'Scoring' if known else 'Training'} {folder}", file=sys.stderr)
+        trained = (
+            load(folder, device=config.train.device) if known else train(config, folder, resume=True, progress=progress)
+        )
+        trained.network.config = config  # with its data in memory, and its search
+        known[key] = _evaluate(trained, split)
+        write_atomically(path, json.dumps(known).encode())
+    return known[key]
+
+
+def _evaluate(model: Model, split: str) -> TaskScores:
+    return {task: dict(model.evaluate(split=split, task=task).scores) for task in model.config.tasks}
+
+
+def _folder_name(point: Mapping[str, Any], config: Config) -> str:
+    """Readable settings, and a digest of all that training depends on, so that no stale run is reported."""
+    digest = hashlib.sha256(config.model_dump_json(exclude={"search"}).encode())
+    for task in config.tasks.values():
+        for path in filter(Path.is_file, task.data.files()):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        for files in filter(None, (getattr(task.data, split) for split in SPLITS)):
+            for row in as_rows(files.records.rows) if files.records else ():
+                digest.update(fingerprint(row).to_bytes(8))
+    label = "".join(
+        f"{key.rpartition('.')[2]}={value}," for key, value in point.items() if not key.startswith("search.")
+    )
+    return re.sub(r"[^\w=,.-]+", "_", label)[:80] + f"seed={config.seed},{digest.hexdigest()[:8]}"

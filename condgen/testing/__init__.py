@@ -1,0 +1,34 @@
+"""Checks that an encoder or a decoder keeps the contract that training and search rely on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from condgen.errors import CondgenError
+from condgen.interfaces.decoder import Decoder
+from condgen.interfaces.encoder import Encoder
+from condgen.options import validate
+from condgen.testing.decoders import check_decoder
+from condgen.testing.encoders import check_encoder
+from condgen.testing.expectations import ContractError
+
+__all__ = ["ContractError", "check"]
+
+
+def check(component: type[Encoder] | type[Decoder], samples: Sequence[Any] = (), /, **options: Any) -> None:
+    """Raises ContractError, saying what to fix, unless the class keeps the contract under these `options`.
+
+    An encoder needs `samples`: a few raw inputs, of different sizes if sizes can differ.
+    """
+    if not isinstance(component, type) or not issubclass(component, Encoder | Decoder):
+        raise CondgenError(f"Expected a subclass of condgen.Encoder or condgen.Decoder, not {component!r:.60}.")
+    checked = validate(component.Options, options, owner=component.__name__)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(0)
+        if issubclass(component, Decoder):
+            check_decoder(component, checked)
+        elif isinstance(samples, str) or len(samples) < 2:
+            raise CondgenError("To check an encoder, give a list of at least two different inputs.")
+        else:
+            check_encoder(component, checked, samples)

@@ -1,0 +1,67 @@
+import csv
+import json
+import math
+import random
+
+import pytest
+
+import condgen
+from condgen.cli.tables import format_table
+from condgen.experiments import sweeping
+from toy import PAIRS, tiny_config, write_lines
+
+
+def test_sweep_resumes_and_reports_mean_and_spread(here, cli, monkeypatch):
+    config = tiny_config(steps=2) | {"metrics": ["perplexity"]}
+    (here / "task.yaml").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
+    trained, train = [], sweeping.train
+
+    def train_or_stop(config, folder, **options):
+        trained.append(folder)
+        if len(trained) == 3:
+            raise KeyboardInterrupt
+        return train(config, folder, **options)
+
+    monkeypatch.setattr(sweeping, "train", train_or_stop)
+    command = ["sweep", "task.yaml", "--out", "runs", "--vary", "decoder.hidden=8,12", "--seeds", "1", "2"]
+    cli(*command, status=130)
+    first, second = json.loads(cli(*command, "--json"))
+    assert (len(trained), len(set(trained))) == (5, 4)
+    a, b = second["values"]
+    assert (second["mean"], second["spread"]) == pytest.approx(((a + b) / 2, abs(a - b) / math.sqrt(2)))
+    assert condgen.load(second["folders"][1]).config.decoders["main"].hidden == 12
+    assert f"| 8 | {first['mean']:.2f} ± {first['spread']:.2f} |" in cli(*command)
+    assert float(next(csv.DictReader(cli(*command, "--table", "csv").splitlines()))["perplexity"]) == first["mean"]
+    assert len(trained) == 5
+    config["data"]["train"] = PAIRS[10:50]
+    condgen.sweep(config, "runs", {"decoder.hidden": [8]}, progress=False)
+    assert len(set(trained)) == 5  # changed data is never answered from an old run
+
+
+def test_text_in_a_table_stays_text():
+    rows = [{"name": "=a_b|<c> & 5%"}]
+    assert format_table(rows, "csv") == "name\n'=a_b|<c> & 5%\n"
+    assert format_table(rows, "markdown").endswith("| =a_b\\|\\<c\\> \\& 5% |\n")
+    assert r"=a\_b$|$$<$c$>$ \& 5\% \\" in format_table(rows, "latex")
+
+
+def test_interval_and_p_value_match_the_binomial():
+    references = ["y"] * 400
+    first, second = ["y"] * 200 + ["n"] * 200, ["n"] * 3 + ["y"] * 206 + ["n"] * 191
+    base, other = condgen.compare({"a": first, "b": second}, references, ["exact_match"], trials=4000)
+    assert (base.score, base.low, base.high) == pytest.approx((50, 50 - 4.9, 50 + 4.9), abs=0.4)
+    assert other.p == pytest.approx(2 * sum(math.comb(12, k) for k in range(4)) / 2**12, abs=0.02)  # 9 wins, 3 losses
+
+
+def test_command_compares_models_and_files(trained, here, cli):
+    targets = [target for _, target in PAIRS[20:40]]
+    write_lines(here / "bad.txt", [" ".join(random.Random(0).sample(t.split(), 2)) for t in targets])
+    (here / "same.txt").write_text(cli("generate", trained, "--split", "test"))
+    own, same, bad = json.loads(cli("compare", trained, "same.txt", "bad.txt", "--metric", "bleu", "--json"))
+    assert (own["p"], same["p"], same["score"]) == (None, 1, own["score"])
+    assert bad["p"] < 0.01
+    references = write_lines(here / "ref.txt", targets)
+    assert (
+        json.loads(cli("compare", "same.txt", "bad.txt", "--target", references, "--metric", "bleu", "--json"))[1]
+        == bad
+    )

@@ -1,0 +1,124 @@
+import gzip
+import importlib
+import json
+import random
+import runpy
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import condgen
+from condgen.registry import registry
+from toy import PAIRS, WORDS, tiny_config, write_lines
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def component(file, kind, name):
+    registry.load_plugins([EXAMPLES / file])
+    return registry.find(kind, name).load()
+
+
+def test_frames_learn_to_transcribe_npy_files(here, cli):
+    assert len((EXAMPLES / "frames.py").read_text().splitlines()) <= 40
+    rng = np.random.default_rng(0)
+    for number, (source, _) in enumerate(PAIRS[:150]):
+        sounds = np.eye(6)[[list(WORDS).index(word) for word in source.split()]].repeat(2, 0)
+        np.save(f"{number}.npy", sounds + rng.normal(0, 0.05, sounds.shape))
+    write_lines(here / "clips.tsv", ["source\ttarget", *(f"{n}.npy\t{t}" for n, (_, t) in enumerate(PAIRS[:150]))])
+    config = tiny_config(data={"path": "clips.tsv"}, width=48, steps=200, batch_tokens=200, dropout=0)
+    config |= {"plugins": [EXAMPLES / "frames.py"], "encoder": {"type": "frames", "hidden": 48}, "metrics": ["wer"]}
+    assert condgen.train(config, "model", progress=False).evaluate(split="dev").scores["wer"] < 15
+    assert cli("generate", "model", "3.npy", "--plugin", EXAMPLES / "frames.py") == PAIRS[3][1] + "\n"
+    condgen.testing.check(component("frames.py", "encoder", "frames"), ["0.npy", np.ones((3, 6)), np.ones((8, 6))])
+
+
+def test_graph_encoder_reads_edges_and_its_loss_is_weighted_and_logged(here):
+    rng, rows = random.Random(0), []
+    for _ in range(300):
+        nodes, edge = rng.sample("abcdef", 3), rng.sample(range(3), 2)
+        rows.append({"nodes": nodes, "edges": [edge], "text": f"{nodes[edge[0]]} likes {nodes[edge[1]]}"})
+    write_lines(here / "graphs.jsonl", map(json.dumps, rows))
+    config = tiny_config(
+        data={"path": "graphs.jsonl", "source": ["nodes", "edges"], "target": "text"}, width=32, steps=100
+    )
+    config |= {
+        "plugins": [EXAMPLES / "graph.py"],
+        "encoder": {"type": "graph", "hidden": 32},
+        "metrics": ["exact_match"],
+    }
+    links = {}
+    for weight in (0, 0.5):
+        model = condgen.train(config | {"losses": {"links": weight}}, str(weight), progress=False)
+        lines = map(json.loads, (here / f"{weight}/log.jsonl").read_text().splitlines())
+        links[weight] = [line["auxiliary"]["links"] for line in lines if line["event"] == "train"][-1]
+    assert links[0.5] < links[0] / 3
+    assert model.evaluate(split="dev").scores["exact_match"] > 90
+    condgen.testing.check(component("graph.py", "encoder", "graph"), [rows[0], {"nodes": list("abcde"), "edges": []}])
+
+
+def test_transformer_package_trains_and_keeps_the_contract(here, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "transformer")
+    (plugin,) = tomllib.loads((EXAMPLES / "transformer/pyproject.toml").read_text())["project"]["entry-points"][
+        "condgen"
+    ].values()
+    small = {"type": "transformer", "layers": 1}
+    config = tiny_config(
+        data={"train": PAIRS[20:], "dev": PAIRS[:20]},
+        width=32,
+        encoder=small,
+        decoder=small,
+        steps=250,
+        batch_tokens=200,
+        dropout=0,
+    )
+    assert condgen.train(config, "model", plugins=[plugin], progress=False).evaluate(split="dev").scores["bleu"] > 80
+    modules = importlib.import_module(f"{plugin}.modules")
+    condgen.testing.check(modules.TransformerEncoder, ["a", "a b c d e f g"], hidden=16)
+    condgen.testing.check(modules.TransformerDecoder, hidden=16)
+
+
+def test_pretrained_encoder_takes_the_hub_weights_and_then_needs_no_hub(here):
+    import transformers
+
+    vocabulary = {word: id for id, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    bert = transformers.BertModel(
+        transformers.BertConfig(
+            vocab_size=11, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
+        )
+    )
+    bert.save_pretrained("bert")
+    write_lines(here / "bert/vocab.txt", vocabulary)
+    config = tiny_config(steps=2) | {
+        "plugins": [EXAMPLES / "pretrained.py"],
+        "encoder": {"type": "pretrained", "model": "bert"},
+    }
+    model = condgen.train(config, "model", progress=False)
+    condgen.testing.check(component("pretrained.py", "encoder", "pretrained"), ["eins", "zwei drei vier"], model="bert")
+    (here / "bert").rename("gone")
+    loaded = condgen.load("model")
+    assert loaded.network.weights()["encoder.main/frozen.model.embeddings.word_embeddings.weight"].equal(
+        bert.embeddings.word_embeddings.weight
+    )
+    assert loaded.score(["eins zwei"], ["one"]) == model.score(["eins zwei"], ["one"])
+
+
+def test_reader_and_metric(here):
+    write_lines(here / "pairs.arrows", [f"{source} => {target}" for source, target in PAIRS[:20]])
+    plugins = [EXAMPLES / "arrows.py", EXAMPLES / "length_ratio.py"]
+    model = condgen.prepare(tiny_config(data={"train": "pairs.arrows", "dev": "pairs.arrows"}), plugins=plugins).model
+    assert [(row.source, *row.references) for row in model.examples("dev")] == PAIRS[:20]
+    assert condgen.compute_metrics(["a b", "c"], ["a b c", "d"], ["length_ratio"]) == {"length_ratio": 75}
+
+
+def test_study_runs(here):
+    for split, pairs in {"train": PAIRS[:40], "val": PAIRS[40:44], "test_2016_flickr": PAIRS[44:48]}.items():
+        for language, side in {"de": 0, "fr": 0, "en": 1}.items():
+            (here / f"{split}.{language}.gz").write_bytes(gzip.compress("\n".join(p[side] for p in pairs).encode()))
+    script = runpy.run_path(EXAMPLES / "low_resource.py")
+    designs = {name: config | {"train": {"steps": 1}} for name, config in script["configs"](here, few=10).items()}
+    alone, together = script["study"](designs, here / "out", seeds=(1,))
+    assert (alone.system, alone.p, together.system) == ("alone", None, "together")
+    assert together.p == pytest.approx(1, abs=0.9)

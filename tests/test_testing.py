@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import condgen
+from condgen.registry import registry
+from condgen.testing import ContractError, check
+
+TEXTS = ["a b", "c d e f g h a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "samples", "options"),
+    [
+        ("text", TEXTS, {}),
+        ("text", TEXTS, {"cell": "peephole_lstm", "layers": 2}),
+        ("table", [{"a": 1}, {"a": "x y z", "b": [{"c": 2}, {"c": 3}]}], {}),
+        ("image", [np.full((9, 9, 3), n, np.uint8) for n in (0, 200)], {"backbone": "cnn"}),
+    ],
+)
+def test_built_in_encoders_keep_the_contract(name, samples, options):
+    assert check(registry.find("encoder", name).load(), samples, hidden=16, **options) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in ("simple", "stacked", "peephole_lstm", "gru", "trigram", "loglinear", "feedforward")),
+        ("lstm", {"copy": True, "coverage": True, "input_feeding": True}),
+    ],
+)
+def test_built_in_decoders_keep_the_contract(name, options):
+    assert check(registry.find("decoder", name).load(), **options) is None
+
+
+def broken_encoder(states=lambda self, x: x, mask=lambda mask: mask, featurizer=condgen.TextFeaturizer):
+    class Broken(condgen.Encoder):
+        def __init__(self, options, inputs):
+            super().__init__(width=4)
+            self.embedding, self.loose = nn.Embedding(400, 4), torch.randn(4)
+
+        def forward(self, batch):
+            return condgen.Memory(states(self, self.embedding(batch["tokens"])), mask(batch.mask))
+
+    Broken.featurizer = featurizer
+    return Broken
+
+
+class Forgetful(condgen.TextFeaturizer):
+    def load(self, files):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("encoder", "advice"),
+    [
+        (broken_encoder(lambda self, x: x[..., :3]), "declared width"),
+        (broken_encoder(mask=torch.ones_like), "Padding changes"),
+        (broken_encoder(mask=lambda mask: mask.long()), "must be booleans"),
+        (broken_encoder(mask=lambda mask: mask & False), "true at real ones"),
+        (broken_encoder(lambda self, x: x + x.mean(1, keepdim=True)), "Padding changes"),
+        (broken_encoder(lambda self, x: x - x.mean(0)), "Batch mates"),
+        (broken_encoder(lambda self, x: nn.functional.dropout(x)), "only if self.training"),
+        (broken_encoder(lambda self, x: x.detach()), "'embedding.weight' gets no gradient"),
+        (broken_encoder(lambda self, x: (x * 0).sqrt()), "not finite"),
+        (broken_encoder(lambda self, x: x + self.loose), "parameter or a buffer"),
+        (broken_encoder(featurizer=Forgetful), "Save and load all"),
+    ],
+)
+def test_broken_encoder_is_told_what_to_fix(encoder, advice):
+    with pytest.raises(ContractError, match=advice):
+        check(encoder, TEXTS)
+
+
+def broken_decoder(hidden=lambda self, x, memory: x, finish=lambda self, x: self.output(x), **methods):
+    class Broken(condgen.Decoder):
+        def __init__(self, options, vocabulary):
+            super().__init__(memory_width=4)
+            self.embedding, self.loose = nn.Embedding(vocabulary.size, 4), torch.randn(4)
+            self.output = condgen.nn.OutputLayer(vocabulary, 4, self.embedding)
+
+        def forward(self, memory, tokens):
+            return finish(self, hidden(self, self.embedding(tokens).cumsum(1), memory))
+
+    return type("Broken", (Broken,), methods)
+
+
+def forgets_the_prefix(self, tokens, state):
+    return condgen.Step(self.output(self.embedding(tokens)), state)
+
+
+def averages(self, memory, targets, smoothing):
+    loss = condgen.Decoder.loss(self, memory, targets, smoothing)
+    return condgen.Loss(loss.total / loss.tokens, loss.nll, loss.tokens)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "advice"),
+    [
+        (broken_decoder(finish=lambda self, x: x), "gave the shape"),
+        (broken_decoder(finish=lambda self, x: self.output(x) + 1), "log_softmax"),
+        (broken_decoder(finish=lambda self, x: self.output(x).clamp(min=-30)), "vocabulary.banned"),
+        (broken_decoder(lambda self, x, memory: x + x.mean(1, keepdim=True)), "peeks"),
+        (broken_decoder(lambda self, x, memory: x + memory.states.mean(1, keepdim=True)), "memory.mask"),
+        (broken_decoder(lambda self, x, memory: x - x.mean(0)), "Batch mates"),
+        (broken_decoder(lambda self, x, memory: x + self.loose), "parameter or a buffer"),
+        (broken_decoder(finish=lambda self, x: self.output(x).detach()), "gets no gradient"),
+        (broken_decoder(step=forgets_the_prefix), "'step' disagrees with 'forward' at token 2"),
+        (broken_decoder(loss=averages), "not means"),
+    ],
+)
+def test_broken_decoder_is_told_what_to_fix(decoder, advice):
+    with pytest.raises(ContractError, match=advice):
+        check(decoder)
+
+
+def test_the_unbroken_ones_pass():
+    assert check(broken_encoder(), TEXTS) is check(broken_decoder()) is None
