@@ -30,7 +30,8 @@ _HOMES = {
     "model.export": ["export"],
     "model.task": ["Task"],
     "training.workbench": ["Workbench", "prepare"],
-    "model.inference": ["Evaluation", "Generation"],
+    "model.results": ["Evaluation", "Generation", "TokenDetail"],
+    "search.rules": ["Hypotheses"],
     "model.model": ["Model", "load"],
     "options": ["Options"],
     "registry": ["register"],
@@ -61,11 +62,12 @@ if TYPE_CHECKING:
     from condgen.interfaces.reader import Reader, Record
     from condgen.interfaces.tokens import TextOptions, TokenizerOptions, Vocabulary
     from condgen.model.export import export
-    from condgen.model.inference import Evaluation, Generation
     from condgen.model.model import Model, load
+    from condgen.model.results import Evaluation, Generation, TokenDetail
     from condgen.model.task import Task
     from condgen.options import Options
     from condgen.registry import register
+    from condgen.search.rules import Hypotheses
     from condgen.textfile import read_lines
     from condgen.training.events import Callback, Update, Validation
     from condgen.training.run import check, train
@@ -87,6 +89,7 @@ __all__ = [
     "Features",
     "Featurizer",
     "Generation",
+    "Hypotheses",
     "Kind",
     "Loss",
     "Memory",
@@ -107,6 +110,7 @@ __all__ = [
     "Task",
     "TextFeaturizer",
     "TextOptions",
+    "TokenDetail",
     "TokenizerOptions",
     "TooLong",
     "Update",

@@ -29,6 +29,9 @@ def configure(parser: ArgumentParser) -> None:
     )
     flags.add_metrics(parser, "the task's own")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    parser.add_argument(
+        "--search-errors", action="store_true", help="tell search errors from model errors, by exact search"
+    )
     flags.add_reading(parser)
     flags.add_search(parser)
 
@@ -51,6 +54,7 @@ def run(args: Namespace) -> None:
             chosen_examples(model, task, args),
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
+            search_errors=args.search_errors,
             **flags.search(args),
         )
         for task in tasks
@@ -77,7 +81,7 @@ def _rows(results: Mapping[str, "condgen.Evaluation"]) -> list[dict[str, Any]]:
     return [
         ({"task": task} if len(results) > 1 else {})
         | {"source": sample.source}
-        | ({"output": sample.output} if result.generated else {"log_prob": sample.reference_log_prob})
+        | ({"output": sample.output} if result.generations else {"log_prob": sample.reference_log_prob})
         | {"references": list(sample.references)}
         for task, result in results.items()
         for sample in result.samples

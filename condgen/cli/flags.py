@@ -1,13 +1,25 @@
 """Flags that several commands share, each group beside the function that reads it."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
 
 import condgen
 from condgen.config.document import parse_override, parse_value
-from condgen.config.schema import SearchOptions
+from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError
+from condgen.textfile import read_lines
+
+_VERBATIM = {  # the search's flags whose values are not read as YAML
+    "method": "NAME",
+    "precision": "NAME",
+    "prefix": "TEXT",
+    "ban": "PHRASE",
+    "require_fields": "FIELD",
+    "reverse": "MODEL",
+    "ensemble": "MODEL",
+    "fusion": "MODEL",
+}
 
 
 def add_plugins(parser: ArgumentParser) -> None:
@@ -52,13 +64,28 @@ def model(args: Namespace) -> "condgen.Model":
 def add_search(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
     for name, field in SearchOptions.model_fields.items():
-        metavar = "NAME" if isinstance(field.default, str) else "N"
-        group.add_argument("--" + name.replace("_", "-"), metavar=metavar, help=field.description)
+        flag, about = "--" + name.replace("_", "-"), (field.description or "").replace("%", "%%")
+        if name == "require":
+            group.add_argument(
+                flag, type=Path, metavar="FILE", help="A line for each input, with its phrases apart by tabs."
+            )
+        elif isinstance(field.default, bool):
+            group.add_argument(flag, action=BooleanOptionalAction, help=about)
+        elif isinstance(field.default, list):
+            group.add_argument(flag, action="append", metavar=_VERBATIM[name], help=f"{about} Repeatable.")
+        else:
+            group.add_argument(flag, metavar=_VERBATIM.get(name, "METRIC" if name == "mbr" else "N"), help=about)
 
 
 def search(args: Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in SearchOptions.model_fields}
-    return {name: parse_value(text, name) for name, text in given.items() if text is not None}
+    given = {name: value for name in SearchOptions.model_fields if (value := getattr(args, name)) is not None}
+    if "require" in given:
+        lines = read_lines(given["require"], args.encoding or "utf-8")
+        given["require"] = (list(filter(str.strip, line.split("\t"))) for line in lines)
+    return {
+        name: parse_value(value, name) if isinstance(value, str) and name not in _VERBATIM else value
+        for name, value in given.items()
+    }
 
 
 def add_encoding(parser: ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import condgen
 from condgen.cli import flags
 from condgen.cli.chunks import as_they_come
-from condgen.cli.printing import as_json, one_line
+from condgen.cli.printing import as_json, generation_fields, one_line
 from condgen.data.batching import in_chunks
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
@@ -33,11 +33,19 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    model, search = flags.model(args), flags.search(args)
-    model.generate([], task=args.task, **search)  # refuses bad settings before anyone types an input
+    model = flags.model(args)
     args.with_input |= any(path.is_dir() for path in args.inputs)
-    for examples in _chunks(model, args):
-        for example, output in zip(examples, model.generate(examples, task=args.task, **search), strict=True):
+    if args.details and not args.json:
+        raise CondgenError("--details are printed only as JSON. Add --json.")
+    waiting: list[list[Example]] = []
+
+    def remembered() -> Iterator[list[Example]]:
+        for chunk in _chunks(model, args):
+            waiting.append(chunk)
+            yield chunk
+
+    for outputs in model.stream(remembered(), task=args.task, **flags.search(args)):
+        for example, output in zip(waiting.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
         sys.stdout.flush()
 
@@ -67,11 +75,6 @@ def _typed(encoding: str) -> Iterator[Example]:
 
 def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
     if args.json:
-        return as_json({"input": source, **_fields(output)})
+        return as_json({"input": source, **generation_fields(output)})
     cells = [source] * args.with_input + [each.text for each in output.n_best or [output]]
     return "\t".join(one_line(cell).replace("\t", " ") for cell in cells) if len(cells) > 1 else one_line(cells[0])
-
-
-def _fields(output: "condgen.Generation") -> dict[str, Any]:
-    fields = {name: getattr(output, name) for name in ("text", "log_prob", "score", "finished", "tokens")}
-    return fields | ({"n_best": list(map(_fields, output.n_best))} if output.n_best else {})

@@ -23,6 +23,15 @@ def one_line(value: Any) -> str:
     return _BREAKS.sub(" ", str(value)) if isinstance(value, str | Path) else "" if value is None else as_json(value)
 
 
+def generation_fields(output: "condgen.Generation") -> dict[str, Any]:
+    """Without those that were not asked for."""
+    fields = vars(output) | {
+        "details": list(map(vars, output.details)),
+        "n_best": list(map(generation_fields, output.n_best)),
+    }
+    return {name: value for name, value in fields.items() if value is not None and value != []}
+
+
 def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: bool = False) -> None:
     """A line for each metric. Beside JSON, the signatures go to standard error."""
     for task, values in scores.items():

@@ -67,9 +67,23 @@ class _Resolver:
             "decoders": self.modules["decoder"],
             "tasks": tasks,
             "train": self._with_defaults(TrainOptions, "train", self.preset.train),
-            "search": self._with_defaults(SearchOptions, "search", self.preset.search),
+            "search": self._search(),
         }
         return self._validate(Config, values, ())
+
+    def _search(self) -> SearchOptions:
+        search = self._with_defaults(SearchOptions, "search", self.preset.search)
+
+        def folder(key: str, model: Any) -> str | None:
+            if not isinstance(model, str | os.PathLike | None):
+                raise CondgenError(f"{self.document.describe(('search', key))} must name a model's folder.")
+            return None if model is None else str(self.document.locate(("search", key), model))
+
+        paths: dict[str, Any] = {key: folder(key, getattr(search, key)) for key in ("reverse", "fusion")}
+        paths["ensemble"] = [folder("ensemble", model) for model in search.ensemble]
+        return search.changed(
+            paths | {"mbr": search.mbr and self._choice("metric", search.mbr.model_dump(), ("search", "mbr"), None)}
+        )
 
     def _load_plugins(self, raw: Any) -> list[str]:
         plugins = []

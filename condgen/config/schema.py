@@ -16,49 +16,15 @@ from pydantic import (
     model_validator,
 )
 
+from condgen.config.choice import Choice, Module
+from condgen.config.search import Precision, SearchOptions
 from condgen.hookspecs import Kind
-from condgen.options import Options, validate
-from condgen.registry import registry
+from condgen.options import Options
 
 Name = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
 Fields = str | list[str]
-Precision = Literal["auto", "fp32", "bf16"]
 SPLITS = ("train", "dev", "test")
 IN_MEMORY = "memory"
-
-
-class Choice(Options):
-    """A component's name, with its options beside it."""
-
-    model_config = ConfigDict(extra="allow")
-    type: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"type": value} if isinstance(value, str) else value
-
-    def load(self, kind: Kind) -> tuple[Any, Any]:
-        """The component's class and its checked options."""
-        component = registry.find(kind, self.type).load()
-        return component, validate(component.Options, self.model_extra, owner=self.type)
-
-
-class Module(Choice):
-    """An encoder or a decoder. These keys stand beside its component's own options."""
-
-    model_config = ConfigDict(serialize_by_alias=True)
-
-    origin: Path | None = Field(default=None, alias="from")
-    """A saved model to start from. The type, options, vocabulary and weights are then its module's."""
-    from_module: str | None = None
-    """That module's name. By default this one's, or else the only one of its kind."""
-    freeze: bool = False
-    """Leave the weights as they start."""
-    learning_rate: PositiveFloat | None = None
-    """The peak rate for this module, in place of `train.learning_rate`."""
-    vectors: Path | None = None
-    """A word2vec or GloVe text file to start the word embeddings from."""
 
 
 class Rows:
@@ -199,29 +165,6 @@ class TrainOptions(Options):
     """cpu, cuda, cuda:1 or mps. auto takes the first of CUDA, MPS and CPU that is there."""
     precision: Precision = "auto"
     """auto is bf16 where the hardware has it, else fp32."""
-
-
-class SearchOptions(Options):
-    beam: int = Field(default=5, ge=1, le=10_000)
-    """Hypotheses kept for each input; 1 is greedy search."""
-    n_best: PositiveInt = 1
-    """Outputs to return for each input."""
-    length_penalty: float = Field(default=1.0, ge=0, le=10)
-    """Outputs are ranked by log-probability / length ** this, where the length counts STOP."""
-    max_length: int | None = Field(default=None, ge=1, le=100_000)
-    """The most tokens in an output. By default 1.25 times the longest training target, plus 5."""
-    no_repeat_ngram: NonNegativeInt = 0
-    """No sequence of this many tokens may stand twice in an output; 0 allows all."""
-    batch_size: PositiveInt = 64
-    """Inputs decoded together."""
-    precision: Precision = "fp32"
-    """bf16 can be faster, but lets batch mates change an output at near ties."""
-
-    @model_validator(mode="after")
-    def _beam_holds_the_list(self) -> Self:
-        if self.n_best > self.beam:
-            raise ValueError(f"n_best is {self.n_best} but the beam is {self.beam}. Widen the beam")
-        return self
 
 
 class Config(Options):

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
+from rapidfuzz.distance import Prefix
 
 from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import Example, as_text
@@ -113,6 +115,13 @@ class Codec:
     def decode(self, item: Item, ids: Sequence[int]) -> str:
         return self.target.tokenizer.decode(ids, {id: word for word, id in item.unseen.items()})
 
+    def pieces(self, item: Item, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the decoded text. A character that several tokens spell goes to the last."""
+        text, ends = self.decode(item, ids), [0]
+        for count in range(1, len(ids) + 1):
+            ends.append(max(ends[-1], Prefix.similarity(text, self.decode(item, ids[:count]))))
+        return [text[start:end] for start, end in pairwise(ends)]
+
     def lengths(self, item: Item) -> tuple[int, int]:
         """The positions of the input and of the target."""
         sizes = (source.size(arrays) for source, arrays in zip(self.sources.values(), item.sources, strict=True))
@@ -125,7 +134,7 @@ class Codec:
             moves_slots = self.copies and source.size(changed) != source.size(arrays)
             sources.append(arrays if moves_slots else changed)
         tokenizer = self.target.tokenizer
-        if item.slots and (tokenizer.options.dropout or not tokenizer.lossless):
+        if item.slots:
             return Item(tuple(sources), *perturb_together(item.slots, list(item.target), tokenizer, self.size, rng))
         return Item(tuple(sources), item.slots, tokenizer.perturb(list(item.target), rng))
 

@@ -10,6 +10,8 @@ from condgen.data.tokenizers import Tokenizer
 from condgen.interfaces.featurizer import Arrays
 from condgen.interfaces.tokens import PAD, UNKNOWN
 
+_SPELLING_RATE = 0.1  # of the training pairs
+
 
 def make_slots(texts: Sequence[str], tokenizer: Tokenizer, unseen: dict[str, int], size: int) -> Arrays:
     """The slots of one memory, whose positions have `texts`. One empty slot ends them, so there always is one.
@@ -29,13 +31,22 @@ def make_slots(texts: Sequence[str], tokenizer: Tokenizer, unseen: dict[str, int
 def perturb_together(
     slots: Sequence[Arrays], target: list[int], tokenizer: Tokenizer, size: int, rng: np.random.Generator
 ) -> tuple[tuple[Arrays, ...], list[int]]:
-    """Splits or hides each copyable token alike in the slots and in the target, so that it stays copyable."""
+    """Splits or hides each copyable token alike in the slots and in the target, so that it stays copyable.
+
+    Now and then one copied subword is spelt out, which is how a name with unusual letters will come.
+    """
+    spells = tokenizer.lossless and rng.random() < _SPELLING_RATE
+    if tokenizer.lossless and not (spells or tokenizer.options.dropout):
+        return tuple(slots), target
     copyable = dict.fromkeys(id for part in slots for id in part["tokens"].tolist())
     fresh = max([size - 1, *copyable]) + 1
     variants = {
         id: [fresh + index] if tokenizer.hides(id, rng) else tokenizer.perturb([id], rng)
         for index, id in enumerate(copyable)
     }
+    if spells and (copied := [id for id in target if id in copyable]):
+        chosen = copied[rng.integers(len(copied))]
+        variants[chosen] = tokenizer.spell_out(chosen, rng)
     changed = []
     for part in slots:
         pieces = [variants[id] for id in part["tokens"].tolist()]

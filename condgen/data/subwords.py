@@ -82,6 +82,9 @@ class SubwordTokenizer(Tokenizer):
             offset += len(self._bytes[id])
         return tokens
 
+    def written(self, token: str, id: int | None) -> str:
+        return token if id is None else self._bytes[id].decode(errors="surrogateescape")
+
     def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
         return b"".join(self._bytes[id] for id in ids).decode(errors="replace").removeprefix(" ")
 
@@ -97,6 +100,20 @@ class SubwordTokenizer(Tokenizer):
             else:
                 result.append(id)
         return result
+
+    def spell_out(self, id: int, rng: np.random.Generator) -> list[int]:
+        """In letters, some of them as the bytes that an unseen letter would take."""
+        if id < _FIRST_PIECE:
+            return [id]
+        ids: list[int] = []
+        for letter in self.tokens[id]:
+            as_bytes = letter != _SPACE and rng.random() < 0.3
+            ids += (
+                [_FIRST_BYTE + byte for byte in letter.encode()]
+                if as_bytes
+                else self._processor.encode(letter.replace(_SPACE, " "))
+            )
+        return ids
 
     def save(self) -> Mapping[str, bytes]:
         return {"subwords.model": self._processor.serialized_model_proto()}

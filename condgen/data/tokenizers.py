@@ -14,6 +14,7 @@ from condgen.interfaces.tokens import UNKNOWN, TokenizerOptions
 
 MAX_CHARACTERS = 50_000
 _COMMON = 100  # a token seen this often is never hidden
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts without spaces
 RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
 
 
@@ -48,9 +49,17 @@ class Tokenizer(ABC):
         """Other ids for the same text, to train on."""
         return ids
 
+    def spell_out(self, id: int, rng: np.random.Generator) -> list[int]:
+        """The token's text in the smallest pieces that there are."""
+        return [id]
+
     def hides(self, id: int, rng: np.random.Generator) -> bool:
         """Whether to train, this once, as if the token had never been seen."""
         return False
+
+    def written(self, token: str, id: int | None) -> str:
+        """The text that a token adds, with spaces where it parts words. Half a character is a surrogate."""
+        return token
 
     @abstractmethod
     def locate(self, text: str) -> list[Token]:
@@ -126,6 +135,9 @@ class CharacterTokenizer(_ListedTokenizer):
 
 class WordTokenizer(_ListedTokenizer):
     """Punctuation split off a word carries a tab, which no word can hold, on the side where it was attached."""
+
+    def written(self, token: str, id: int | None) -> str:
+        return " " + token.strip("\t") + " "
 
     def _split(self, text: str) -> list[str]:
         if self.options.separator is not None:

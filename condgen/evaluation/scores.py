@@ -45,7 +45,7 @@ def statistics(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]
     """The metric's row for each sample."""
     rows = metric.statistics(samples)
     if len(rows) != len(samples) or len({np.shape(row) for row in rows}) != 1 or np.ndim(rows[0]) != 1:
-        raise CondgenError(f"{type(metric).__name__}.statistics must give each sample a row of numbers, all as long.")
+        raise CondgenError(f"{type(metric).__name__}.statistics must give each sample one row of numbers.")
     return np.asarray(rows, np.float64)
 
 

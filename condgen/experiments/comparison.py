@@ -10,7 +10,7 @@ from condgen.errors import CondgenError, at
 from condgen.evaluation.resampling import TRIALS, interval, mean_score, p_value
 from condgen.evaluation.scores import MetricSpec, make_metrics, make_samples, statistics
 from condgen.interfaces.metric import Sample
-from condgen.model.inference import Evaluation
+from condgen.model.results import Evaluation
 
 System = Evaluation | Sequence[Evaluation] | Sequence[str]
 

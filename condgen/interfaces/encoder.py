@@ -40,7 +40,7 @@ class Memory:
 
     def __post_init__(self) -> None:
         if self.summary is None:
-            real = self.mask.unsqueeze(-1)
+            real = self.mask.bool().unsqueeze(-1)
             object.__setattr__(self, "summary", self.states.masked_fill(~real, 0).sum(1) / real.sum(1))
 
 

@@ -54,6 +54,10 @@ class Featurizer(ABC):
         """
         return ()
 
+    def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
+        """The texts of the named parts of a value, which `require_fields` makes the output hold."""
+        return ()
+
     def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:
         """The pair to train on in place of this one. Called once for each pair, before it is featurized."""
         return value, target

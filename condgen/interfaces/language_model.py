@@ -36,6 +36,12 @@ class Survivors:
     inputs: Tensor | None = None
     """[B]: which inputs stay, or None if all do."""
 
+    def take(self, values: Tensor) -> Tensor:
+        """The survivors' rows of `values` [B, K, ...]."""
+        rows = torch.arange(len(self.parents), device=self.parents.device) if self.inputs is None else self.inputs
+        index = (rows[:, None] * values.size(1) + self.parents).flatten()
+        return values.flatten(0, 1).index_select(0, index).unflatten(0, self.parents.shape)
+
 
 @dataclass(frozen=True)
 class State:
@@ -47,11 +53,9 @@ class State:
     """[B, K, ...]: what each hypothesis has for itself. K is 1 at the start."""
 
     def select(self, survivors: Survivors) -> "State":
-        parents, inputs, fixed = survivors.parents, survivors.inputs, self.fixed
-        if inputs is not None:
-            fixed = map_tensors(lambda tensor: tensor[inputs], fixed)
-        rows = (torch.arange(len(parents), device=parents.device) if inputs is None else inputs)[:, None]
-        return State(fixed, map_tensors(lambda tensor: tensor[rows, parents], self.moving))
+        inputs = survivors.inputs
+        fixed = self.fixed if inputs is None else map_tensors(lambda tensor: tensor.index_select(0, inputs), self.fixed)
+        return State(fixed, map_tensors(survivors.take, self.moving))
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Step:
     _: KW_ONLY
     attention: Tensor | None = None
     """[B, K, S]"""
+    copied: Tensor | None = None
+    """[B, K, S]: the probability that the next token is copied from each position."""
 
 
 class ConditionalLM(Protocol):

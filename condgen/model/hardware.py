@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from condgen.config.schema import Precision
+from condgen.config.search import Precision
 from condgen.errors import CondgenError
 
 

@@ -1,7 +1,7 @@
 """A trained model, as users hold it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from condgen.config.manifest import DataFacts
-from condgen.config.schema import Config, SearchOptions
+from condgen.config.schema import Config
+from condgen.config.search import SETTINGS_OF, SearchOptions
 from condgen.config.stored import override_stored
 from condgen.data.examples import Example, as_rows, as_text
 from condgen.data.inputs import read_files, read_inputs
@@ -17,14 +18,28 @@ from condgen.data.skipping import readable
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
-from condgen.model import inference
+from condgen.model import evaluating, scoring
 from condgen.model.folder import ModelFolder, write_tensors
+from condgen.model.generating import Generator
 from condgen.model.hardware import choose_device
-from condgen.model.inference import Evaluation, Generation
 from condgen.model.network import Network, make_featurizers
+from condgen.model.results import Evaluation, Generation
 from condgen.model.task import Task
-from condgen.options import validate
 from condgen.registry import registry
+from condgen.search.rules import ScoreRule
+
+_ONLY_CONSTRAINTS = SearchOptions(method="exact", length_penalty=0).model_dump(
+    include={
+        "method",
+        "n_best",
+        "length_penalty",
+        "mbr",
+        "reverse",
+        "candidates",
+        *SETTINGS_OF["sample"],
+        *SETTINGS_OF["beam"],
+    }
+)
 
 
 class Model:
@@ -32,6 +47,7 @@ class Model:
 
     def __init__(self, network: Network, facts: Mapping[str, DataFacts]) -> None:
         self.network, self.facts = network, facts
+        self._opened: dict[Path, Model] = {}  # the other models that searches have named
 
     @property
     def config(self) -> Config:
@@ -51,9 +67,25 @@ class Model:
         return tasks[name or next(iter(tasks))]
 
     def generate(self, inputs: Iterable[Any], *, task: str | None = None, **search: Any) -> list[Generation]:
-        """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`."""
-        chosen = self.task(task)
-        return inference.generate(chosen, _examples(inputs), self.search_options(chosen, search))
+        """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`.
+
+        `prefix` may also be a list with a text for each input, and `require` a list of phrases for each.
+        `rule(scores, hypotheses)` returns other scores [B, K, V] for the next tokens; see `Hypotheses`.
+        """
+        return self._generator(task, **search).all(_examples(inputs))
+
+    def stream(
+        self, chunks: Iterable[Iterable[Any]], *, task: str | None = None, **search: Any
+    ) -> Iterator[list[Generation]]:
+        """As `generate` on all the chunks' inputs, but it yields each chunk's outputs before it reads the next."""
+        generator = self._generator(task, **search)
+        for chunk in chunks:
+            yield generator.next(_examples(chunk))
+        generator.finish()
+
+    def token_ids(self, text: str, *, task: str | None = None) -> list[int]:
+        """The ids that the decoder would write a text with, without STOP, which is 1."""
+        return self.task(task).codec.target.tokenizer.encode(as_text(text))
 
     def score(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -61,9 +93,7 @@ class Model:
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
         chosen = self.task(task)
         examples, listed = _paired(chosen, sources, targets)
-        return inference.score(
-            chosen, examples, [t.tokens if isinstance(t, Generation) else as_text(t) for t in listed]
-        )
+        return scoring.score(chosen, examples, [t.tokens if isinstance(t, Generation) else as_text(t) for t in listed])
 
     def evaluate(
         self,
@@ -73,14 +103,18 @@ class Model:
         split: str | None = None,
         metrics: Iterable[MetricSpec] | None = None,
         task: str | None = None,
+        search_errors: bool = False,
         **search: Any,
     ) -> Evaluation:
         """Generates and scores: on the given pairs, or on a split of the task's data (by default test).
 
-        `sources` may be `Example`s, as from `read`, which bring their own references.
+        `sources` may be `Example`s, as from `read`, which bring their own references. `search_errors`
+        also runs exact search, and adds the scores search_errors, model_errors and unproved.
         """
         chosen = self.task(task)
-        options = self.search_options(chosen, search)
+        search = {key: list(value) if isinstance(value, Iterator) else value for key, value in search.items()}
+        generator = self._generator(task, **search)
+        exact = self._generator(task, **search | _ONLY_CONSTRAINTS) if search_errors else None
         built = make_metrics(metrics or self.config.tasks[chosen.name].metrics)
         if references is None and sources is None:
             examples = self.examples(split or "test", task=task)
@@ -95,7 +129,7 @@ class Model:
                 replace(example, references=as_references(given))
                 for example, given in zip(*_paired(chosen, sources, references), strict=True)
             ]
-        return inference.evaluate(chosen, examples, built, options)
+        return evaluating.evaluate(generator, examples, built, exact)
 
     def examples(self, split: str, *, task: str | None = None) -> list[Example]:
         """The sources and references of train, dev or test, read from the files that the model was trained on."""
@@ -144,11 +178,28 @@ class Model:
     def _usable(self, task: Task, examples: Iterable[Example]) -> Iterable[Example]:
         return readable(examples, task.codec) if self.config.tasks[task.name].data.skip_unreadable else examples
 
-    def search_options(self, task: Task, changes: Mapping[str, Any]) -> SearchOptions:
-        values = self.config.search.model_dump() | {key: value for key, value in changes.items() if value is not None}
-        if values["max_length"] is None:
-            values["max_length"] = self.facts[task.name].longest_target * 5 // 4 + 5
-        return validate(SearchOptions, values)
+    def _generator(self, task: str | None, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
+        chosen, stored = self.task(task), self.config.search
+        prefixes = changes.pop("prefix") if _is_many(changes.get("prefix")) else None
+        given = changes.get("require")
+        for_each = isinstance(given, Iterator) or (_is_many(given) and any(map(_is_many, given or ())))
+        phrases = changes.pop("require") if for_each else None
+        options = stored.changed(changes)
+        if options.method == "exact" and changes.get("length_penalty"):
+            raise CondgenError("Exact search finds the most probable output, so it takes no length_penalty.")
+        if phrases is not None:
+            options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
+        if rule is not None and not callable(rule):
+            raise CondgenError("rule must be a function of (scores, hypotheses) that returns scores.")
+
+        def open_task(model: Any) -> Task:
+            if not isinstance(model, Model):
+                path = Path(str(model)).absolute()
+                model = self._opened[path] = self._opened.get(path) or load(path, device=str(chosen.device))
+            return model.task(chosen.name if len(model.config.tasks) > 1 else None)
+
+        longest = self.facts[chosen.name].longest_target * 5 // 4 + 5
+        return Generator(chosen, options, longest, open_task, prefixes=prefixes, phrases=phrases, rule=rule)
 
 
 def load(
@@ -182,6 +233,10 @@ def load(
     with at(folder.weights_path):
         network.load_weights(weights)
     return Model(network.to(choose_device(device)).eval(), manifest.data)
+
+
+def _is_many(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
 
 
 def _examples(inputs: Iterable[Any]) -> list[Example]:

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
-from condgen.data.codec import Batch, Codec
+from condgen.data.codec import Batch, Codec, Item
+from condgen.data.examples import Example, is_blank
 from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder, Loss
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.language_model import State, Step, map_tensors
+from condgen.search.spelling import Spellings
 
 
 class Bridge(nn.Module):
@@ -62,6 +65,16 @@ class Task(nn.Module):
     def is_trainable(self) -> bool:
         """False under a closed-form decoder, and when every module is frozen."""
         return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.codec.target.tokenizer)
+
+    def is_blank(self, example: Example) -> bool:
+        return bool(self.encoders) and is_blank(example.source)
+
+    def collate(self, items: Sequence[Item]) -> Batch:
+        return self.codec.collate(items).to(self.device)
 
     def memory(self, batch: Batch) -> Memory:
         if not self.encoders:  # a plain language model: one position that says nothing

@@ -38,19 +38,18 @@ class OutputLayer(nn.Module):
 
     def forward(self, x: Tensor, copies: Copies | None = None) -> Tensor:
         """[B, Q, width] to log-probabilities [B, Q, V]. With `copies`, V grows to hold the slots' tokens."""
-        logits = nn.functional.linear(x, self.embedding.weight, self._masked_bias()).to(self.bias.dtype)
-        if copies is None:
-            return logits.log_softmax(-1)
-        generated, pointed = (
-            torch.cat([logits, copies.scores], -1).log_softmax(-1).split([len(self.bias), copies.tokens.size(1)], -1)
-        )
-        generated = nn.functional.pad(
-            generated, (0, max(int(copies.tokens.max()) + 1 - len(self.bias), 0)), value=-torch.inf
-        )
-        copied = torch.zeros_like(generated).scatter_add(
-            2, copies.tokens.unsqueeze(1).expand_as(pointed), pointed.exp()
-        )
-        return torch.where(copied > 0, (generated.exp() + copied + (copied == 0)).log(), generated)
+        return self._logits(x).log_softmax(-1) if copies is None else self.with_copies(x, copies)[0]
+
+    def with_copies(self, x: Tensor, copies: Copies) -> tuple[Tensor, Tensor]:
+        """The log-probabilities, and the probability of copying each slot, [B, Q, C]."""
+        size, slots = len(self.bias), copies.tokens.unsqueeze(1).expand_as(copies.scores)
+        joint = torch.cat([self._logits(x), copies.scores], -1).log_softmax(-1)
+        pointed = joint[..., size:].exp()
+        generated = nn.functional.pad(joint[..., :size], (0, max(int(slots.max()) + 1 - size, 0)), value=-torch.inf)
+        copied = torch.zeros_like(generated).scatter_add_(2, slots, pointed).gather(2, slots)  # by each slot's token
+        own = generated.gather(2, slots)
+        summed = torch.where(copied > 0, (own.exp() + copied + (copied == 0)).log(), own)
+        return generated.scatter_reduce(2, slots, summed, "mean", include_self=False), pointed
 
     def loss(self, x: Tensor, targets: Targets, smoothing: float, copies: Copies | None = None) -> Loss:
         """What `Decoder.loss` would give for `self(x)`, computed on the real positions of `x` [B, T, width].
@@ -66,6 +65,9 @@ class OutputLayer(nn.Module):
         weight, bias = self.embedding.weight, self._masked_bias()
         total, nll = _SmoothedCrossEntropy.apply(x, weight, bias, pointed, gold, self.allowed, smoothing)
         return Loss(total, nll, targets.mask.sum())
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.embedding.weight, self._masked_bias()).to(self.bias.dtype)
 
     def _masked_bias(self) -> Tensor:
         return self.bias.masked_fill(~self.allowed, -torch.inf)

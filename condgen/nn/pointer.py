@@ -24,9 +24,16 @@ class SlotKeys:
     """What the pointer computes once for each input."""
 
     tokens: Tensor  # [B, C]
+    positions: Tensor  # [B, C]
+    mask: Tensor  # [B, S]
     before: Tensor  # [B, C, RECENT]: the slots before each, nearest first
     keys: Tensor  # [B, C, E]
     bonus: Tensor  # [B, C, RECENT + 1]
+
+    def by_position(self, weights: Tensor) -> Tensor:
+        """Sums the slots' `weights` [B, Q, C] for each position of the memory: [B, Q, S]."""
+        sums = weights.new_zeros(*weights.shape[:2], self.mask.size(1))
+        return sums.scatter_add_(2, self.positions.unsqueeze(1).expand_as(weights), weights)
 
 
 class Pointer(nn.Module):
@@ -56,7 +63,7 @@ class Pointer(nn.Module):
         piece = (earlier == positions.unsqueeze(-1)).cumprod(-1).sum(-1)
         keys = states + embedding(tokens) + self.piece(piece)
         before = _preceding(tokens.masked_fill(tokens == PAD, -1), RECENT, -1)
-        return SlotKeys(tokens, before, keys, self.key_bonus(keys))
+        return SlotKeys(tokens, positions, memory.mask, before, keys, self.key_bonus(keys))
 
     @staticmethod
     def recent(tokens: Tensor) -> Tensor:

@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
+from condgen.config.search import SearchOptions
 from condgen.data.corpus import Corpus
 from condgen.evaluation.scores import Scores, make_metrics
-from condgen.model import inference
 from condgen.model.model import Model
 
 
 class Validator:
     def __init__(self, model: Model, corpora: Mapping[str, Corpus]) -> None:
         self.model, self.corpora = model, corpora
-        self.metrics = {
-            name: make_metrics(task.metrics) | make_metrics(["perplexity"]) for name, task in model.config.tasks.items()
+        self.specs: dict[str, list[Any]] = {
+            name: [
+                *task.metrics,
+                *(["perplexity"] if all(metric.type != "perplexity" for metric in task.metrics) else []),
+            ]
+            for name, task in model.config.tasks.items()
         }
+        self.metrics = {name: make_metrics(specs) for name, specs in self.specs.items()}
         self.tokens = sum(
             len(task.codec.target.tokenizer.encode(reference)) + 1
             for name, task in model.network.tasks.items()
@@ -23,12 +29,13 @@ class Validator:
         )
 
     def scores(self) -> dict[str, Scores]:
-        scores = {}
-        for name, task in self.model.network.tasks.items():
-            greedy = self.model.search_options(task, {"beam": 1, "n_best": 1, "batch_size": 256})
-            dev = self.corpora[name].held_out["dev"]
-            scores[name] = inference.evaluate(task, dev, self.metrics[name], greedy).scores
-        return scores
+        """Greedily, and of the search's settings only under its limits on length and repeats."""
+        kept = self.model.config.search.model_dump(include={"min_length", "max_length", "no_repeat_ngram", "precision"})
+        greedy = dict(SearchOptions(beam=1, batch_size=256, **kept))
+        return {
+            name: self.model.evaluate(self.corpora[name].held_out["dev"], metrics=specs, task=name, **greedy).scores
+            for name, specs in self.specs.items()
+        }
 
     def rank(self, scores: Mapping[str, Scores]) -> tuple[float, float]:
         """Higher is better: the mean of the selecting tasks' first metrics, with ties settled by their perplexities.

@@ -132,12 +132,14 @@ class RecurrentDecoder(condgen.Decoder):
         return condgen.State(fixed, moving)
 
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
-        fixed, copies = state.fixed, None
+        fixed = state.fixed
         readout, attention, moving = self._read_one(self._embed(tokens), fixed.keys, state.moving)
-        if self.pointer and moving.recent is not None:
-            moving = replace(moving, recent=torch.cat([tokens.unsqueeze(-1), moving.recent[..., :-1]], dim=-1))
-            copies = self.pointer(readout, moving.recent, fixed.slots)
-        return condgen.Step(self.output(readout, copies), condgen.State(fixed, moving), attention=attention)
+        if self.pointer is None or moving.recent is None:
+            return condgen.Step(self.output(readout), condgen.State(fixed, moving), attention=attention)
+        recent = torch.cat([tokens.unsqueeze(-1), moving.recent[..., :-1]], dim=-1)
+        log_probs, pointed = self.output.with_copies(readout, self.pointer(readout, recent, fixed.slots))
+        state = condgen.State(fixed, replace(moving, recent=recent))
+        return condgen.Step(log_probs, state, attention=attention, copied=fixed.slots.by_position(pointed))
 
     def _read_all(self, memory: condgen.Memory, tokens: Tensor) -> tuple[Tensor, Tensor | None, Copies | None]:
         """For whole targets: the readouts [B, T, E], the attention [B, T, S] and the slots' scores."""

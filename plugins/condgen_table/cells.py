@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ class Cell:
     def name(self) -> str:
         return self.field.rpartition(".")[2]
 
-    def is_in(self, fields: list[str]) -> bool:
+    def is_in(self, fields: Iterable[str]) -> bool:
         return any(fold(field) in (self.field, self.name) for field in fields)
 
 

@@ -5,7 +5,7 @@ import logging
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -49,9 +49,7 @@ class TableFeaturizer(condgen.Featurizer):
                 yield cell.value
 
         self.text.fit(texts())
-        for name in self.options.substitute:
-            if fields and not any(fold(name) in (field, field.rpartition(".")[2]) for field in fields):
-                raise condgen.CondgenError(f"substitute: there is no field '{name}'. {_listing(sorted(fields))}")
+        self._check_known(self.options.substitute, sorted(fields), "substitute")
         scales = {
             name: [total / count, math.sqrt(max(squares / count - (total / count) ** 2, 0)) or 1]
             for name, (count, total, squares) in sorted(sums.items())
@@ -83,6 +81,10 @@ class TableFeaturizer(condgen.Featurizer):
     def texts(self, value: Any) -> list[str]:
         return [text for cell in self._cells(value) for text in self._split(cell.value)[1]] + [""]
 
+    def phrases(self, value: Any, fields: Sequence[str]) -> list[str]:
+        self._check_known(fields, self.fields, "require_fields")
+        return [cell.value for cell in read_cells(value) if cell.is_in(fields)]
+
     def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:
         if not self.options.substitute:
             return value, target
@@ -103,6 +105,12 @@ class TableFeaturizer(condgen.Featurizer):
     def load(self, files: Mapping[str, bytes]) -> None:
         self.text.load(files)
         self._use(json.loads(files["fields.json"]))
+
+    @staticmethod
+    def _check_known(names: Iterable[str], fields: Collection[str], option: str) -> None:
+        for name in names:
+            if fields and not any(fold(name) in (field, field.rpartition(".")[2]) for field in fields):
+                raise condgen.CondgenError(f"{option}: there is no field '{name}'. {_listing(fields)}")
 
     def _use(self, learnt: dict[str, Any]) -> None:
         self.fields = {field: id for id, field in enumerate(learnt["fields"], 1)}

@@ -25,7 +25,7 @@ def test_outputs_keep_their_order_whatever_the_batches(model):
     ("call", "message"),
     [
         (lambda model: model.generate("eins"), "Put it in brackets"),
-        (lambda model: model.generate(["eins"], bean=3), "Did you mean 'beam'"),
+        (lambda model: model.generate(["eins"], beem=3), "Did you mean 'beam'"),
         (lambda model: model.generate(["eins"], beam=2, n_best=3), "Widen the beam"),
         (lambda model: model.generate(["eins", {"a": 1}]), "input 2: expected text"),
         (lambda model: model.generate(["eins"], task="other"), "no task 'other'"),

@@ -65,7 +65,7 @@ def test_any_decoder_is_a_language_model_whose_search_agrees_with_scoring(decode
     model = language_model(tmp_path, {"type": decoder}, steps=10)
     (found,) = model.generate([None])
     assert model.score(None, [found]) == pytest.approx([found.log_prob], abs=1e-4)
-    assert model.evaluate(split="train").scores["perplexity"] < len(WORDS)
+    assert model.evaluate(None, TEXTS).scores["perplexity"] < len(WORDS)
 
 
 @pytest.mark.parametrize("attention", ["none", "multihead"])

@@ -1,4 +1,5 @@
 import random
+import string
 from itertools import product
 
 import pytest
@@ -29,7 +30,7 @@ def test_stepping_equals_whole_sequence_scoring_and_sums_to_one(copier):
     whole, real = task.decoder(task.memory(batch), batch.targets.inputs), batch.targets.mask
     torch.testing.assert_close(torch.cat([step.log_probs for step in steps], dim=1)[real], whole[real])
     torch.testing.assert_close(whole.exp().sum(-1), torch.ones_like(whole[..., 0]))
-    assert whole[1, :, task.codec.size :].isneginf().all()  # the unseen words of its batch mates
+    assert whole[1, :, task.codec.size + 1 :].isneginf().all()  # the unseen words of its batch mates
 
 
 def test_fused_loss_equals_the_plain_one(copier):
@@ -69,13 +70,13 @@ def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path)
         source = {"who": name, "age": number} if encoder == "table" else f"{name} ist {number} Jahre alt"
         return source, f"aged {number} is {name} today"
 
-    pairs = [pair(invent(rng), rng.randrange(1, 3000)) for _ in range(600)]
+    pairs = [pair("".join(rng.sample(string.ascii_lowercase, rng.randint(3, 7))).title(), rng.randrange(1, 3000)) for _ in range(600)]
     config = tiny_config(
         data={"train": pairs[10:], "dev": pairs[:10]},
-        width=32,
+        width=48,
         encoder={"type": encoder, "tokenizer": tokenizer},
         decoder={"copy": True, "tokenizer": tokenizer},
-        steps=200,
+        steps=250,
         batch_tokens=250,
     )
     model = condgen.train(config, tmp_path, progress=False)

@@ -66,6 +66,7 @@ def test_transparency_is_white_and_exif_rotation_is_applied(tmp_path):
     assert (pixels(tmp_path / "a.png") == pixels(upright)).all()
 
 
+@pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [11_000, 32_000])
 def test_huge_picture_is_refused_unread(side, tmp_path):
     def chunk(kind, data):

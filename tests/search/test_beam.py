@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import condgen
-from condgen.config.schema import SearchOptions
-from condgen.search.beam import beam_search
+from condgen.search import beam as loop
+from condgen.search.selection import Selection, best_extensions
 
 START, A, B = 0, 2, 3
 
@@ -26,8 +26,8 @@ class Bigrams:
 GARDEN_PATH = Bigrams([0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [0.9, 0.05, 0.05])
 
 
-def search(lm, limit=5, **options):
-    return beam_search(lm, 1, [limit], SearchOptions(**{"length_penalty": 0, **options}))[0]
+def search(lm, limit=5, beam=5, n_best=1, length_penalty=0):
+    return loop.search(lm, 1, [limit], Selection(beam, n_best, length_penalty))[0]
 
 
 def test_beam_of_one_is_greedy_and_a_wider_one_does_better():
@@ -53,5 +53,16 @@ def test_model_that_never_stops_ends_at_the_limit_unfinished():
 
 
 def test_each_input_has_its_own_limit():
-    found = beam_search(Bigrams(*[[0.01, 0.9, 0.09]] * 3), 3, [2, 0, 4], SearchOptions(beam=1))
+    found = loop.search(Bigrams(*[[0.01, 0.9, 0.09]] * 3), 3, [2, 0, 4], Selection(1, 1, 1))
     assert [len(best.tokens) for (best,) in found] == [2, 0, 4]
+
+
+@pytest.mark.parametrize("size", [640, 700])
+def test_blockwise_top_k_equals_the_plain_one(size):
+    generator = torch.Generator().manual_seed(0)
+    scores, totals = torch.randn(30, 3, size, generator=generator), torch.randn(30, 3, generator=generator)
+    scores[0, :, -1] = 9
+    best, index = (totals[..., None] + scores).flatten(1).topk(5)
+    found = best_extensions(scores, totals, 5)
+    assert found.totals.equal(best)
+    assert (found.parents * size + found.tokens).equal(index)

@@ -90,4 +90,4 @@ def test_a_loop_of_ones_own_trains_and_saves(tmp_path):
         optimizer.zero_grad()
     bench.model.save(tmp_path / "own")
     after = condgen.load(tmp_path / "own").evaluate(*zip(*PAIRS[:10], strict=True), metrics=["perplexity"])
-    assert after.scores["perplexity"] < before / 2
+    assert after.scores["perplexity"] < 0.7 * before

@@ -9,7 +9,6 @@ import condgen
 from condgen.errors import Interrupted
 from condgen.model.hardware import has_bf16
 from condgen.model.task import Task
-from condgen.training import trainer
 from toy import PAIRS, same_weights, tiny_config
 
 
@@ -71,7 +70,7 @@ def test_clipping_bounds_the_step(tmp_path):
         config = tiny_config(steps=1, optimizer="sgd", warmup=0, clip=0.01, learning_rate=rate)
         return torch.cat([w.flatten() for w in train(config, tmp_path / str(rate)).network.weights().values()])
 
-    assert (after(2.0) - after(1.0)).norm() == pytest.approx(0.01, rel=1e-2)
+    assert (after(2.0) - after(1.0)).norm().item() == pytest.approx(0.01, rel=1e-2)
 
 
 def test_rate_warms_up_holds_and_falls_and_a_short_run_still_saves(tmp_path):
@@ -89,7 +88,7 @@ def test_timed_run_anneals_and_ends_on_time_at_any_speed(tmp_path, monkeypatch, 
             return tick * len(self.updates)
 
     clock = Clock()
-    monkeypatch.setattr(trainer, "time", clock)
+    monkeypatch.setattr("condgen.training.clock.time", clock)
     train(tiny_config(minutes=1, warmup=0), tmp_path, clock)
     assert 57 <= clock.monotonic() <= 60 + 2 * tick
     assert clock.updates[-1].learning_rate < 0.1 * clock.updates[0].learning_rate
@@ -103,7 +102,7 @@ def test_best_model_is_kept_and_patience_ends_the_run(tmp_path):
         higher_is_better = False
 
         def statistics(self, samples):
-            return [(next(values), 100)]
+            return [(next(values), 100)] * len(samples)
 
     run = recorded(tiny_config(steps=99, validate_every=2, patience=2) | {"metrics": "scripted"}, tmp_path)
     assert [v.best for v in run.validations] == [True, True, False, False]
@@ -138,7 +137,7 @@ def test_nan_loss_makes_no_update(tmp_path, monkeypatch):
 
 def test_repeated_nan_stops_with_advice(tmp_path, monkeypatch):
     poison(monkeypatch, range(3, 99))
-    with pytest.raises(condgen.CondgenError, match=r"Lower train\.learning_rate"):
+    with pytest.raises(condgen.CondgenError, match=r"lower train\.learning_rate"):
         train(tiny_config(steps=50, validate_every=2), tmp_path)
     assert all(weight.isfinite().all() for weight in condgen.load(tmp_path).network.weights().values())
 

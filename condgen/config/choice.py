@@ -1,0 +1,44 @@
+"""How a configuration names a component."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, Field, PositiveFloat, model_validator
+
+from condgen.hookspecs import Kind
+from condgen.options import Options, validate
+from condgen.registry import registry
+
+
+class Choice(Options):
+    """A component's name, with its options beside it."""
+
+    model_config = ConfigDict(extra="allow")
+    type: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+    def load(self, kind: Kind) -> tuple[Any, Any]:
+        """The component's class and its checked options."""
+        component = registry.find(kind, self.type).load()
+        return component, validate(component.Options, self.model_extra, owner=self.type)
+
+
+class Module(Choice):
+    """An encoder or a decoder. These keys stand beside its component's own options."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    origin: Path | None = Field(default=None, alias="from")
+    """A saved model to start from. The type, options, vocabulary and weights are then its module's."""
+    from_module: str | None = None
+    """That module's name. By default this one's, or else the only one of its kind."""
+    freeze: bool = False
+    """Leave the weights as they start."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate for this module, in place of `train.learning_rate`."""
+    vectors: Path | None = None
+    """A word2vec or GloVe text file to start the word embeddings from."""

@@ -1,0 +1,163 @@
+"""From examples to outputs, under one set of search settings."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count, repeat
+from typing import Any
+
+from condgen.config.search import SearchOptions
+from condgen.data.batching import in_chunks
+from condgen.data.codec import Item
+from condgen.data.examples import Example, as_text
+from condgen.errors import CondgenError, at
+from condgen.evaluation.scores import make_metrics
+from condgen.model.batches import in_batches, inference
+from condgen.model.constraints import Constraints, Demands, Request
+from condgen.model.hardware import autocast
+from condgen.model.panel import Panel
+from condgen.model.reranking import by_expected_utility, by_reverse_model
+from condgen.model.results import Generation, TokenDetail
+from condgen.model.task import Task
+from condgen.search.beam import search
+from condgen.search.details import retrace
+from condgen.search.exact import exact_search
+from condgen.search.rules import ScoreRule
+
+logger = logging.getLogger("condgen")
+
+_HYPOTHESES = 2560  # in a batch
+_TOKENS = 16_000  # shrinks the batches of very long sources
+_EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
+_IMPOSSIBLE = Generation("", tokens=(), log_prob=-math.inf, score=-math.inf, finished=False)
+_MISSING: Any = object()
+
+
+class Generator:
+    """Takes a stream of inputs in as many calls as the caller likes. A blank source gives the empty output.
+
+    `prefixes` and `phrases` have an entry for each input of the stream. `open_task` opens another model's task.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        options: SearchOptions,
+        longest: int,
+        open_task: Callable[[Any], Task],
+        *,
+        prefixes: Iterable[str] | None = None,
+        phrases: Iterable[Sequence[str]] | None = None,
+        rule: ScoreRule | None = None,
+    ) -> None:
+        self.task, self.options = task, options
+        fused = None if options.fusion is None else open_task(options.fusion)
+        self.panel = Panel(task, list(map(open_task, options.ensemble)), fused, options.fusion_weight)
+        self.constraints = Constraints(task, options, longest, rule)
+        self._reverse = None if options.reverse is None else open_task(options.reverse)
+        self._utility = next(iter(make_metrics([options.mbr]).values())) if options.mbr else None
+        if self._utility and self._utility.needs_model:
+            raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")
+        self._numbers = count()
+        self._own: dict[str, Iterator[Any]] = {
+            name: iter(values) for name, values in (("prefix", prefixes), ("require", phrases)) if values is not None
+        }
+
+    def all(self, examples: Sequence[Example]) -> list[Generation]:
+        """For the whole stream at once."""
+        outputs = self.next(examples)
+        self.finish()
+        return outputs
+
+    def next(self, examples: Sequence[Example]) -> list[Generation]:
+        outputs = []
+        for chunk in in_chunks(map(self._request, examples)):
+            found = iter(self._generate([request for request in chunk if not self.task.is_blank(request.example)]))
+            for request in chunk:
+                best = [_EMPTY] if self.task.is_blank(request.example) else next(found)
+                outputs.append(replace(best[0], n_best=tuple(best)) if self.options.n_best > 1 else best[0])
+        return outputs
+
+    def finish(self) -> None:
+        for name, values in self._own.items():
+            if any(values):
+                raise CondgenError(f"{name} has more entries than the {next(self._numbers):,} inputs. They must match.")
+
+    def _request(self, example: Example) -> Request:
+        number = next(self._numbers)
+        own = {name: next(values, _MISSING) for name, values in self._own.items()}
+        for name in (name for name, value in own.items() if value is _MISSING):
+            raise CondgenError(f"{name} has only {number:,} entries, and there are more inputs. They must match.")
+        phrases = own.get("require") or ()
+        return Request(
+            example,
+            number,
+            as_text(own.get("prefix", self.options.prefix)),
+            [phrases] if isinstance(phrases, str) else phrases,
+        )
+
+    def _generate(self, requests: list[Request]) -> list[list[Generation]]:
+        options, examples = self.options, [request.example for request in requests]
+        items, demands = self.panel.encode(examples), []
+        for request, (item, *_) in zip(requests, items, strict=True):
+            with at(request.example.place):
+                demands.append(self.constraints.demands(request, item))
+        load = max(options.beam * (options.method != "sample"), options.wanted) * max(
+            [1, *(len(each.phrases) for each in demands)]
+        )
+        rows = 1 if options.method == "exact" else max(1, min(options.batch_size, _HYPOTHESES // load))
+
+        def run(indices: list[int]) -> Iterator[list[Generation]]:
+            return self._search([items[index] for index in indices], [demands[index] for index in indices])
+
+        with inference(*self.panel.tasks), autocast(options.precision, self.task.device):
+            lists = in_batches(self.task, [own[0] for own in items], run, _TOKENS, rows)
+        if self._reverse:
+            lists = by_reverse_model(self._reverse, examples, lists, options)
+        for index, example in enumerate(examples):
+            if not lists[index]:
+                logger.warning(f"{example.place}: no output was found that keeps the constraints, so it is blank.")
+            elif self._utility:
+                lists[index] = by_expected_utility(self._utility, example, lists[index])
+        return [own[: options.n_best] or [_IMPOSSIBLE] for own in lists]
+
+    def _search(self, items: list[tuple[Item, ...]], batch: list[Demands]) -> Iterator[list[Generation]]:
+        lm, inputs, limits, proved = self.panel.lm, self.panel.collate(items), [each.limit for each in batch], None
+        found = search(lm, inputs, limits, *self.constraints.build(batch))
+        if self.options.method == "exact":
+            found[0], proved = exact_search(
+                lm, inputs, limits[0], self.options, found[0], self.constraints.build(batch)[1]
+            )
+        wanted = self.options.details and any(found)
+        details = (
+            self._details(items, inputs, [[each.tokens for each in own] for own in found]) if wanted else repeat(())
+        )
+        for (item, *_), own in zip(items, found, strict=True):
+            yield [
+                Generation(
+                    self.task.codec.decode(item, each.tokens),
+                    tokens=each.tokens,
+                    log_prob=each.log_prob,
+                    score=each.score,
+                    finished=each.finished,
+                    proved=proved,
+                    details=next(details),
+                )
+                for each in own
+            ]
+
+    def _details(
+        self, items: list[tuple[Item, ...]], inputs: Any, outputs: list[list[tuple[int, ...]]]
+    ) -> Iterator[tuple[TokenDetail, ...]]:
+        trace = retrace(self.panel.lm, inputs, outputs)
+        masks = self.task.memory(self.task.collate([own[0] for own in items])).mask
+        for row, own in enumerate(outputs):
+            for place, tokens in enumerate(own):
+                texts = [*self.task.codec.pieces(items[row][0], tokens), ""]
+                attention, copied = (
+                    [None] * len(texts) if part is None else list(map(tuple, part[row, place][:, masks[row]].tolist()))
+                    for part in (trace.attention, trace.copied)
+                )
+                columns = zip(texts, trace.log_probs[row, place].tolist(), attention, copied, strict=False)
+                yield tuple(TokenDetail(text=t, log_prob=p, attention=a, copied=c) for t, p, a, c in columns)
