@@ -18,7 +18,7 @@ _HOMES = {
     "hookspecs": ["Kind", "Offer", "hookimpl"],
     "interfaces.decoder": ["Decoder", "Loss", "Targets"],
     "interfaces.encoder": ["Encoder", "Memory", "Slots"],
-    "interfaces.featurizer": ["Arrays", "Features", "Featurizer"],
+    "interfaces.featurizer": ["Arrays", "Features", "Featurizer", "Label"],
     "interfaces.language_model": ["ConditionalLM", "State", "Step"],
     "interfaces.metric": ["Metric", "Sample"],
     "interfaces.preset": ["Preset"],
@@ -31,6 +31,13 @@ _HOMES = {
     "model.task": ["Task"],
     "training.workbench": ["Workbench", "prepare"],
     "model.results": ["Evaluation", "Generation", "TokenDetail"],
+    "serving.server": ["serve"],
+    "starting.corpora": ["PublicCorpus", "get_corpus", "list_corpora"],
+    "starting.draft": ["draft_config"],
+    "starting.schema": ["config_schema"],
+    "training.tensorboard": ["TensorBoard"],
+    "viewing.plot": ["plot_attention"],
+    "viewing.report": ["write_report"],
     "search.rules": ["Hypotheses"],
     "model.model": ["Model", "load"],
     "options": ["Options"],
@@ -55,7 +62,7 @@ if TYPE_CHECKING:
     from condgen.hookspecs import Kind, Offer, hookimpl
     from condgen.interfaces.decoder import Decoder, Loss, Targets
     from condgen.interfaces.encoder import Encoder, Memory, Slots
-    from condgen.interfaces.featurizer import Arrays, Features, Featurizer
+    from condgen.interfaces.featurizer import Arrays, Features, Featurizer, Label
     from condgen.interfaces.language_model import ConditionalLM, State, Step
     from condgen.interfaces.metric import Metric, Sample
     from condgen.interfaces.preset import Preset
@@ -68,10 +75,17 @@ if TYPE_CHECKING:
     from condgen.options import Options
     from condgen.registry import register
     from condgen.search.rules import Hypotheses
+    from condgen.serving.server import serve
+    from condgen.starting.corpora import PublicCorpus, get_corpus, list_corpora
+    from condgen.starting.draft import draft_config
+    from condgen.starting.schema import config_schema
     from condgen.textfile import read_lines
     from condgen.training.events import Callback, Update, Validation
     from condgen.training.run import check, train
+    from condgen.training.tensorboard import TensorBoard
     from condgen.training.workbench import Workbench, prepare
+    from condgen.viewing.plot import plot_attention
+    from condgen.viewing.report import write_report
 
 __all__ = [
     "ArrayFeaturizer",
@@ -91,6 +105,7 @@ __all__ = [
     "Generation",
     "Hypotheses",
     "Kind",
+    "Label",
     "Loss",
     "Memory",
     "Metric",
@@ -98,6 +113,7 @@ __all__ = [
     "Offer",
     "Options",
     "Preset",
+    "PublicCorpus",
     "Reader",
     "Record",
     "Sample",
@@ -108,6 +124,7 @@ __all__ = [
     "SweepResult",
     "Targets",
     "Task",
+    "TensorBoard",
     "TextFeaturizer",
     "TextOptions",
     "TokenDetail",
@@ -120,17 +137,24 @@ __all__ = [
     "check",
     "compare",
     "compute_metrics",
+    "config_schema",
+    "draft_config",
     "export",
+    "get_corpus",
     "hookimpl",
+    "list_corpora",
     "load",
     "load_config",
+    "plot_attention",
     "prepare",
     "read_json",
     "read_lines",
     "read_records",
     "register",
+    "serve",
     "sweep",
     "train",
+    "write_report",
 ]
 
 

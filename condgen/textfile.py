@@ -10,6 +10,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,13 +28,26 @@ def extension(path: str | os.PathLike[str]) -> str:
     return (name.with_suffix("") if name.suffix in _OPENERS else name).suffix.lstrip(".")
 
 
-def read_lines(
-    path: Path, encoding: str = "utf-8", *, limit: int = MAX_LINE, remedy: str = _SET_ENCODING
-) -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8", *, remedy: str = _SET_ENCODING) -> Iterator[str]:
     """The file's lines in NFC, without their endings."""
+    with _opened(path) as stream:
+        yield from decode_lines(stream, str(path), encoding, remedy=remedy)
+
+
+def read_text(path: Path, encoding: str, *, limit: int, advice: str, remedy: str = _SET_ENCODING) -> str:
+    """A whole file of at most `limit` bytes once decompressed, as its lines joined by line feeds."""
+    with _opened(path) as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise CondgenError(f"{path} is over the limit of {limit:,} bytes. {advice}")
+    return "\n".join(decode_lines(io.BytesIO(data), str(path), encoding, limit=limit, remedy=remedy))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
     try:
-        with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as stream:
-            yield from decode_lines(stream, str(path), encoding, limit=limit, remedy=remedy)
+        with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as stream:
+            yield stream
     except FileNotFoundError:
         raise CondgenError(f"{path} does not exist. Check the path.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:

@@ -9,7 +9,8 @@ data:
     only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.devImages.txt
   test:
     only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.testImages.txt
-encoder: {type: image, backbone: resnet50}   # frozen: it runs once for each picture, and a second run finds it cached
+# The backbone is frozen: it runs once for each picture, and a second run finds its features cached.
+encoder: {type: image, backbone: resnet50, dropout: 0.1}
 decoder: {type: lstm, tokenizer: {lowercase: true}}
 metrics: [bleu4, bleu1, cider]
-train: {epochs: 3}
+train: {epochs: 4, dropout: 0.3}

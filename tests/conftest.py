@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import hypothesis
 import pytest
@@ -63,3 +64,12 @@ def trained(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(trained):
     return condgen.load(trained, device="cpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])

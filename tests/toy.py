@@ -1,12 +1,15 @@
 """A synthetic language of number words, and small models to test with."""
 
 import random
+from pathlib import Path
 
 import torch
 
 import condgen
 from condgen.data.examples import Example
 
+STORED = Path(__file__).parent / "format-1"
+ATTACK = "<script>window.attacked=1</script><img/src/onerror=window.attacked=1>"
 WORDS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four", "fünf": "five", "sechs": "six"}
 _rng = random.Random(0)
 _sources = dict.fromkeys(" ".join(_rng.sample(list(WORDS), _rng.randint(2, 6))) for _ in range(700))

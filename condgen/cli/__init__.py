@@ -13,6 +13,8 @@ from condgen.errors import CondgenError, Interrupted, suggest
 
 COMMANDS = {
     "demo": "Write small synthetic data, train on it, and show held-out outputs.",
+    "data": "List public corpora, or get one with its recipes.",
+    "init": "Write a configuration for your own files.",
     "check": "Check a configuration and its data, without training.",
     "train": "Train a model.",
     "generate": "Write one output for each input.",
@@ -21,8 +23,12 @@ COMMANDS = {
     "metrics": "Score a file of outputs against references.",
     "compare": "Compare models and output files, with intervals and significance.",
     "sweep": "Train a grid of settings under several seeds, and print a table.",
+    "report": "Write an HTML page about a model.",
+    "attention": "Draw where a model looked, for one input.",
+    "serve": "Put a model behind an HTTP API.",
     "export": "Copy a model for someone else, without training state or local paths.",
     "plugins": "List the components on offer, or the options of one.",
+    "schema": "Print a JSON Schema of the configuration, for editors.",
 }
 
 
@@ -47,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
-    listing = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:11}{summary}" for name, summary in COMMANDS.items())
     top = argparse.ArgumentParser(
         prog="condgen",
         usage="condgen COMMAND [ARGUMENTS]",

@@ -6,7 +6,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.evaluate import chosen_examples
+from condgen.cli.examples import check_data, chosen_examples
 from condgen.cli.printing import as_json
 from condgen.cli.tables import format_table
 from condgen.errors import CondgenError
@@ -37,8 +37,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if sum(map(bool, (args.data, args.split, args.target))) > 1 or (args.source and not args.target):
-        raise CondgenError("Give one of: --data, --split, or --target with any --source.")
+    check_data(args)
     registry.load_plugins(args.plugin)
     folders = [path for path in args.systems if path.is_dir()]
     models = {path: condgen.load(path, device=args.device, **flags.setup(args)) for path in folders}

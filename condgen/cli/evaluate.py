@@ -7,20 +7,15 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
+from condgen.cli.examples import add_data, check_data, chosen_examples
 from condgen.cli.printing import as_json, print_scores
 from condgen.cli.tables import write_rows
-from condgen.data.examples import Example, group_by_source
 from condgen.errors import CondgenError
 
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    parser.add_argument("data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets")
-    parser.add_argument("--split", help="train, dev or test (the default) of the model's own data")
-    parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs")
-    parser.add_argument(
-        "--target", type=Path, nargs="+", action="extend", metavar="FILE", help="line-aligned references"
-    )
+    add_data(parser)
     parser.add_argument(
         "--output",
         type=Path,
@@ -37,8 +32,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    if sum(map(bool, (args.data, args.split, args.target))) > 1 or (args.source and not args.target):
-        raise CondgenError("Give one of: a record file, --split, or --source with --target.")
+    check_data(args)
     if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
         raise CondgenError(f"--output {args.output} must name a file in a folder that exists.")
     from condgen.model.folder import ModelFolder
@@ -65,16 +59,6 @@ def run(args: Namespace) -> None:
     print_scores(scores, signatures_only=args.json)
     if args.output:
         write_rows(args.output, _rows(results))
-
-
-def chosen_examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example]:
-    if args.target:
-        return list(model.read(args.source, references=args.target, task=task, **flags.reading(args)))
-    if args.data:
-        rows = model.read(args.data, references=True, task=task, **flags.reading(args))
-        return group_by_source(rows) if model.task(task).encoders else list(rows)
-    flags.refuse_reading(args)
-    return model.examples(args.split or "test", task=task)
 
 
 def _rows(results: Mapping[str, "condgen.Evaluation"]) -> list[dict[str, Any]]:

@@ -53,8 +53,12 @@ def add_model(parser: ArgumentParser) -> None:
 
 def add_loading(parser: ArgumentParser) -> None:
     parser.add_argument("--task", help="which task, if the model has several")
-    parser.add_argument("--device", default="auto", help="cpu, cuda or mps; by default the best that is there")
+    add_device(parser)
     add_setup(parser)
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="cpu, cuda or mps; by default the best that is there")
 
 
 def model(args: Namespace) -> "condgen.Model":
@@ -92,9 +96,9 @@ def add_encoding(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of the files read, if not UTF-8")
 
 
-def add_reading(parser: ArgumentParser) -> None:
+def add_reading(parser: ArgumentParser, default: str = "By default, read as the model's training data was.") -> None:
     add_encoding(parser)
-    group = parser.add_argument_group("record files", "By default, read as the model's training data was.")
+    group = parser.add_argument_group("record files", default)
     group.add_argument("--format", help="a reader, or 'lines'; by default the file's extension")
     group.add_argument("--source-field", action="append", metavar="FIELD", help="repeatable")
     group.add_argument("--target-field", action="append", metavar="FIELD", help="repeatable")

@@ -1,5 +1,6 @@
 """condgen train"""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -14,11 +15,15 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in DIR, if there is one")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in DIR")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
     flags.add_setup(parser)
 
 
 def run(args: Namespace) -> None:
     config = condgen.load_config(args.config, **flags.setup(args))
-    condgen.train(config, args.out, resume=args.resume, overwrite=args.overwrite, progress=not args.quiet)
-    if not args.quiet:
+    callbacks = [condgen.TensorBoard(args.out / "tensorboard")] if args.tensorboard else []
+    condgen.train(
+        config, args.out, resume=args.resume, overwrite=args.overwrite, callbacks=callbacks, progress=not args.quiet
+    )
+    if not args.quiet and os.environ.get("RANK", "0") == "0":
         print(f"The model is in {args.out}.", file=sys.stderr)

@@ -11,12 +11,14 @@ import yaml
 
 from condgen.errors import CondgenError, at
 from condgen.options import KeyPath, dotted
-from condgen.textfile import read_lines
+from condgen.textfile import read_text
 
+MAX_SIZE = 100_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+_ELSEWHERE = "Keep data in files of its own."
 _OVERRIDE = "override"
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 
 
 @dataclass
@@ -28,7 +30,9 @@ class Document:
     @classmethod
     def from_file(cls, path: Path) -> "Document":
         builder = _Builder(str(path))
-        values = builder.parse("\n".join(read_lines(path, remedy="Save it as UTF-8.")), ())
+        values = builder.parse(
+            read_text(path, "utf-8", limit=MAX_SIZE, advice=_ELSEWHERE, remedy="Save it as UTF-8."), ()
+        )
         if not isinstance(values, dict):
             raise CondgenError(f"{path}: expected keys such as 'data', 'encoder' and 'decoder'.")
         return cls(values, path.absolute().parent, {**builder.places, (): str(path)})
@@ -107,13 +111,14 @@ class _Builder:
         if self.count > MAX_VALUES or len(path) > MAX_DEPTH:
             raise CondgenError(
                 f"{self._place(node)}: with its aliases written out, this holds more than {MAX_VALUES:,} "
-                f"values or is nested more than {MAX_DEPTH} deep. Keep data in files of its own."
+                f"values or is nested more than {MAX_DEPTH} deep. {_ELSEWHERE}"
             )
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
             self.places.update({(*path, i): self._place(item) for i, item in enumerate(node.value)})
             return [self._build(item, (*path, i)) for i, item in enumerate(node.value)]
+        self.count += len(node.value) // 100  # an alias of a long text costs more
         with at(self._place(node)):
             text = _VARIABLE.sub(_expand, node.value)
         return text if getattr(node, "style", None) else _plain_scalar(text)
@@ -142,6 +147,8 @@ class _Builder:
 
 def _expand(match: re.Match[str]) -> str:
     name, default = match.groups()
+    if name is None:
+        return "${"
     value = os.environ.get(name) or default
     if value is None:
         raise CondgenError(f"the environment variable {name} is not set. Set it, or write ${{{name}:-default}}.")

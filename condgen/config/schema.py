@@ -89,6 +89,11 @@ class DataConfig(Options):
     skip_unreadable: bool = False
     """Skip and count examples whose file, such as a picture, is missing or damaged."""
 
+    @property
+    def splits(self) -> list[str]:
+        """The names of those that there are. There always is a dev split."""
+        return list(SPLITS if self.test or (self.split and self.split.test) else SPLITS[:2])
+
     def files(self) -> Iterator[Path]:
         """The files that the splits are read from."""
         for split in filter(None, (self.train, self.dev, self.test)):
@@ -113,6 +118,8 @@ class TaskConfig(Options):
     """Scales how often the task is trained on, among several."""
     selects: bool = True
     """Whether its first metric counts in choosing the best model. Set it to false for a helper task."""
+    lexicon: bool = False
+    """Learn which target tokens go with which source tokens, for the search's `shortlist`."""
     losses: dict[str, NonNegativeFloat] = {}
     """The weight of each auxiliary loss, by name; by default 1."""
 
@@ -145,7 +152,7 @@ class TrainOptions(Options):
     """Steps over which the rate rises to its peak."""
     decay: float = Field(default=0.7, ge=0, le=1)
     """The last share of the budget, over which the rate falls linearly to zero."""
-    weight_decay: NonNegativeFloat = 0.05
+    weight_decay: NonNegativeFloat = 0.15
     """Decoupled weight decay, for muon and adamw."""
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm; 0 for no clipping."""

@@ -77,10 +77,13 @@ class SearchOptions(Options):
     """Scales those log-probabilities."""
     details: bool = False
     """Report each token's log-probability, attention and copy weights."""
+    shortlist: int | None = Field(default=None, ge=1, le=100)
+    """Consider only frequent tokens and this many translations of each source token. Faster for a large
+    vocabulary, and changes some outputs. The task must have been trained with `lexicon: true`."""
     batch_size: PositiveInt = 64
     """Inputs decoded together."""
-    precision: Precision = "fp32"
-    """bf16 can be faster, but lets batch mates change an output at near ties."""
+    precision: Precision | Literal["int8"] = "fp32"
+    """int8 and bf16 are faster on processors that have them, and change some outputs. auto is bf16 or else fp32."""
 
     @property
     def wanted(self) -> int:

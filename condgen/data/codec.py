@@ -43,6 +43,8 @@ class Batch:
     sources: tuple[Features, ...]
     slots: tuple[Slots, ...]
     targets: Targets
+    shortlist: int | None = None
+    """The search's setting."""
 
     def __len__(self) -> int:
         return len(self.targets.mask)

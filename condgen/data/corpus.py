@@ -38,7 +38,7 @@ class Corpus:
 
 
 def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int, progress: Progress) -> Corpus:
-    held_out = {name: _held_out(splits, name, codec, progress) for name in splits.names[1:]}
+    held_out = {name: _held_out(splits, name, codec, progress) for name in splits.data.splits[1:]}
     if not any(example.references for example in held_out["dev"]):
         raise CondgenError("The dev split has no examples with a target. Mend it, or leave it out.")
     builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))

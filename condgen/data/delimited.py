@@ -18,6 +18,7 @@ from condgen.textfile import MAX_LINE, read_lines
 
 logger = logging.getLogger("condgen")
 Row = tuple[int, list[str]]  # the first line's number, and the cells
+MAX_COLUMNS = 100_000
 _LOOKAHEAD = 50
 
 
@@ -84,7 +85,11 @@ class CsvReader(Reader):
     def _rows(self, path: Path, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Row]:
         lines = read_lines(path, self.options.encoding)
         rows = _quoted_rows(lines, delimiter, path, strict) if quoted else _plain_rows(lines, delimiter)
-        return ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+        for line, cells in rows:
+            if len(cells) > MAX_COLUMNS:
+                raise CondgenError(f"{path}:{line}: the row is over the limit of {MAX_COLUMNS:,} cells. Split it.")
+            if any(cell.strip() for cell in cells):
+                yield line, cells
 
     def _find_layout(self, path: Path, wanted: Sequence[str]) -> _Layout:
         def first_rows(delimiter: str, quoted: bool) -> list[Row]:
@@ -166,18 +171,21 @@ def _plain_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
 
 
 def _quoted_rows(lines: Iterable[str], delimiter: str, path: Path, strict: bool) -> Iterator[Row]:
-    # csv ends a row at a stray carriage return. NUL, which read_lines never yields, stands in for it.
-    rows = csv.reader(
-        (line.replace("\r", "\0") + "\n" for line in lines),
-        delimiter=delimiter,
-        strict=strict,
-        skipinitialspace=delimiter not in "\t ",
-    )
-    line = 1
+    line, size = 1, 0
+
+    def counted() -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            size += len(text) + 1
+            if size > MAX_LINE + 2:
+                raise csv.Error(f"its row is over the limit of {MAX_LINE:,} characters")
+            yield text.replace("\r", "\0") + "\n"  # csv ends a row at a stray CR. NUL, which no line holds, stands in.
+
+    rows = csv.reader(counted(), delimiter=delimiter, strict=strict, skipinitialspace=delimiter not in "\t ")
     try:
         for cells in rows:
             yield line, [cell.replace("\0", "\r") for cell in cells]
-            line = rows.line_num + 1
+            line, size = rows.line_num + 1, 0
     except csv.Error as error:
         raise CondgenError(
             f"{path}:{line}: a quoted cell is not closed properly ({error}). Double the quotes inside it, "

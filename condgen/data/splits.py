@@ -33,13 +33,9 @@ class Splits:
         self._pool = read_examples(self.data.train, self.sources)
 
     @property
-    def names(self) -> list[str]:
-        return list(SPLITS if self.data.test or (self.data.split and self.data.split.test) else SPLITS[:2])
-
-    @property
     def cut_digest(self) -> str:
         """Changes when the held-out rows of the training data do, whatever their order."""
-        rows = [row for name in self.names[1:] if self.is_cut(name) for row in self._rows(name)]
+        rows = [row for name in self.data.splits[1:] if self.is_cut(name) for row in self._rows(name)]
         return format(sum(fingerprint([row.source, row.references]) for row in rows) % 2**64, "x")
 
     def is_cut(self, name: str) -> bool:
@@ -52,8 +48,8 @@ class Splits:
 
     def examples(self, name: str) -> list[Example]:
         """A split as it is scored: in a record file, rows with the same source form one example."""
-        if name not in self.names:
-            raise CondgenError(f"The data has no split '{name}'. {suggest(name, self.names)}")
+        if name not in self.data.splits:
+            raise CondgenError(f"The data has no split '{name}'. {suggest(name, self.data.splits)}")
         given = getattr(self.data, name) if name != "train" else None
         if given:
             return for_scoring(read_examples(given, self.sources), given, self.sources)

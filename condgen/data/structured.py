@@ -7,10 +7,12 @@ from typing import Any
 
 from condgen.data.fields import has
 from condgen.errors import CondgenError
+from condgen.extras import import_extra
 from condgen.interfaces.reader import Reader, Record
-from condgen.textfile import read_lines
+from condgen.textfile import read_lines, read_text
 
-MAX_JSON = 1_000_000_000  # a JSON file is often a single line
+MAX_JSON = 200_000_000  # bytes; such a file is parsed whole
+MAX_DEPTH = 64
 
 
 class _WrittenFloat(float):
@@ -26,7 +28,10 @@ class _WrittenFloat(float):
 def parse_json(text: str, name: object, first_line: int = 1) -> Any:
     """Parses JSON that begins on `first_line` of the file `name`."""
     try:
-        return json.loads(text, parse_float=_WrittenFloat, object_pairs_hook=_without_repeats, strict=False)
+        value = json.loads(text, parse_float=_WrittenFloat, object_pairs_hook=_without_repeats, strict=False)
+        if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+            raise RecursionError
+        return value
     except json.JSONDecodeError as error:
         hint = " For one object on each line, use 'format: jsonl'." if error.msg == "Extra data" else ""
         if text.strip() == "[":
@@ -35,14 +40,14 @@ def parse_json(text: str, name: object, first_line: int = 1) -> Any:
             f"{name}:{first_line + error.lineno - 1}: not valid JSON: {error.msg} at column {error.colno}.{hint}"
         ) from None
     except RecursionError:
-        raise CondgenError(f"{name}:{first_line}: the JSON is nested too deeply. Flatten it.") from None
+        raise CondgenError(f"{name}:{first_line}: the JSON is nested more than {MAX_DEPTH} deep. Flatten it.") from None
     except ValueError as error:
         raise CondgenError(f"{name}:{first_line}: {error}") from None
 
 
 def read_json(path: Path, encoding: str = "utf-8") -> Any:
     """The contents of a JSON file, plain or compressed."""
-    return parse_json("\n".join(read_lines(path, encoding, limit=MAX_JSON)), path)
+    return parse_json(read_text(path, encoding, limit=MAX_JSON, advice="Save it as JSON Lines."), path)
 
 
 class JsonReader(Reader):
@@ -77,16 +82,26 @@ class ParquetReader(Reader):
     """A Parquet table, read a part at a time."""
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        pyarrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
         try:
-            import pyarrow.parquet
-        except ImportError:
-            raise CondgenError(f"{path}: reading Parquet needs pyarrow. Run: pip install pyarrow") from None
-        try:
-            parts = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024)
+            parts = parquet.ParquetFile(path).iter_batches(batch_size=1024)
             for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
                 yield Record(row, number)
         except (OSError, pyarrow.ArrowException) as error:
             raise CondgenError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+            if isinstance(inner, dict | list)
+        ]
+    return bool(level)
 
 
 def _is_by_column(whole: dict[str, Any], wanted: Sequence[str]) -> bool:

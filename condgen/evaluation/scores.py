@@ -67,7 +67,7 @@ def compute_metrics(
     *,
     sources: Sequence[Any] | None = None,
 ) -> Scores:
-    """Scores existing outputs, as texts or `Generation`s. `references[i]` is the reference, or the references, of `outputs[i]`.
+    """Scores existing outputs, as texts or `Generation`s. `references[i]` is one text or several, for `outputs[i]`.
 
     A metric is a name, or a dict such as {"type": "bleu", "lowercase": True}.
     """

@@ -17,7 +17,6 @@ from condgen.atomic import write_atomically
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.config.schema import SPLITS, Config
 from condgen.data.examples import as_rows, fingerprint
-from condgen.data.splits import Splits
 from condgen.errors import CondgenError, suggest
 from condgen.model.model import Model, load
 from condgen.training.run import train
@@ -72,8 +71,8 @@ def sweep(
         for point in points
     ]
     for task in (task for runs in configs for task in runs[0].tasks.values()):
-        if split not in (names := Splits(task).names):
-            raise CondgenError(f"The data has no split '{split}'. {suggest(split, names)}")
+        if split not in task.data.splits:
+            raise CondgenError(f"The data has no split '{split}'. {suggest(split, task.data.splits)}")
     results = []
     for point, runs in zip(points, configs, strict=True):
         folders = tuple(Path(out) / _folder_name(point, run) for run in runs)

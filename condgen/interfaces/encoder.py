@@ -37,6 +37,8 @@ class Memory:
     """Named auxiliary losses, each summed over the batch."""
     slots: Slots | None = None
     """Added by the core, for a decoder that copies."""
+    shortlist: Tensor | None = None
+    """[B, V], added by the core in a search that asks for it: the only tokens that `step` need consider."""
 
     def __post_init__(self) -> None:
         if self.summary is None:

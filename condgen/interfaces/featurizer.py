@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,6 +30,18 @@ class Features:
         return next(iter(self.masks.values()))
 
 
+@dataclass(frozen=True)
+class Label:
+    """How a report shows one position of the memory: as running text, in a table's cell, or on a picture."""
+
+    text: str = ""
+    _: KW_ONLY
+    cell: tuple[str, str] | None = None
+    """The names of its row and its column."""
+    box: tuple[float, float, float, float] | None = None
+    """Left, top, right and bottom, as shares of the featurizer's `picture`."""
+
+
 class Featurizer(ABC):
     """Built from its encoder's options, fitted on the training sources, and saved with the model."""
 
@@ -39,6 +51,11 @@ class Featurizer(ABC):
 
     def __init__(self, options: Any) -> None:
         self.options = options
+
+    @classmethod
+    def recognizes(cls, value: Any) -> bool:
+        """Whether a value is plainly of this modality and no mere text, so that `condgen init` proposes it."""
+        return isinstance(value, str) and value.strip().lower().endswith(cls.extensions)
 
     def fit(self, values: Iterable[Any]) -> None:
         """Learns what it needs from the training sources of every task that shares it."""
@@ -53,6 +70,14 @@ class Featurizer(ABC):
         Joined as they are, they must read as running text: end a word with a space.
         """
         return ()
+
+    def labels(self, value: Any) -> Sequence[Label]:
+        """One for each position of the memory; by default from `texts`. Without any, positions are numbered."""
+        return [Label(text) for text in self.texts(value)]
+
+    def picture(self, value: Any) -> NDArray[np.uint8] | None:
+        """What the labels' boxes lie on: [height, width, 3]."""
+        return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
         """The texts of the named parts of a value, which `require_fields` makes the output hold."""

@@ -56,6 +56,8 @@ class Constraints:
         offered = [type(source.featurizer).phrases is not Featurizer.phrases for source in self.codec.sources.values()]
         if options.require_fields and not any(offered):
             raise CondgenError("require_fields needs an encoder whose inputs have fields, such as table.")
+        if options.shortlist and (task.lexicon is None or self.codec.copies):
+            raise CondgenError("shortlist needs a task that was trained with 'lexicon: true', and that does not copy.")
 
     def demands(self, request: Request, item: Item) -> Demands:
         texts = _phrases([*self.options.require, *request.phrases, *self._field_values(request.example)])
@@ -63,6 +65,8 @@ class Constraints:
             raise CondgenError(f"{len(texts)} phrases are required, over the limit of {MAX_PHRASES}. Require fewer.")
         prefix = self._tokens(request.prefix, item) if request.prefix else []
         phrases = [(self._task.spellings.pattern(text), self._tokens(text, item)) for text in texts]
+        if self.options.shortlist and (prefix or phrases):
+            raise CondgenError("a shortlist may lack the tokens of a prefix or a required phrase. Leave it out.")
         extra = len(prefix) + sum(len(tokens) + 1 for _, tokens in phrases)
         limit = self.options.max_length or max(self.longest + extra, self.options.min_length)
         if len(prefix) > limit:

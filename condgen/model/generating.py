@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import count, repeat
 from typing import Any
 
+import torch
+
 from condgen.config.search import SearchOptions
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
@@ -15,13 +17,14 @@ from condgen.errors import CondgenError, at
 from condgen.evaluation.scores import make_metrics
 from condgen.model.batches import in_batches, inference
 from condgen.model.constraints import Constraints, Demands, Request
+from condgen.model.details import token_details
 from condgen.model.hardware import autocast
 from condgen.model.panel import Panel
 from condgen.model.reranking import by_expected_utility, by_reverse_model
-from condgen.model.results import Generation, TokenDetail
+from condgen.model.results import Generation
 from condgen.model.task import Task
+from condgen.nn.products import steady_weights
 from condgen.search.beam import search
-from condgen.search.details import retrace
 from condgen.search.exact import exact_search
 from condgen.search.rules import ScoreRule
 
@@ -59,7 +62,7 @@ class Generator:
         self._utility = next(iter(make_metrics([options.mbr]).values())) if options.mbr else None
         if self._utility and self._utility.needs_model:
             raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")
-        self._numbers = count()
+        self._numbers, self._prepared = count(), self.panel.prepared(options.precision)
         self._own: dict[str, Iterator[Any]] = {
             name: iter(values) for name, values in (("prefix", prefixes), ("require", phrases)) if values is not None
         }
@@ -108,11 +111,14 @@ class Generator:
         )
         rows = 1 if options.method == "exact" else max(1, min(options.batch_size, _HYPOTHESES // load))
 
-        def run(indices: list[int]) -> Iterator[list[Generation]]:
-            return self._search([items[index] for index in indices], [demands[index] for index in indices])
+        def run(indices: list[int]) -> list[list[Generation]]:
+            with torch.no_grad(), autocast(options.precision, self.task.device), steady_weights(self._prepared):
+                return list(self._search([items[index] for index in indices], [demands[index] for index in indices]))
 
-        with inference(*self.panel.tasks), autocast(options.precision, self.task.device):
-            lists = in_batches(self.task, [own[0] for own in items], run, _TOKENS, rows)
+        with inference(*self.panel.tasks):
+            lists = in_batches(
+                self.task, [own[0] for own in items], run, _TOKENS, rows, side_by_side=not self.constraints.rule
+            )
         if self._reverse:
             lists = by_reverse_model(self._reverse, examples, lists, options)
         for index, example in enumerate(examples):
@@ -123,16 +129,19 @@ class Generator:
         return [own[: options.n_best] or [_IMPOSSIBLE] for own in lists]
 
     def _search(self, items: list[tuple[Item, ...]], batch: list[Demands]) -> Iterator[list[Generation]]:
-        lm, inputs, limits, proved = self.panel.lm, self.panel.collate(items), [each.limit for each in batch], None
+        lm, inputs, limits, proved = (
+            self.panel.lm,
+            self.panel.collate(items, self.options.shortlist),
+            [each.limit for each in batch],
+            None,
+        )
         found = search(lm, inputs, limits, *self.constraints.build(batch))
         if self.options.method == "exact":
             found[0], proved = exact_search(
                 lm, inputs, limits[0], self.options, found[0], self.constraints.build(batch)[1]
             )
-        wanted = self.options.details and any(found)
-        details = (
-            self._details(items, inputs, [[each.tokens for each in own] for own in found]) if wanted else repeat(())
-        )
+        wanted, outputs = self.options.details and any(found), [[each.tokens for each in own] for own in found]
+        details = token_details(self.task, lm, inputs, [own[0] for own in items], outputs) if wanted else repeat(())
         for (item, *_), own in zip(items, found, strict=True):
             yield [
                 Generation(
@@ -146,18 +155,3 @@ class Generator:
                 )
                 for each in own
             ]
-
-    def _details(
-        self, items: list[tuple[Item, ...]], inputs: Any, outputs: list[list[tuple[int, ...]]]
-    ) -> Iterator[tuple[TokenDetail, ...]]:
-        trace = retrace(self.panel.lm, inputs, outputs)
-        masks = self.task.memory(self.task.collate([own[0] for own in items])).mask
-        for row, own in enumerate(outputs):
-            for place, tokens in enumerate(own):
-                texts = [*self.task.codec.pieces(items[row][0], tokens), ""]
-                attention, copied = (
-                    [None] * len(texts) if part is None else list(map(tuple, part[row, place][:, masks[row]].tolist()))
-                    for part in (trace.attention, trace.copied)
-                )
-                columns = zip(texts, trace.log_probs[row, place].tolist(), attention, copied, strict=False)
-                yield tuple(TokenDetail(text=t, log_prob=p, attention=a, copied=c) for t, p, a, c in columns)

@@ -6,7 +6,6 @@ from functools import cache
 
 import torch
 
-from condgen.config.search import Precision
 from condgen.errors import CondgenError
 
 
@@ -32,10 +31,10 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and allowed and native
 
 
-def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" or (precision == "auto" and has_bf16(device)) else torch.float32
 
 
-def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[object]:
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
     dtype = compute_dtype(precision, device)
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)

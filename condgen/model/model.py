@@ -19,6 +19,8 @@ from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
 from condgen.model import evaluating, scoring
+from condgen.model.batches import inference
+from condgen.model.details import token_details
 from condgen.model.folder import ModelFolder, write_tensors
 from condgen.model.generating import Generator
 from condgen.model.hardware import choose_device
@@ -45,8 +47,10 @@ _ONLY_CONSTRAINTS = SearchOptions(method="exact", length_penalty=0).model_dump(
 class Model:
     """Get one from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several."""
 
-    def __init__(self, network: Network, facts: Mapping[str, DataFacts]) -> None:
+    def __init__(self, network: Network, facts: Mapping[str, DataFacts], folder: Path | None = None) -> None:
         self.network, self.facts = network, facts
+        self.folder = folder
+        """Where it was loaded from or trained into, if anywhere."""
         self._opened: dict[Path, Model] = {}  # the other models that searches have named
 
     @property
@@ -82,6 +86,16 @@ class Model:
         for chunk in chunks:
             yield generator.next(_examples(chunk))
         generator.finish()
+
+    def explain(self, input: Any, output: Generation, *, task: str | None = None) -> Generation:
+        """`output` with its `details`, as this model alone sees it."""
+        chosen = self.task(task)
+        items = chosen.codec.encode(_examples([input]))
+        chosen.codec.with_target(items[0], output.tokens)  # refuses another model's tokens
+        with inference(chosen):
+            return replace(
+                output, details=next(token_details(chosen, chosen, chosen.collate(items), items, [[output.tokens]]))
+            )
 
     def token_ids(self, text: str, *, task: str | None = None) -> list[int]:
         """The ids that the decoder would write a text with, without STOP, which is 1."""
@@ -232,7 +246,7 @@ def load(
         network = Network(config, featurizers)
     with at(folder.weights_path):
         network.load_weights(weights)
-    return Model(network.to(choose_device(device)).eval(), manifest.data)
+    return Model(network.to(choose_device(device)).eval(), manifest.data, folder.path.absolute())
 
 
 def _is_many(value: object) -> bool:

@@ -13,6 +13,7 @@ from condgen.data.sources import Source
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.tokens import PAD, UNKNOWN, Vocabulary
+from condgen.model.lexicon import Lexicon
 from condgen.model.task import Bridge, Task
 
 
@@ -108,4 +109,5 @@ class Network(nn.Module):
             self._vocabulary(task.decoder).size,
         )
         codec = Codec(sources, target, start, size, bool(decoder.copies))
-        return Task(name, codec, encoders, bridges, decoder)  # type: ignore[arg-type]
+        lexicon = self.parts.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
+        return Task(name, codec, encoders, bridges, decoder, lexicon)  # type: ignore[arg-type]

@@ -1,14 +1,21 @@
 """The tasks that write an output together: the model's own, any ensemble, and any language model to fuse."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
 
 from condgen.data.codec import Item
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.interfaces.language_model import ConditionalLM
 from condgen.model.task import Task
+from condgen.nn.products import Prepared
 from condgen.search.mixtures import Ensemble, Fusion, WithinVocabulary
+
+_LAST_PREPARED: WeakKeyDictionary[Task, tuple[object, Prepared]] = WeakKeyDictionary()
 
 
 class Panel:
@@ -36,6 +43,18 @@ class Panel:
         if fused:
             self.lm = Fusion(self.lm, members[-1], weight, len(tokens))
 
+    def prepared(self, precision: str) -> Prepared:
+        """The weights as laid out for the last search, unless they have changed since."""
+        weights = [weight.detach() for task in self.tasks for weight in task.parameters()]
+        stamp = (
+            precision,
+            [(weight.data_ptr(), weight._version) for weight in weights],
+            torch.stack([w.sum() for w in weights] or [torch.zeros(())]).tolist(),
+        )
+        if _LAST_PREPARED.get(self.tasks[0], (None,))[0] != stamp:
+            _LAST_PREPARED[self.tasks[0]] = stamp, Prepared(int8=precision == "int8")
+        return _LAST_PREPARED[self.tasks[0]][1]
+
     def encode(self, examples: Sequence[Example]) -> list[tuple[Item, ...]]:
         """Each example as every task reads it."""
         items = list(zip(*(task.codec.encode(examples) for task in self.tasks), strict=True))
@@ -46,9 +65,10 @@ class Panel:
                 )
         return items
 
-    def collate(self, items: Sequence[tuple[Item, ...]]) -> Any:
+    def collate(self, items: Sequence[tuple[Item, ...]], shortlist: int | None) -> Any:
         """The inputs of `lm`."""
         batches = [task.collate(own) for task, own in zip(self.tasks, zip(*items, strict=True), strict=True)]
+        batches[0] = replace(batches[0], shortlist=shortlist)
         members = batches[: self._members] if self._members > 1 else batches[0]
         return members if len(batches) == self._members else [members, batches[-1]]
 

@@ -15,6 +15,8 @@ from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder, Loss
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.language_model import State, Step, map_tensors
+from condgen.model.lexicon import Lexicon
+from condgen.nn.products import Linear
 from condgen.search.spelling import Spellings
 
 
@@ -25,7 +27,7 @@ class Bridge(nn.Module):
         super().__init__()
         fits = encoder.width == decoder.memory_width
         self.width, self.name = encoder.width, type(encoder).__name__
-        self.project = None if fits else nn.Linear(encoder.width, decoder.memory_width)
+        self.project = None if fits else Linear(encoder.width, decoder.memory_width)
 
     def forward(self, memory: Memory) -> Memory:
         if memory.states.shape != (*memory.mask.shape, self.width):
@@ -51,9 +53,10 @@ class Task(nn.Module):
         encoders: Sequence[Encoder],
         bridges: Sequence[Bridge],
         decoder: Decoder,
+        lexicon: Lexicon | None,
     ) -> None:
         super().__init__()
-        self.name, self.codec = name, codec
+        self.name, self.codec, self.lexicon = name, codec, lexicon
         self.encoders, self.bridges, self.decoder = nn.ModuleList(encoders), nn.ModuleList(bridges), decoder
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
 
@@ -96,7 +99,11 @@ class Task(nn.Module):
         return log_probs.gather(2, targets.outputs.unsqueeze(2)).squeeze(2).masked_fill(~targets.mask, 0)
 
     def start(self, inputs: Batch) -> Step:
-        return self.step(inputs.targets.inputs[:, :1], self.decoder.start(self.memory(inputs)))
+        memory = self.memory(inputs)
+        if inputs.shortlist and self.lexicon:
+            source = inputs.sources[0]
+            memory = replace(memory, shortlist=self.lexicon(source["tokens"], source.masks["tokens"], inputs.shortlist))
+        return self.step(inputs.targets.inputs[:, :1], self.decoder.start(memory))
 
     def step(self, tokens: Tensor, state: State) -> Step:
         return self.decoder.step(tokens, state)

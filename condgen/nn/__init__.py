@@ -5,7 +5,9 @@ from condgen.nn.cells import CellName, CellState, make_cell
 from condgen.nn.layers import Dropout, Embedding
 from condgen.nn.output import OutputLayer
 from condgen.nn.pointer import Copies, Pointer, SlotKeys
+from condgen.nn.products import Linear, steady_weights, while_searching
 from condgen.nn.recurrent import RecurrentLayers
+from condgen.nn.shortlist import Shortlist
 
 __all__ = [
     "Attention",
@@ -16,10 +18,14 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Keys",
+    "Linear",
     "OutputLayer",
     "Pointer",
     "RecurrentLayers",
+    "Shortlist",
     "SlotKeys",
     "make_attention",
     "make_cell",
+    "steady_weights",
+    "while_searching",
 ]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from condgen.interfaces.encoder import Memory
+from condgen.nn.products import Linear
 
 AttentionName = Literal["multihead", "dot", "bilinear", "additive"]
 
@@ -59,7 +60,7 @@ class BilinearAttention(Attention):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.key = nn.Linear(width, width, bias=False)
+        self.key = Linear(width, width, bias=False)
 
 
 class MultiheadAttention(Attention):
@@ -67,8 +68,8 @@ class MultiheadAttention(Attention):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__(width, heads)
-        self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(width, width, bias=False)
+        self.query = Linear(width, width, bias=False)
+        self.key = Linear(width, width, bias=False)
 
 
 class AdditiveAttention(Attention):
@@ -76,8 +77,8 @@ class AdditiveAttention(Attention):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width, bias=False)
+        self.query = Linear(width, width)
+        self.key = Linear(width, width, bias=False)
         self.v = nn.Parameter(torch.empty(width).uniform_(-self.scale, self.scale))
 
     def _score(self, queries: Tensor, keys: Tensor) -> Tensor:

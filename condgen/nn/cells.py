@@ -5,6 +5,9 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from condgen.nn.peephole import PeepholeSequence
+from condgen.nn.products import Linear, steady_weights
+
 CellName = Literal["simple", "stacked", "lstm", "peephole_lstm", "gru"]
 CellState = tuple[Tensor, ...]  # (h,) or (h, c), each [..., H]
 
@@ -18,12 +21,12 @@ class Cell(nn.Module):
     def __init__(self, inputs: int, hidden: int, bias: bool) -> None:
         super().__init__()
         self.hidden = hidden
-        self.input = nn.Linear(inputs, self.gates * hidden, bias)
-        self.recurrent = nn.Linear(hidden, self.gates * hidden, bias)
+        self.input = Linear(inputs, self.gates * hidden, bias)
+        self.recurrent = Linear(hidden, self.gates * hidden, bias)
 
-    def step(self, x: Tensor, state: CellState) -> CellState:
-        """The state after reading `x` [..., I]."""
-        return self._advance(self.input(x), state)
+    def step(self, projected: Tensor, state: CellState) -> CellState:
+        """The state after reading an x whose `input(x)` is given."""
+        raise NotImplementedError
 
     def forward(
         self, x: Tensor, state: CellState | None = None, mask: Tensor | None = None
@@ -34,14 +37,13 @@ class Cell(nn.Module):
         state = state or (x.new_zeros(len(x), self.hidden),) * self.parts
         return self._run(x, tuple(part.to(x.dtype) for part in state), mask)
 
-    def _advance(self, projected: Tensor, state: CellState) -> CellState:
-        raise NotImplementedError
-
     def _run(self, x: Tensor, state: CellState, mask: Tensor | None) -> tuple[Tensor, CellState]:
         history = []
-        for projected in self.input(x).unbind(1):
-            state = self._advance(projected, state)
-            history.append(state)
+        inputs = nn.functional.linear(x.transpose(0, 1), self.input.weight, self.input.bias)
+        with steady_weights():
+            for projected in inputs:
+                state = self.step(projected, state)
+                history.append(state)
         sequences = [torch.stack(part, dim=1) for part in zip(*history, strict=True)]
         return sequences[0], tuple(_last(sequence, mask) for sequence in sequences)
 
@@ -51,7 +53,7 @@ class SimpleCell(Cell):
 
     gates, parts = 1, 1
 
-    def _advance(self, projected: Tensor, state: CellState) -> CellState:
+    def step(self, projected: Tensor, state: CellState) -> CellState:
         return (torch.tanh(projected + self.recurrent(state[0])),)
 
 
@@ -60,7 +62,7 @@ class GruCell(Cell):
 
     gates, parts = 3, 1
 
-    def _advance(self, projected: Tensor, state: CellState) -> CellState:
+    def step(self, projected: Tensor, state: CellState) -> CellState:
         (h,) = state
         reset_x, update_x, new_x = projected.chunk(3, -1)
         reset_h, update_h, new_h = self.recurrent(h).chunk(3, -1)
@@ -84,11 +86,12 @@ class LstmCell(Cell):
             "hold", torch.tensor([-1e4, 1e4, 0, 0]).repeat_interleave(hidden)[:, None], persistent=False
         )
 
-    def _advance(self, projected: Tensor, state: CellState) -> CellState:
+    def step(self, projected: Tensor, state: CellState) -> CellState:
         h, c = state
-        write, keep, candidate, show = (projected + self.recurrent(h)).chunk(4, -1)
-        c = keep.sigmoid() * c + write.sigmoid() * candidate.tanh()
-        return show.sigmoid() * c.tanh(), c
+        gates = projected + self.recurrent(h)
+        write, keep, _, show = gates.sigmoid().chunk(4, -1)
+        c = torch.addcmul(keep * c, write, _tanh(gates[..., 2 * self.hidden : 3 * self.hidden]))
+        return show * _tanh(c), c
 
     def _run(self, x: Tensor, state: CellState, mask: Tensor | None) -> tuple[Tensor, CellState]:
         weight = self.input.weight
@@ -113,14 +116,23 @@ class PeepholeCell(Cell):
 
     def __init__(self, inputs: int, hidden: int, bias: bool) -> None:
         super().__init__(inputs, hidden, bias)
-        self.write_peephole = nn.Linear(hidden, hidden, bias=False)
-        self.show_peephole = nn.Linear(hidden, hidden, bias=False)
+        self.write_peephole = Linear(hidden, hidden, bias=False)
+        self.show_peephole = Linear(hidden, hidden, bias=False)
 
-    def _advance(self, projected: Tensor, state: CellState) -> CellState:
+    def step(self, projected: Tensor, state: CellState) -> CellState:
         h, c = state
         write, candidate, show = (projected + self.recurrent(h)).chunk(3, -1)
-        c = c + torch.sigmoid(write + self.write_peephole(c)) * (candidate.tanh() - c)
+        c = c.to(write.dtype).lerp(candidate.tanh(), torch.sigmoid(write + self.write_peephole(c)))
         return torch.sigmoid(show + self.show_peephole(c)) * c.tanh(), c
+
+    def _run(self, x: Tensor, state: CellState, mask: Tensor | None) -> tuple[Tensor, CellState]:
+        bias = None if self.input.bias is None else self.input.bias + self.recurrent.bias
+        inputs = nn.functional.linear(x.transpose(0, 1), self.input.weight, bias)
+        peepholes = torch.cat([self.write_peephole.weight, self.show_peephole.weight])
+        hs, cs = (
+            part.transpose(0, 1) for part in PeepholeSequence.apply(inputs, *state, self.recurrent.weight, peepholes)
+        )
+        return hs, (_last(hs, mask), _last(cs, mask))
 
 
 def make_cell(name: CellName, inputs: int, hidden: int, *, bias: bool = True) -> Cell:
@@ -147,6 +159,11 @@ def _kernel_arguments(cell: Cell, input_weight: Tensor) -> tuple[list[Tensor], b
         False,
         True,
     )
+
+
+def _tanh(x: Tensor) -> Tensor:
+    """In fp32, torch's own is several times slower on AMD processors."""
+    return (2 * x).sigmoid_() * 2 - 1 if x.is_cpu and x.dtype == torch.float32 else x.tanh()
 
 
 def _last(sequence: Tensor, mask: Tensor | None) -> Tensor:

@@ -18,7 +18,10 @@ class Embedding(nn.Embedding):
         nn.init.uniform_(self.weight, -0.07, 0.07)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.scale * super().forward(ids.masked_fill(ids >= self.num_embeddings, UNKNOWN))
+        return self.scale * super().forward(self.known(ids))
+
+    def known(self, ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids >= self.num_embeddings, UNKNOWN)
 
 
 class Dropout(nn.Module):

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from condgen.interfaces.decoder import Loss, Targets
+from condgen.interfaces.encoder import Memory
 from condgen.interfaces.tokens import STOP, Vocabulary
 from condgen.nn.layers import Embedding
 from condgen.nn.pointer import Copies
+from condgen.nn.products import ROW_STEP, linear
+from condgen.nn.shortlist import Shortlist
 
-_LOGITS_AT_ONCE = {"cpu": 2**21}  # about what a processor's cache holds
-_ROW_STEP = 32  # a CPU compiles and keeps a bf16 kernel for each shape, so blocks come in few sizes
+_LOGITS_AT_ONCE = {"cpu": 2**22}  # about what a processor's cache holds
 
 
 class OutputLayer(nn.Module):
@@ -40,6 +42,12 @@ class OutputLayer(nn.Module):
         """[B, Q, width] to log-probabilities [B, Q, V]. With `copies`, V grows to hold the slots' tokens."""
         return self._logits(x).log_softmax(-1) if copies is None else self.with_copies(x, copies)[0]
 
+    def shortlist(self, memory: Memory) -> Shortlist | None:
+        """A faster stand-in for this layer, if the search has limited each input's tokens."""
+        if memory.shortlist is None:
+            return None
+        return Shortlist.of(memory.shortlist, self.embedding.weight, self._masked_bias())
+
     def with_copies(self, x: Tensor, copies: Copies) -> tuple[Tensor, Tensor]:
         """The log-probabilities, and the probability of copying each slot, [B, Q, C]."""
         size, slots = len(self.bias), copies.tokens.unsqueeze(1).expand_as(copies.scores)
@@ -63,11 +71,13 @@ class OutputLayer(nn.Module):
             right = copies.scores.masked_fill(copies.tokens.unsqueeze(1) != targets.outputs.unsqueeze(2), -1e9)
             pointed = torch.stack([copies.scores.logsumexp(-1), right.logsumexp(-1)], -1).flatten(0, 1)[real]
         weight, bias = self.embedding.weight, self._masked_bias()
-        total, nll = _SmoothedCrossEntropy.apply(x, weight, bias, pointed, gold, self.allowed, smoothing)
+        total, nll = _SmoothedCrossEntropy.apply(
+            x, weight, bias, pointed, gold, self.allowed, smoothing, copies is not None
+        )
         return Loss(total, nll, targets.mask.sum())
 
     def _logits(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.embedding.weight, self._masked_bias()).to(self.bias.dtype)
+        return linear(x, self.embedding.weight, self._masked_bias()).to(self.bias.dtype)
 
     def _masked_bias(self) -> Tensor:
         return self.bias.masked_fill(~self.allowed, -torch.inf)
@@ -89,39 +99,51 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
         gold: Tensor,
         allowed: Tensor,
         smoothing: float,
+        copies: bool,
     ) -> tuple[Tensor, Tensor]:
         device, exact = x.device.type, weight.dtype
         fast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else exact
         with torch.autocast(device, enabled=False):
             uniform = allowed.to(exact) / allowed.sum()
-            mean_logit = x.to(exact) @ (uniform @ weight) + uniform @ bias.nan_to_num(neginf=0)
-            count, spare = len(x), -len(x) % _ROW_STEP
-            x, fast_weight, fast_bias = nn.functional.pad(x.to(fast), (0, 0, 0, spare)), weight.to(fast), bias.to(fast)
-            grad_x, grad_weight, grad_bias = torch.empty_like(x), torch.zeros_like(weight), torch.zeros_like(bias)
+            mean_row, count = uniform @ weight, len(x)
+            mean_logit = x.to(exact) @ mean_row + uniform @ bias.nan_to_num(neginf=0)
+            # The smoothing's part of q is the same in every row, so its share of the gradients needs no table.
+            grad_x = (-smoothing * mean_row).repeat(count, 1)
+            grad_weight, grad_bias = (
+                torch.outer(-smoothing * uniform, x.sum(0, dtype=exact)),
+                -smoothing * count * uniform,
+            )
+            x, fast_weight, fast_bias = (
+                nn.functional.pad(x.to(fast), (0, 0, 0, -count % ROW_STEP)),
+                weight.to(fast),
+                bias.to(fast),
+            )
             unseen, gold = (gold >= len(weight))[:, None], gold.masked_fill(gold >= len(weight), STOP)[:, None]
             sums = torch.empty_like(pointed)  # the log of the summed scores of everything, and of the gold token
-            size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight) // _ROW_STEP, 2) * _ROW_STEP
+            size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight) // ROW_STEP, 1) * ROW_STEP
             for start in range(0, count, size):
                 block, rows = x[start : start + size], slice(start, min(start + size, count))
                 table = torch.addmm(fast_bias, block, fast_weight.T)  # the logits, and then their gradient
-                logits = table[: rows.stop - start].to(exact)
-                top = logits.amax(1, keepdim=True)
-                right = logits.gather(1, gold[rows]).masked_fill(unseen[rows], -torch.inf)
-                error = logits.sub_(top).exp_()
-                sums[rows] = torch.cat([error.sum(1, keepdim=True).log() + top, right], 1).logaddexp(pointed[rows])
-                torch.addcmul(-smoothing * uniform, error, (top - sums[rows, :1]).exp(), out=error)
-                error.scatter_add_(1, gold[rows], (smoothing - 1) * (right - sums[rows, 1:]).exp())
-                grad_bias += error.sum(0)
-                table[: len(error)], table[len(error) :] = error, 0
-                torch.mm(table, fast_weight, out=grad_x[start : start + size])
+                real = table[: rows.stop - start]
+                top = real.amax(1, keepdim=True).to(exact)
+                right = real.gather(1, gold[rows]).to(exact).masked_fill(unseen[rows], -torch.inf)
+                torch.softmax(real, 1, out=real)
+                generating = top - real.amax(1, keepdim=True).to(exact).log()
+                sums[rows] = torch.cat([generating, right], 1).logaddexp(pointed[rows])
+                if copies:
+                    real.mul_((generating - sums[rows, :1]).exp().to(fast))
+                real.scatter_add_(1, gold[rows], ((smoothing - 1) * (right - sums[rows, 1:]).exp()).to(fast))
+                table[len(real) :] = 0
+                grad_bias += real.sum(0)
+                grad_x[rows] += (table @ fast_weight)[: len(real)]
                 grad_weight += table.T @ block
             grad_pointed = (pointed - sums).exp()
             grad_pointed[:, 1] *= smoothing - 1
             nll, spread = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
-        ctx.save_for_backward(grad_x[:count], grad_weight, grad_bias, grad_pointed)
+        ctx.save_for_backward(grad_x, grad_weight, grad_bias, grad_pointed)
         ctx.mark_non_differentiable(nll)
         return (1 - smoothing) * nll + smoothing * spread, nll
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * scale for gradient in ctx.saved_tensors), None, None, None
+        return *(gradient * scale for gradient in ctx.saved_tensors), None, None, None, None

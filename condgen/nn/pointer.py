@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.tokens import PAD
 from condgen.nn.layers import Embedding
+from condgen.nn.products import Linear
 
 RECENT = 4  # output tokens that are compared with those before a slot
 _PIECES = 4  # a slot knows if it is the first, second, third or a later one of its position
@@ -44,11 +45,11 @@ class Pointer(nn.Module):
 
     def __init__(self, width: int, memory_width: int) -> None:
         super().__init__()
-        self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(memory_width, width, bias=False)
+        self.query = Linear(width, width, bias=False)
+        self.key = Linear(memory_width, width, bias=False)
         self.piece = Embedding(_PIECES, width)
-        self.query_bonus = nn.Linear(width, RECENT + 1, bias=False)
-        self.key_bonus = nn.Linear(width, RECENT + 1)
+        self.query_bonus = Linear(width, RECENT + 1, bias=False)
+        self.key_bonus = Linear(width, RECENT + 1)
         with torch.no_grad():
             self.key_bonus.bias.copy_(torch.arange(RECENT + 1).sqrt() * 3)
 

@@ -49,13 +49,16 @@ class RecurrentLayers(nn.Module):
             final.append(state)
         return x, tuple(final)
 
-    def step(self, x: Tensor, states: Sequence[CellState]) -> tuple[Tensor, tuple[CellState, ...]]:
-        """Reads one position [..., I], left to right."""
-        following = []
+    def project(self, x: Tensor) -> Tensor:
+        """The part of a step that needs no state, and so can be looked up in a table."""
+        return self.rightward[0].input(x)
+
+    def step(self, projected: Tensor, states: Sequence[CellState]) -> tuple[Tensor, tuple[CellState, ...]]:
+        """Reads one position, left to right, given as `project(x)` of its input [..., I]."""
+        following: list[CellState] = []
         for layer, (cell, state) in enumerate(zip(self.rightward, states, strict=True)):
-            following.append(cell.step(self.dropout(x) if layer else x, state))
-            x = following[-1][0]
-        return x, tuple(following)
+            following.append(cell.step(cell.input(self.dropout(following[-1][0])) if layer else projected, state))
+        return following[-1][0], tuple(following)
 
 
 def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:

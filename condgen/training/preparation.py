@@ -1,10 +1,11 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from condgen.data.corpus import Corpus, Progress, prepare_corpus
 from condgen.data.fitting import TrainingValues
 from condgen.data.sources import Source
 from condgen.data.splits import Splits
-from condgen.errors import at
+from condgen.errors import CondgenError, at
 from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
@@ -46,7 +47,18 @@ def prepare_run(
     for name, module in config.decoders.items():
         if isinstance(part := network.parts[f"decoder.{name}"], Decoder) and not (saved or module.origin):
             part.fit(_Targets(network, corpora, part))
+    for name, task in network.tasks.items():
+        if task.lexicon and saved is None:
+            task.lexicon.fit(_token_pairs(corpora[name]))
     return model, corpora
+
+
+def _token_pairs(corpus: Corpus) -> Iterator[tuple[Any, Sequence[int]]]:
+    for index in np.random.default_rng(0).permutation(len(corpus.items)):
+        item = corpus.items[index]
+        if not item.sources or "tokens" not in item.sources[0]:
+            raise CondgenError("lexicon needs a source whose featurizer gives an array called 'tokens'.")
+        yield item.sources[0]["tokens"], item.target
 
 
 def rehearse(config: Config) -> Prepared:

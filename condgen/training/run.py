@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,7 @@ def train(
         team.share(folder)
         model.network.load_weights(folder.read_weights())
     model.network.eval()
+    model.folder = Path(out).absolute()
     return model
 
 

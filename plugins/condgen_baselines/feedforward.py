@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import condgen
-from condgen.nn import AttentionName, Dropout, Embedding, OutputLayer, make_attention
+from condgen.nn import AttentionName, Dropout, Embedding, Linear, OutputLayer, make_attention
 from condgen_baselines.window import WindowDecoder, windows
 
 
@@ -32,9 +32,9 @@ class Feedforward(WindowDecoder):
         width = options.hidden
         super().__init__(options.window, memory_width=width)
         self.embedding = Embedding(vocabulary.size, width)
-        self.hidden = nn.Linear(options.window * width, width)
+        self.hidden = Linear(options.window * width, width)
         self.attention = None if options.attention == "none" else make_attention(options.attention, width)
-        self.readout = nn.Sequential(nn.Linear(2 * width, width), nn.LayerNorm(width))
+        self.readout = nn.Sequential(Linear(2 * width, width), nn.LayerNorm(width))
         self.dropout = Dropout(options.dropout)
         self.output = OutputLayer(vocabulary, width, self.embedding)
 

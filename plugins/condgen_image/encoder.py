@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
 import condgen
-from condgen.nn import Dropout, Embedding
+from condgen.nn import Dropout, Embedding, Linear
 from condgen_image.backbones import ResNet, SmallCnn
 from condgen_image.pictures import PictureFeaturizer
 
@@ -34,6 +34,11 @@ class ImageEncoder(condgen.Encoder):
         def side(self) -> int:
             return self.size or (64 if self.backbone == "cnn" else 224)
 
+        @property
+        def grid(self) -> int:
+            """Positions along each side."""
+            return -(-self.side // (SmallCnn if self.backbone == "cnn" else ResNet).stride)
+
         @model_validator(mode="after")
         def _only_a_resnet_is_pretrained(self) -> Self:
             if self.backbone == "cnn" and self.weights:
@@ -49,8 +54,8 @@ class ImageEncoder(condgen.Encoder):
         trained = options.finetune or options.backbone == "cnn"
         self.backbone = backbone if trained else None
         self.frozen = None if trained else backbone
-        self.project = nn.Linear(backbone.channels, options.hidden)
-        self.place = Embedding((-(-options.side // backbone.stride)) ** 2, options.hidden)
+        self.project = Linear(backbone.channels, options.hidden)
+        self.place = Embedding(options.grid**2, options.hidden)
         self.norm = nn.LayerNorm(options.hidden)
         self.dropout = Dropout(options.dropout)
 

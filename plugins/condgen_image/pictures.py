@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 import condgen
 
 MAX_PIXELS = 80_000_000
+_SHOWN_SIDE = 224
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for which Pillow runs a program
 
 
@@ -18,16 +19,26 @@ class PictureFeaturizer(condgen.Featurizer):
     extensions = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
     def featurize(self, value: Any) -> condgen.Arrays:
-        side = self.options.side
+        return {"pixels": self._pixels(value, self.options.side)}
+
+    def picture(self, value: Any) -> np.ndarray[Any, Any]:
+        return self._pixels(value, _SHOWN_SIDE)
+
+    def labels(self, value: Any) -> list[condgen.Label]:
+        count = self.options.grid
+        places = [(column / count, row / count) for row in range(count) for column in range(count)]
+        return [condgen.Label(box=(left, top, left + 1 / count, top + 1 / count)) for left, top in places]
+
+    def _pixels(self, value: Any, side: int) -> np.ndarray[Any, Any]:
         name = value if isinstance(value, Path) else "the picture"
         try:
             if not isinstance(value, Path):
-                return {"pixels": _as_shown(_in_memory(value), side)}
+                return _as_shown(_in_memory(value), side)
             with Image.open(value, formats=_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 image.draft("RGB", (side, side))  # a large JPEG decodes many times faster at a fraction of its size
-                return {"pixels": _as_shown(image, side)}
+                return _as_shown(image, side)
         except FileNotFoundError:
             raise condgen.CondgenError(f"{name} does not exist. Check the name, and the data's 'root'.") from None
         except Image.DecompressionBombError:

@@ -17,11 +17,15 @@ from condgen.nn import (
     Dropout,
     Embedding,
     Keys,
+    Linear,
     OutputLayer,
     Pointer,
     RecurrentLayers,
+    Shortlist,
     SlotKeys,
     make_attention,
+    steady_weights,
+    while_searching,
 )
 
 
@@ -29,6 +33,7 @@ from condgen.nn import (
 class _Fixed:
     keys: Keys | None
     slots: SlotKeys | None
+    shortlist: Shortlist | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class RecurrentDecoder(condgen.Decoder):
         """The cells' width, and that of the memory that they read."""
         embedding: PositiveInt | None = None
         """The embeddings' width; by default `hidden`."""
+        readout: PositiveInt | None = None
+        """The width that the output layer reads; by default the embeddings'."""
         layers: PositiveInt = 1
         """Cells, one above another."""
         attention: AttentionName | Literal["none"] = "multihead"
@@ -70,6 +77,8 @@ class RecurrentDecoder(condgen.Decoder):
 
         @model_validator(mode="after")
         def _attention_fits(self) -> Self:
+            if self.readout not in (None, self.embedding or self.hidden) and (self.tie_embeddings or self.copies):
+                raise ValueError("with tied embeddings or copying, the readout has the embeddings' width")
             if self.coverage and self.attention == "none":
                 raise ValueError("coverage needs attention")
             if self.attention == "multihead" and self.hidden % self.heads:
@@ -81,12 +90,12 @@ class RecurrentDecoder(condgen.Decoder):
     def __init__(self, options: Options, vocabulary: condgen.Vocabulary) -> None:
         super().__init__(memory_width=options.hidden, copies=options.copies)
         hidden, width = options.hidden, options.embedding or options.hidden
-        self.input_feeding = options.input_feeding
+        self.input_feeding, readout = options.input_feeding, options.readout or width
         self.embedding = Embedding(vocabulary.size, width)
         self.dropout = Dropout(options.dropout)
         self.layers = RecurrentLayers(
             self.cell,
-            2 * width if options.input_feeding else width,
+            width + readout if options.input_feeding else width,
             hidden,
             layers=options.layers,
             bias=options.bias,
@@ -95,9 +104,9 @@ class RecurrentDecoder(condgen.Decoder):
         self.attention = (
             None if options.attention == "none" else make_attention(options.attention, hidden, heads=options.heads)
         )
-        self.combine = nn.Linear(2 * hidden if self.attention else hidden, width)
-        self.squash = nn.LayerNorm(width) if options.layer_norm else nn.Tanh()
-        self.output = OutputLayer(vocabulary, width, self.embedding if options.tie_embeddings else None)
+        self.combine = Linear(2 * hidden if self.attention else hidden, readout)
+        self.squash = nn.LayerNorm(readout) if options.layer_norm else nn.Tanh()
+        self.output = OutputLayer(vocabulary, readout, self.embedding if options.tie_embeddings else None)
         self.pointer = Pointer(width, hidden) if options.copies else None
         heads = self.attention.heads if self.attention else 0
         self.coverage = nn.Parameter(torch.full((heads, 1, 1), -1.0)) if options.coverage else None
@@ -121,11 +130,12 @@ class RecurrentDecoder(condgen.Decoder):
         fixed = _Fixed(
             self.attention.prepare(memory) if self.attention else None,
             self.pointer.prepare(memory, self.embedding) if self.pointer else None,
+            self.output.shortlist(memory),
         )
         rows, positions = memory.mask.shape
         moving = _Moving(
             tuple(tuple(part[:, None] for part in state) for state in self._first_states(memory)),
-            memory.states.new_zeros(rows, 1, self.embedding.embedding_dim) if self.input_feeding else None,
+            memory.states.new_zeros(rows, 1, self.combine.out_features) if self.input_feeding else None,
             memory.states.new_zeros(rows, 1, positions) if self.coverage is not None else None,
             Pointer.recent(torch.zeros_like(fixed.slots.tokens[:, :1])) if fixed.slots else None,
         )
@@ -133,9 +143,10 @@ class RecurrentDecoder(condgen.Decoder):
 
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
         fixed = state.fixed
-        readout, attention, moving = self._read_one(self._embed(tokens), fixed.keys, state.moving)
+        readout, attention, moving = self._read_one(self._project(tokens, state.moving), fixed.keys, state.moving)
         if self.pointer is None or moving.recent is None:
-            return condgen.Step(self.output(readout), condgen.State(fixed, moving), attention=attention)
+            log_probs = fixed.shortlist.log_probs(readout) if fixed.shortlist else self.output(readout)
+            return condgen.Step(log_probs, condgen.State(fixed, moving), attention=attention)
         recent = torch.cat([tokens.unsqueeze(-1), moving.recent[..., :-1]], dim=-1)
         log_probs, pointed = self.output.with_copies(readout, self.pointer(readout, recent, fixed.slots))
         state = condgen.State(fixed, replace(moving, recent=recent))
@@ -147,9 +158,11 @@ class RecurrentDecoder(condgen.Decoder):
         keys, moving = state.fixed.keys, state.moving
         if self.input_feeding:
             steps = []
-            for position in embedded.split(1, dim=1):
-                *step, moving = self._read_one(position, keys, moving)
-                steps.append(step)
+            with steady_weights():
+                for position in embedded.split(1, dim=1):
+                    projected = self.layers.project(torch.cat([position, moving.readout], dim=-1))
+                    *step, moving = self._read_one(projected, keys, moving)
+                    steps.append(step)
             readouts, attention = _join(steps)
         else:
             hidden, _ = self.layers(embedded, self._first_states(memory))
@@ -162,10 +175,18 @@ class RecurrentDecoder(condgen.Decoder):
             self.pointer(readouts, Pointer.recent(tokens), slots) if self.pointer and slots else None,
         )
 
-    def _read_one(self, embedded: Tensor, keys: Keys | None, moving: _Moving) -> tuple[Tensor, Tensor | None, _Moving]:
+    def _project(self, tokens: Tensor, moving: _Moving) -> Tensor:
         if moving.readout is not None:
-            embedded = torch.cat([embedded, moving.readout], dim=-1)
-        hidden, layers = self.layers.step(embedded, moving.layers)
+            return self.layers.project(torch.cat([self._embed(tokens), moving.readout], dim=-1))
+        table = while_searching(self, lambda: self.layers.project(self.embedding.scale * self.embedding.weight))
+        return (
+            self.layers.project(self._embed(tokens))
+            if table is None
+            else nn.functional.embedding(self.embedding.known(tokens), table)
+        )
+
+    def _read_one(self, projected: Tensor, keys: Keys | None, moving: _Moving) -> tuple[Tensor, Tensor | None, _Moving]:
+        hidden, layers = self.layers.step(projected, moving.layers)
         context, attention = self._attend(hidden, keys, moving.covered)
         readout = self._read_out(hidden, context)
         covered = None if moving.covered is None else moving.covered + attention
@@ -183,9 +204,10 @@ class RecurrentDecoder(condgen.Decoder):
         if covered is None:
             return self._attend(hidden, keys, None)
         steps = []
-        for position in hidden.split(1, dim=1):
-            steps.append(self._attend(position, keys, covered))
-            covered = covered + steps[-1][1]
+        with steady_weights():
+            for position in hidden.split(1, dim=1):
+                steps.append(self._attend(position, keys, covered))
+                covered = covered + steps[-1][1]
         return _join(steps)
 
     def _read_out(self, hidden: Tensor, context: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
 import condgen
-from condgen.nn import Dropout, Embedding
+from condgen.nn import Dropout, Embedding, Linear
 from condgen_table.featurizer import MAGNITUDES, PLACES, TableFeaturizer
 
 _HEADS = 4
@@ -47,9 +47,9 @@ class TableEncoder(condgen.Encoder):
         self.embedding = Embedding(inputs.text.vocabulary_size, width)
         self.field = Embedding(len(inputs.fields) + 1, width)
         self.places = nn.ModuleList(Embedding(PLACES, width) for _ in range(3))
-        self.magnitude = nn.Linear(MAGNITUDES, width, bias=False)
-        self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU())
-        self.entity = nn.Linear(width, width, bias=False)
+        self.magnitude = Linear(MAGNITUDES, width, bias=False)
+        self.mix = nn.Sequential(nn.LayerNorm(width), Linear(width, width), nn.ReLU())
+        self.entity = Linear(width, width, bias=False)
         self.layers = nn.ModuleList(_SelfAttention(width, options.dropout) for _ in range(options.layers))
         self.norm = nn.LayerNorm(width)
         self.dropout = Dropout(options.dropout)
@@ -76,8 +76,8 @@ class _SelfAttention(nn.Module):
     def __init__(self, width: int, dropout: float | None) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
-        self.project = nn.Linear(width, 3 * width, bias=False)
-        self.combine = nn.Linear(width, width)
+        self.project = Linear(width, 3 * width, bias=False)
+        self.combine = Linear(width, width)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:

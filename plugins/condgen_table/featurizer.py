@@ -34,6 +34,10 @@ class TableFeaturizer(condgen.Featurizer):
         self._ignored: set[str] = set()
         self._split = lru_cache(2**16)(self._split_value)
 
+    @classmethod
+    def recognizes(cls, value: Any) -> bool:
+        return any(cell.field != "value" for cell in read_cells(value))
+
     def fit(self, values: Iterable[Any]) -> None:
         fields: set[str] = set()
         words: set[str] = set()
@@ -80,6 +84,13 @@ class TableFeaturizer(condgen.Featurizer):
 
     def texts(self, value: Any) -> list[str]:
         return [text for cell in self._cells(value) for text in self._split(cell.value)[1]] + [""]
+
+    def labels(self, value: Any) -> list[condgen.Label]:
+        return [
+            condgen.Label(text, cell=(" ".join(map(str, cell.entity)), cell.name))
+            for cell in self._cells(value)
+            for text in self._split(cell.value)[1]
+        ] + [condgen.Label()]
 
     def phrases(self, value: Any, fields: Sequence[str]) -> list[str]:
         self._check_known(fields, self.fields, "require_fields")

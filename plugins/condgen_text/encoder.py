@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import nn
 
 import condgen
-from condgen.nn import CellName, Dropout, Embedding, RecurrentLayers
+from condgen.nn import CellName, Dropout, Embedding, Linear, RecurrentLayers
 
 
 class TextEncoder(condgen.Encoder):
@@ -54,7 +54,7 @@ class TextEncoder(condgen.Encoder):
         )
         self.norm = nn.LayerNorm(options.hidden) if options.layer_norm else None
         resize = options.layer_norm and embedding != options.hidden
-        self.shortcut = nn.Linear(embedding, options.hidden, bias=False) if resize else nn.Identity()
+        self.shortcut = Linear(embedding, options.hidden, bias=False) if resize else nn.Identity()
 
     def forward(self, batch: condgen.Features) -> condgen.Memory:
         embedded = self.dropout(self.embedding(batch["tokens"]))  # [B, S, E]

@@ -89,3 +89,37 @@ def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, deli
     with (folder / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("source", "target"), *rows])
     assert read(folder, "a.csv", None) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "keys", "rows"),
+    [
+        ("a.tsv", 'source\ttarget\n"Yes, sir."\tJa, Herr.\n', {}, [('"Yes, sir."', "Ja, Herr.")]),
+        (
+            "a.tsv",
+            'source\ttarget\n"Yes, sir."\t"Ja, Herr."\nNo\tNein\n',
+            {},
+            [("Yes, sir.", "Ja, Herr."), ("No", "Nein")],
+        ),
+        ("a.tsv", '"a\tb\tnote\nc"\td\n', {"header": False, "source": 1, "target": 2}, [('"a', "b"), ('c"', "d")]),
+        ("a.csv", "My,title,\nid,q,a\n1,x,y\n", {"header": True, "source": 2, "target": 3}, [("x", "y")]),
+        ("a.csv", "source\ttarget\nx,z\ty\n", {"delimiter": r"\t"}, [("x,z", "y")]),
+    ],
+)
+def test_doubtful_layouts(tmp_path, name, text, keys, rows):
+    assert read(tmp_path, name, text, **keys) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "keys", "message"),
+    [
+        ("a.csv", "a, b;c\nd, e;f\n", {"header": False, "source": 1, "target": 2}, "Set 'delimiter'"),
+        ("a.csv", "Hallo,Hello\n", {}, "the only row is read as the header"),
+        ("a.json", '{"source": ["a", "b"], "target": ["c", "d"]}', {}, "stored by column"),
+        ("a.jsonl", '{"q": "a", "r": "b"}\n{"r": "c", "q": "d"}', {"source": 1, "target": 2}, "a.jsonl:2: .* by name"),
+        ("a.jsonl", '[\n{"source": "a"}\n]', {}, "format: json'"),
+    ],
+)
+def test_ambiguous_files_are_refused(tmp_path, name, text, keys, message):
+    with pytest.raises(condgen.CondgenError, match=message):
+        read(tmp_path, name, text, **keys)

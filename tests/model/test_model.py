@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import condgen
-from toy import PAIRS
+from toy import PAIRS, tiny_config, write_lines
 
 SOURCES = [source for source, _ in PAIRS[:60]]
 
@@ -62,3 +62,25 @@ def test_newer_format_is_refused_and_plugins_named_in_a_folder_are_never_run(tra
     path.write_text(json.dumps(manifest | {"format": 99}))
     with pytest.raises(condgen.CondgenError, match=r"format 99.*Upgrade"):
         condgen.load(path.parent)
+
+
+def test_split_is_not_cut_again_from_changed_data(here):
+    rows = [f"{source}\t{target}" for source, target in PAIRS[:60]]
+    config = tiny_config(
+        data={"path": write_lines(here / "a.tsv", ["source\ttarget", *rows]), "split": {"test": 9}}, steps=1
+    )
+    held_out = condgen.train(config, "model", progress=False).examples("test")
+    write_lines(here / "a.tsv", ["source\ttarget", *rows[::-1]])
+    assert {each.source for each in condgen.load("model").examples("test")} == {each.source for each in held_out}
+    write_lines(here / "a.tsv", ["source\ttarget", *rows[:30]])
+    with pytest.raises(condgen.CondgenError, match="has changed since training"):
+        condgen.load("model").examples("test")
+
+
+def test_only_search_data_and_metrics_of_a_saved_model_can_be_set(trained, here, cli):
+    write_lines(here / "new.csv", ["source,target", "eins,one"])
+    assert [each.source for each in condgen.load(trained, overrides={"data.test": "new.csv"}).examples("test")] == [
+        "eins"
+    ]
+    assert "cannot be changed" in cli("evaluate", trained, "--set", "decoder.hidden=8", status=2)
+    assert "is an input" in cli("evaluate", trained, "--output", trained.parent / "test.target", status=2)

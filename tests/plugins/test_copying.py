@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import condgen
-from condgen.demo.names import invent
 from equations import assert_same_values_and_gradients
 from toy import batch_of, tiny_config, untrained
 
@@ -70,7 +69,10 @@ def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path)
         source = {"who": name, "age": number} if encoder == "table" else f"{name} ist {number} Jahre alt"
         return source, f"aged {number} is {name} today"
 
-    pairs = [pair("".join(rng.sample(string.ascii_lowercase, rng.randint(3, 7))).title(), rng.randrange(1, 3000)) for _ in range(600)]
+    pairs = [
+        pair("".join(rng.sample(string.ascii_lowercase, rng.randint(3, 7))).title(), rng.randrange(1, 3000))
+        for _ in range(600)
+    ]
     config = tiny_config(
         data={"train": pairs[10:], "dev": pairs[:10]},
         width=48,

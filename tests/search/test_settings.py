@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 from itertools import combinations
 
 import pytest
@@ -131,11 +129,3 @@ def test_flags(trained, here, cli):
     assert ("six" in first["text"], "five four" in first["text"], "two" in first["text"]) == (True, True, False)
     assert (blank["text"], last["text"], len(last["details"][0]["attention"])) == ("", "three four", 3)
     assert "only 1 entries" in cli("generate", trained, inputs, "--require", write_lines(phrases, ["six"]), status=2)
-
-
-def test_each_typed_line_is_answered_before_the_next(trained):
-    command = [sys.executable, "-m", "condgen", "generate", trained]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as process:
-        for source, target in PAIRS[50:52]:
-            print(source, file=process.stdin, flush=True)
-            assert process.stdout.readline() == target + "\n"

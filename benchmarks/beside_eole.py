@@ -1,0 +1,90 @@
+"""Runs condgen and Eole in turns on Multi30k de→en, and prints ratios with their spread. Needs an idle Linux machine.
+
+Run: CONDGEN_DATA=... python benchmarks/beside_eole.py WORK_FOLDER
+"""
+
+import argparse
+import os
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from own import measure
+from peer import Eole
+
+REFERENCE = {
+    "encoder": {"type": "text", "hidden": 512, "embedding": 256, "layer_norm": False, "tokenizer": {"size": 4000}},
+    "decoder": {
+        "type": "lstm", "hidden": 512, "embedding": 256, "readout": 512, "attention": "bilinear",
+        "input_feeding": True, "tie_embeddings": False, "layer_norm": False, "tokenizer": {"size": 4000},
+    },
+    "train.optimizer": "adamw", "train.dropout": 0.2, "train.precision": "bf16", "train.learning_rate": 0.001,
+}  # fmt: skip
+STEPS = 30
+
+figures: dict[str, list[float]] = defaultdict(list)
+
+
+def note(name: str, value: float) -> float:
+    figures[name].append(value)
+    print(f"  {name}: {value:,.2f}", flush=True)
+    return value
+
+
+def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
+    """Seeds past `peer_seeds` are set against Eole's last run."""
+    for seed in range(1, seeds + 1):
+        if seed <= peer_seeds:
+            theirs = {key: note(f"Eole training: {key}", value) for key, value in eole.train(seed).items()}
+        limit = note("bf16 product, GFLOP/s", measure("multiply")["speed"] / 1e9)
+        ours = measure("train", "multi30k-quick.yaml", work / f"seed-{seed}", {"seed": seed})
+        for key in ("seconds", "whole", "speed", "megabytes"):
+            note(f"condgen training: {key}", ours[key])
+        note("condgen training: bleu", measure("decode", work / f"seed-{seed}", "dev", {})["bleu"])
+        note("RATIO less training time", theirs["seconds"] / ours["seconds"])
+        note("RATIO less time for the whole command", theirs["whole"] / ours["whole"])
+        note("RATIO training memory", ours["megabytes"] / theirs["megabytes"])
+        note("RATIO share of the limit", ours["speed"] * ours["flop"] / 1e9 / limit)
+
+
+def decoding(eole: Eole, model: Path) -> None:
+    theirs = {key: note(f"Eole decoding: {key}", value) for key, value in eole.decode("test").items()}
+    for precision in ("fp32", "int8"):
+        ours = measure("decode", model, "test", {"precision": precision})
+        for key in ("speed", "bleu", "megabytes"):
+            note(f"condgen decoding in {precision}: {key}", ours[key])
+        note(f"RATIO decoding speed in {precision}", ours["speed"] / theirs["speed"])
+        note(f"RATIO decoding memory in {precision}", ours["megabytes"] / theirs["megabytes"])
+
+
+def kernels(eole: Eole) -> None:
+    theirs = note("Eole reference model, tokens/s", eole.reference_speed(STEPS))
+    ours = note("condgen reference model, tokens/s", measure("train_briefly", 2 * STEPS, REFERENCE)["speed"])
+    note("RATIO reference model", ours / theirs)
+    lstm = measure("train_briefly", 2 * STEPS, {})["speed"]
+    for cell in ("simple", "peephole_lstm"):
+        note(f"RATIO decoder {cell} to lstm", measure("train_briefly", 2 * STEPS, {"decoder": cell})["speed"] / lstm)
+    plain = measure("train_briefly", 2 * STEPS, {}, ONEDNN_MAX_CPU_ISA="AVX2")["speed"]
+    note("RATIO fp32 on AVX2 to bf16", plain / lstm)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, help="gets Eole's environment, and the models")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peer-seeds", type=int, default=3, help="Eole's runs take the most time")
+    parser.add_argument("--rounds", type=int, default=3, help="of the short measures")
+    args = parser.parse_args()
+    work = args.work.absolute()
+    eole = Eole(Path(os.environ["CONDGEN_DATA"]) / "multi30k/raw", work / "eole")
+    training(eole, work, args.seeds, max(args.peer_seeds, 1))
+    for number in range(args.rounds):
+        decoding(eole, work / f"seed-{number % max(args.seeds, 1) + 1}")
+        kernels(eole)
+    print("\n| measure | mean | least | most |\n|---|---|---|---|")
+    for name, values in sorted(figures.items()):
+        print(f"| {name} | {fmean(values):,.2f} | {min(values):,.2f} | {max(values):,.2f} |")
+
+
+if __name__ == "__main__":
+    main()

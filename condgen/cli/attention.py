@@ -1,0 +1,21 @@
+"""condgen attention"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import condgen
+from condgen.cli import flags
+from condgen.cli.printing import one_line
+
+
+def configure(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument("input", metavar="INPUT", help="one input, as it would be typed to 'generate'")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .png or .svg file")
+    flags.add_encoding(parser)
+    flags.add_search(parser)
+
+
+def run(args: Namespace) -> None:
+    output = condgen.plot_attention(flags.model(args), args.input, args.out, task=args.task, **flags.search(args))
+    print(one_line(output.text))

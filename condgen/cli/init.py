@@ -1,0 +1,34 @@
+"""condgen init"""
+
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import condgen
+from condgen.atomic import write_atomically
+from condgen.cli import flags
+from condgen.errors import CondgenError
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="record files; or files of lines, each source before its target",
+    )
+    parser.add_argument("--out", type=Path, default=Path("task.yaml"), metavar="FILE", help="by default task.yaml")
+    flags.add_plugins(parser)
+    flags.add_reading(parser, "By default, guessed from the first file.")
+
+
+def run(args: Namespace) -> None:
+    if args.out.exists():
+        raise CondgenError(f"{args.out} exists. Move it, or choose another --out.")
+    draft = condgen.draft_config(args.files, args.out.parent, plugins=args.plugin, **flags.reading(args))
+    write_atomically(args.out, draft.encode())
+    print(
+        f"{draft}\nThis is in {args.out}. Next: condgen train {shlex.quote(str(args.out))} --out model", file=sys.stderr
+    )

@@ -1,0 +1,28 @@
+"""condgen report"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import condgen
+from condgen.cli import flags
+from condgen.cli.examples import add_data, check_data, chosen_examples
+
+
+def configure(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    add_data(parser)
+    parser.add_argument("--out", type=Path, metavar="FILE", help="by default MODEL/report.html")
+    parser.add_argument("--shown", type=int, default=5, metavar="N", help="best and worst outputs; by default 5")
+    flags.add_reading(parser)
+    flags.add_search(parser)
+
+
+def run(args: Namespace) -> None:
+    check_data(args)
+    model, out = flags.model(args), args.out or args.model / "report.html"
+    examples = chosen_examples(model, model.task(args.task).name, args) if args.data or args.target else None
+    if examples is None:
+        flags.refuse_reading(args)
+    condgen.write_report(model, out, examples, split=args.split, task=args.task, shown=args.shown, **flags.search(args))
+    print(f"The report is in {out}.", file=sys.stderr)

@@ -1,0 +1,127 @@
+"""The routes."""
+
+import asyncio
+import json
+import queue
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from importlib import metadata, resources
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from condgen.errors import CondgenError
+from condgen.model.model import Model
+from condgen.options import dotted
+from condgen.serving import messages
+from condgen.serving.batcher import MAX_WAITING, Batcher, Job
+from condgen.serving.uploads import as_examples
+
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": messages.Refusal, "description": about}
+    for status, about in {
+        400: "Not JSON",
+        413: "The body is too large",
+        422: "Bad input",
+        503: "The queue is full",
+    }.items()
+}
+
+
+def make_app(model: Model) -> FastAPI:
+    """An ASGI application for `model`."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.batcher = Batcher()
+        yield
+        app.state.batcher.close()
+
+    # FastAPI's own documentation pages load scripts from elsewhere, so only /openapi.json is served.
+    app = FastAPI(
+        title="condgen", version=metadata.version("condgen"), lifespan=lifespan, docs_url=None, redoc_url=None
+    )
+    app.add_middleware(_BodyLimit)
+    for kind in (CondgenError, RequestValidationError):
+        app.add_exception_handler(kind, _refuse)
+
+    async def run(job: Job) -> Sequence[Any]:
+        try:
+            return await asyncio.wrap_future(app.state.batcher.submit(job))
+        except queue.Full:
+            raise HTTPException(
+                503, f"{MAX_WAITING} requests are waiting. Try again shortly.", {"Retry-After": "1"}
+            ) from None
+
+    @app.post("/generate", responses=_REFUSALS)
+    async def generate(request: messages.GenerateRequest) -> messages.GenerateResponse:
+        """One output for each input, as `condgen generate` gives it."""
+        task, search = model.task(request.task), request.search.model_dump(exclude_none=True)
+        seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
+        key = object() if seeded else (task.name, request.search.model_dump_json())
+        with as_examples(task, request.inputs) as examples:
+            outputs = await run(Job(key, lambda values: model.generate(values, task=task.name, **search), examples))
+        return messages.GenerateResponse.model_validate({"outputs": list(map(asdict, outputs))})
+
+    @app.post("/score", responses=_REFUSALS)
+    async def score(request: messages.ScoreRequest) -> messages.ScoreResponse:
+        """The natural log of each target's probability, given its input."""
+        task = model.task(request.task)
+        if len(request.inputs) != len(request.targets):
+            raise CondgenError(
+                f"There are {len(request.inputs)} inputs but {len(request.targets)} targets. They must match."
+            )
+
+        def score_pairs(pairs: list[Any]) -> list[float]:
+            return model.score(*zip(*pairs, strict=True), task=task.name)
+
+        with as_examples(task, request.inputs) as examples:
+            log_probs = await run(Job(task.name, score_pairs, list(zip(examples, request.targets, strict=True))))
+        return messages.ScoreResponse(log_probs=list(log_probs))
+
+    @app.get("/health")
+    async def health() -> messages.Health:
+        """Answers at once, however long the queue is."""
+        tasks = {
+            name: {source: list(own.featurizer.extensions) for source, own in task.codec.sources.items()}
+            for name, task in model.network.tasks.items()
+        }
+        return messages.Health(waiting=app.state.batcher.waiting, tasks=tasks)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> HTMLResponse:
+        return HTMLResponse(resources.files(__package__).joinpath("page.html").read_bytes())
+
+    return app
+
+
+def _refuse(request: Request, error: Exception) -> Response:
+    faults = error.errors()[:5] if isinstance(error, RequestValidationError) else []
+    detail = " ".join(f"{dotted(fault['loc'][1:]) or 'The body'}: {fault['msg']}." for fault in faults) or str(error)
+    return Response(json.dumps({"detail": detail[:2000]}), 422, media_type="application/json")
+
+
+class _BodyLimit:
+    """Counts the bytes as they come, since a body need not declare its length."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            if size > messages.MAX_BODY:
+                raise HTTPException(
+                    413, f"The body is over the limit of {messages.MAX_BODY:,} bytes. Send less at once."
+                )
+            return message
+
+        await self.app(scope, counted, send)

@@ -1,0 +1,81 @@
+"""What clients may send, with its limits, and what they get back."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from condgen.options import Options
+
+MAX_BODY = 10_000_000
+MAX_INPUTS = 64
+MAX_TEXT = 10_000
+
+Phrase = Annotated[str, Field(max_length=200)]
+Phrases = Annotated[list[Phrase], Field(max_length=8)]
+
+
+class Search(Options):
+    """The settings that a client may change. Not among them: those that name a model, or cost without bound."""
+
+    method: Literal["beam", "sample"] | None = None
+    beam: int | None = Field(default=None, ge=1, le=20)
+    n_best: int | None = Field(default=None, ge=1, le=20)
+    length_penalty: float | None = None
+    min_length: int | None = Field(default=None, le=500)
+    max_length: int | None = Field(default=None, le=500)
+    no_repeat_ngram: int | None = None
+    diversity: float | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    prefix: Phrase | None = None
+    ban: Phrases | None = None
+    require: Phrases | None = None
+
+
+class _Request(Options):
+    model_config = ConfigDict(defer_build=False)
+
+    inputs: list[Any] = Field(min_length=1, max_length=MAX_INPUTS, examples=[["Ein Hund bellt."]])
+    """Each is a text, a table as JSON, or a file as {"base64": "..."}; by name, if the task has several sources."""
+    task: str | None = None
+    """Needed if the model has several."""
+
+
+class GenerateRequest(_Request):
+    search: Search = Search()
+
+
+class ScoreRequest(_Request):
+    targets: list[Annotated[str, Field(max_length=MAX_TEXT // 4)]] = Field(max_length=MAX_INPUTS)
+    """One for each input."""
+
+
+class Output(BaseModel):
+    text: str
+    log_prob: float | None
+    """Null stands for minus infinity."""
+    score: float | None
+    finished: bool
+    n_best: list["Output"] = []
+
+
+class GenerateResponse(BaseModel):
+    outputs: list[Output]
+
+
+class ScoreResponse(BaseModel):
+    log_probs: list[float | None]
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    waiting: int
+    """Requests in the queue."""
+    tasks: dict[str, dict[str, list[str]]]
+    """For each source of each task, the extensions of the files that it takes, if any."""
+
+
+class Refusal(BaseModel):
+    detail: str

@@ -1,0 +1,1 @@
+"""What a new project begins with: public corpora, a first configuration, and a schema for editors."""

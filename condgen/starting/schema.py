@@ -1,0 +1,112 @@
+"""A JSON Schema of the YAML file as people write it, short forms included."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import pydantic
+
+from condgen.config.choice import Choice, Module
+from condgen.config.schema import SPLITS, DataConfig, SplitFiles, TaskConfig, TrainOptions
+from condgen.config.search import SearchOptions
+from condgen.errors import CondgenError
+from condgen.hookspecs import Kind
+from condgen.options import Options
+from condgen.registry import registry
+
+Schema = dict[str, Any]
+_TEXT: Schema = {"type": "string"}
+
+
+def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
+    """For editors. It covers the installed plugins and `plugins`; `condgen check` is stricter."""
+    registry.load_plugins(plugins)
+    metric, encoder, decoder = ({"$ref": f"#/definitions/{kind}"} for kind in ("metric", "encoder", "decoder"))
+    split = _keys(SplitFiles, skip="records")
+    for name in registry.names("reader"):
+        split = _option_keys("reader", name) | split
+    split |= {side: {"description": split[side]["description"]} for side in ("source", "target")}  # may be numbers
+    split["format"] |= {"anyOf": [{"enum": registry.names("reader")}]}
+    task = _keys(TaskConfig, skip="data") | {
+        "data": _object(
+            split
+            | _keys(DataConfig, skip="train dev test")
+            | {name: {"anyOf": [_TEXT, _object(split)]} for name in SPLITS}
+        ),
+        "encoder": {"anyOf": [encoder, _object({"sources": _each(encoder)})]},
+        "decoder": decoder,
+        "metrics": {"anyOf": [metric, {"type": "array", "items": metric}]},
+    }
+    top = task | {
+        "seed": {"type": "integer"},
+        "from": _TEXT | {"description": "A saved model to go on from."},
+        "preset": {"enum": registry.names("preset")},
+        "plugins": {"type": ["array", "string"], "items": _TEXT},
+        "encoders": _each(encoder),
+        "decoders": _each(decoder),
+        "tasks": _each(_object(task)),
+        "train": _object(_keys(TrainOptions)),
+        "search": _object(_keys(SearchOptions) | {"mbr": metric}),
+    }
+    definitions = {
+        "metric": _component("metric", Choice),
+        "encoder": _component("encoder", Module),
+        "decoder": _component("decoder", Module),
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "condgen",
+        **_object(top),
+        "definitions": definitions,
+    }
+
+
+def _component(kind: Kind, common: type[Choice]) -> Schema:
+    names = registry.names(kind)
+    shared = _keys(common) | {"type": {"enum": names}}
+    by_type = [
+        {
+            "if": {"properties": {"type": {"const": name}}, "required": ["type"]},
+            "then": _object(shared | _option_keys(kind, name)),
+        }
+        for name in names
+    ]
+    free = [] if common is Choice else [_TEXT]  # the name of a declared module
+    return {"anyOf": [{"enum": names}, *free, {"type": "object", "properties": shared, "allOf": by_type}]}
+
+
+def _option_keys(kind: Kind, name: str) -> Schema:
+    try:
+        return _keys(registry.find(kind, name).load().Options)
+    except CondgenError:  # `condgen plugins NAME` shows why
+        return {}
+
+
+def _keys(options: type[Options], skip: str = "") -> Schema:
+    options.model_rebuild()
+    fields: Any = {
+        name: (field.annotation, field) for name, field in options.model_fields.items() if name not in skip.split()
+    }
+    whole = pydantic.create_model(options.__name__, **fields).model_json_schema()
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(inline, node))
+        if not isinstance(node, dict):
+            return node
+        own = {key: inline(value) for key, value in node.items() if key != "$ref"}
+        if "$ref" not in node:
+            return {"anyOf": [own, own.get("items", {})]} if own.get("type") == "array" and "default" in own else own
+        target = inline(whole["$defs"][node["$ref"].rpartition("/")[2]])
+        bare = target.get("properties", {}).get("type")  # a bare name is short for {type: name}
+        return own | {"anyOf": [target, *filter(None, [bare])]}
+
+    return inline(whole["properties"])
+
+
+def _object(keys: Schema) -> Schema:
+    return {"type": "object", "properties": keys, "additionalProperties": False}
+
+
+def _each(value: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": value}

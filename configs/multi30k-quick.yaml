@@ -1,0 +1,14 @@
+# German to English on Multi30k, in the least time that reaches a dev BLEU of 40.5.
+data:
+  train:
+    source: ${CONDGEN_DATA}/multi30k/raw/train.de.gz
+    target: ${CONDGEN_DATA}/multi30k/raw/train.en.gz
+  dev:
+    source: ${CONDGEN_DATA}/multi30k/raw/val.de.gz
+    target: ${CONDGEN_DATA}/multi30k/raw/val.en.gz
+  test:
+    source: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.de.gz
+    target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
+encoder: text
+decoder: {type: lstm, tokenizer: {size: 2600}}   # fewer subwords are learnt sooner, and cost less
+train: {epochs: 1.7, dropout: 0, validate_every: 5000}   # too short to overfit, so only the end is validated

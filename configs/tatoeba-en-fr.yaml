@@ -1,0 +1,11 @@
+# English to French on Tatoeba's sentence pairs, as manythings.org/anki exports them.
+data:
+  path: ${CONDGEN_DATA}/tatoeba/fra.txt.gz
+  format: tsv
+  header: false
+  source: 1
+  target: 2
+  split: {dev: 1000, test: 1000}    # a sentence with several translations has them all as references
+encoder: text
+decoder: lstm
+train: {minutes: 2}

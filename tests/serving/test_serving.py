@@ -1,0 +1,118 @@
+import base64
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+import uvicorn
+
+import condgen
+from condgen.serving.app import make_app
+from condgen.serving.batcher import MAX_WAITING, Batcher, Job
+from toy import ATTACK, PAIRS, STORED
+
+
+@contextmanager
+def served(model):
+    server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_level="critical"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    while not server.started and thread.is_alive():
+        time.sleep(0.01)
+    try:
+        port = server.servers[0].sockets[0].getsockname()[1]
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def client(model):
+    with served(model) as client:
+        yield client
+
+
+def test_concurrent_clients_get_what_generate_gives_and_a_bad_one_fails_alone(client, model):
+    sources = [source for source, _ in PAIRS[:32]]
+    with ThreadPoolExecutor(16) as pool:
+        bad, *good = pool.map(
+            lambda source: client.post("/generate", json={"inputs": [source]}), [{"a": {}, "b": 1}, *sources]
+        )
+    assert [answer.json()["outputs"][0]["text"] for answer in good] == [each.text for each in model.generate(sources)]
+    assert (bad.status_code, "input 1: expected text" in bad.text) == (422, True)
+
+
+def test_score_health_and_openapi(client, model):
+    answer = client.post("/score", json={"inputs": ["eins", ""], "targets": ["one", "x"]}).json()
+    assert answer == {"log_probs": [pytest.approx(model.score(["eins"], ["one"])[0], abs=1e-4), None]}
+    assert client.get("/health").json() == {"status": "ok", "waiting": 0, "tasks": {"main": {"": []}}}
+    assert set(client.get("/openapi.json").json()["paths"]) == {"/generate", "/score", "/health"}
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({"inputs": ["a"] * 65}, 422, "at most 64"),
+        ({"inputs": ["a" * 10_001]}, 422, "limit of 10,000"),
+        ({"inputs": ["a" * 10_000_000]}, 413, "limit of 10,000,000 bytes"),
+        ({"inputs": ["a"], "search": {"beam": 21}}, 422, "search.beam: Input should be less than or equal to 20"),
+        ({"inputs": ["a"], "search": {"ensemble": ["model"]}}, 422, "search.ensemble"),
+        ({"inputs": ["a"], "search": {"top_k": 2}}, 422, "method 'sample'"),
+        ({"inputs": ["a"], "task": "mian"}, 422, "Did you mean 'main'"),
+    ],
+)
+def test_refusals_name_their_cause(client, body, status, message):
+    answer = client.post("/generate", json=body)
+    assert (answer.status_code, message in answer.json()["detail"]) == (status, True), answer.text
+
+
+def test_waiting_jobs_share_a_batch_and_a_full_queue_refuses():
+    batcher, started, go, sizes = Batcher(), threading.Event(), threading.Event(), []
+
+    def run(values):
+        started.set()
+        go.wait()
+        sizes.append(len(values))
+        return [2 * value for value in values]
+
+    batcher.submit(Job("key", run, [0]))
+    started.wait()
+    futures = [batcher.submit(Job("key", run, [number])) for number in range(MAX_WAITING)]
+    with pytest.raises(queue.Full):
+        batcher.submit(Job("key", run, [0]))
+    go.set()
+    batcher.close()
+    assert ([future.result() for future in futures], sizes) == ([[2 * n] for n in range(MAX_WAITING)], [1, MAX_WAITING])
+
+
+def test_a_picture_is_uploaded_and_never_named():
+    path = STORED / "red.png"
+    with served(condgen.load(STORED / "image")) as client:
+        uploads = [{"base64": base64.b64encode(data).decode()} for data in (path.read_bytes(), b"no picture")]
+        good, damaged, *named = (
+            client.post("/generate", json={"inputs": [input]})
+            for input in (*uploads, str(path), str(client.base_url), {"base64": "", "extension": "/../red.png"})
+        )
+    assert good.json()["outputs"][0]["text"] == "a red wall"
+    assert damaged.json()["detail"].startswith("input 1: upload-1-0.jpg cannot be read as a picture")
+    assert [answer.status_code for answer in named] == [422] * 3
+
+
+@pytest.mark.parametrize("name", ["text", "table", "image"])
+def test_page_tries_each_modality_and_shows_text_as_text(name, browser):
+    model = condgen.load(STORED / name)
+    input = {"text": "eins zwei", "table": f"name[{ATTACK}], rating[3]", "image": STORED / "red.png"}[name]
+    with served(model) as client:
+        page = browser.new_page()
+        page.goto(str(client.base_url))
+        page.set_input_files("input", input) if name == "image" else page.fill("textarea", input)
+        page.click("button")
+        shown = page.wait_for_selector("output:not(:empty)").inner_text()
+    assert shown == model.generate([input])[0].text
+    assert name != "table" or "<script>" in shown
+    assert page.evaluate("window.attacked") is None

@@ -1,0 +1,132 @@
+import gzip
+import hashlib
+import http.server
+import json
+import os
+import threading
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from PIL import Image
+
+import condgen
+from condgen.starting import corpora
+from toy import PAIRS, write_lines
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+TABLE = "mr,ref\n" + "".join(f'"name[N{n}], food[Thai]",N{n} has Thai food\n' for n in range(20))
+
+
+@pytest.fixture
+def mirror(here, monkeypatch):
+    """A local server with synthetic files, which the catalogue is made to expect."""
+    (here / "site").mkdir()
+    known = corpora.list_corpora()
+    for name, file in known["e2e"].files.items():
+        (here / "site" / file.place).write_text(TABLE)
+        known["e2e"].files[name] = file.model_copy(update={"sha256": hashlib.sha256(TABLE.encode()).hexdigest()})
+    for language in ("kor", "fra"):
+        with zipfile.ZipFile(here / f"site/{language}-eng.zip", "w") as archive:
+            archive.writestr(f"{language}.txt", f"Hi\t{language}\n")
+    monkeypatch.setattr(corpora, "list_corpora", lambda: known)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("CONDGEN_DATA", raising=False)
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=here / "site")
+    ) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_corpus_arrives_with_a_recipe_that_is_ready(mirror, here, cli, local):
+    source = "site" if local else mirror
+    assert cli("data", "get", "e2e", "--from", source) == "condgen train data/e2e.yaml --out runs/e2e\n"
+    assert (
+        condgen.check("data/e2e.yaml", overrides={"encoder.substitute": []})["sizes"]["tasks"]["main"]["examples"][
+            "train"
+        ]
+        == 20
+    )
+    cli("data", "get", "tatoeba", "--from", source)
+    assert gzip.decompress((here / "data/tatoeba/fra.txt.gz").read_bytes()) == b"Hi\tfra\n"
+
+
+def test_changed_or_missing_download_is_refused_and_an_edited_recipe_is_kept(mirror, here, cli):
+    cli("data", "get", "e2e", "--from", mirror)
+    (here / "data/e2e.yaml").write_text("mine")
+    (here / "site/devset.csv").write_text("other")
+    cli("data", "get", "e2e", "--from", mirror)
+    assert (here / "data/e2e.yaml").read_text() == "mine"
+    assert "checksum differs" in cli("data", "get", "e2e", "--from", mirror, "--out", "again", status=2)
+    assert not (here / "again/e2e/devset.csv.gz").exists()
+    assert "could not be fetched" in cli("data", "get", "multi30k", "--from", mirror, status=2)
+
+
+def test_list_and_corpora_that_cannot_be_fetched(here, cli):
+    assert "Licence: CC BY-SA 4.0" in cli("data", "list")
+    assert "subfolder images" in cli("data", "get", "flickr8k", "--out", "data", status=2)
+    assert all(
+        (CONFIGS / f"{recipe}.yaml").exists() for corpus in condgen.list_corpora().values() for recipe in corpus.recipes
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "encoder", "first"),
+    [
+        ({"val.de": "a\n", "val.en": "b\n", "train.de": 0, "train.en": 1}, "text", PAIRS[0]),
+        (
+            {"pairs.txt": "".join(f"{s}.\t{t}.\n" for s, t in PAIRS[:40])},
+            "text",
+            tuple(side + "." for side in PAIRS[0]),
+        ),
+        ({"e2e.csv": TABLE}, "table", ("name[N0], food[Thai]", "N0 has Thai food")),
+        (
+            {"a.csv": "id;Summary;no;on\n" + "".join(f"{n};t{n};{n};x\n" for n in range(20))},
+            "table",
+            ({"no": "0", "on": "x"}, "t0"),
+        ),
+        (
+            {"a.jsonl": "".join(json.dumps({"file": f"{n}.png", "text": f"t{n}"}) + "\n" for n in range(20))},
+            "image",
+            ("0.png", "t0"),
+        ),
+        ({"plain.txt": 1}, None, (None, PAIRS[0][1])),
+    ],
+)
+def test_init_writes_a_file_that_is_ready_to_train(files, encoder, first, here, cli):
+    for name, text in files.items():
+        write_lines(here / name, [pair[text] for pair in PAIRS[:40]] if isinstance(text, int) else text.splitlines())
+    for number in range(20):
+        Image.new("RGB", (8, 8)).save(f"{number}.png")
+    cli("init", *files)
+    assert f"source: {json.dumps(first[0], ensure_ascii=False)}\n#   target: {json.dumps(first[1])}" in (
+        here / "task.yaml"
+    ).read_text(encoding="utf-8")
+    assert condgen.check("task.yaml")["config"]["encoders"].get("main", {}).get("type") == encoder
+    assert "task.yaml exists" in cli("init", *files, status=2)
+
+
+def test_schema_accepts_every_recipe_and_knows_plugins(cli):
+    schema = json.loads(cli("schema", "--plugin", CONFIGS.parent / "examples/frames.py"))
+    jsonschema.Draft7Validator.check_schema(schema)
+    validator = jsonschema.Draft7Validator(schema)
+    for path in CONFIGS.glob("*.yaml"):
+        validator.validate(yaml.safe_load(path.read_text(encoding="utf-8")))
+    assert validator.is_valid(
+        {"encoder": {"type": "frames", "stride": 2}, "decoder": {"type": "gru", "tokenizer": "words"}}
+    )
+    for wrong in ({"encoder": {"type": "frames", "cell": "gru"}}, {"train": {"epocs": 1}}, {"metrics": ["blue"]}):
+        assert not validator.is_valid(wrong)
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
+def test_recipe_loads_and_reads_only_files_that_data_get_lays_out(path, monkeypatch, tmp_path):
+    monkeypatch.setenv("CONDGEN_DATA", os.fspath(tmp_path))
+    known = {tmp_path / name / file for name, corpus in condgen.list_corpora().items() for file in corpus.files}
+    assert {file for task in condgen.load_config(path).tasks.values() for file in task.data.files()} <= known

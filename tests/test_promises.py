@@ -1,0 +1,96 @@
+"""What released versions stored, and the names that they offered, must keep working."""
+
+import importlib
+import inspect
+import json
+import shutil
+from argparse import ArgumentParser
+from pathlib import Path
+
+import pydantic
+import pytest
+
+import condgen
+from condgen.cli import COMMANDS
+from condgen.registry import registry
+from toy import STORED
+
+EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_model_of_format_1_gives_its_outputs(name, monkeypatch):
+    monkeypatch.chdir(STORED)
+    found = condgen.load(name, device="cpu").generate([row["input"] for row in EXPECTED[name]])
+    assert [(each.text, each.log_prob) for each in found] == [
+        (row["text"], pytest.approx(row["log_prob"], abs=1e-3)) for row in EXPECTED[name]
+    ]
+
+
+def test_checkpoint_of_format_1_resumes(tmp_path):
+    shutil.copytree(STORED / "text", tmp_path / "text")
+    steps = []
+
+    class Steps(condgen.Callback):
+        def on_update(self, update):
+            steps.append((update.step, update.loss < 1.5))
+
+    condgen.train(
+        STORED / "text.yaml",
+        tmp_path / "text",
+        resume=True,
+        overrides={"train.steps": 302},
+        callbacks=[Steps()],
+        progress=False,
+    )
+    assert steps == [(301, True), (302, True)]
+
+
+def names_in(prefix, value):
+    yield prefix
+    if inspect.isclass(value) and issubclass(value, pydantic.BaseModel):
+        value.model_rebuild()
+        yield from (f"{prefix}.{field.alias or name}" for name, field in value.model_fields.items())
+    elif inspect.isclass(value):
+        for name in dict.fromkeys([*vars(value), *getattr(value, "__annotations__", {})]):
+            if not name.startswith("_"):
+                member = vars(value).get(name)
+                yield from names_in(f"{prefix}.{name}", member if inspect.isfunction(member) else None)
+        if "__init__" in vars(value) and not hasattr(value, "__dataclass_fields__"):
+            yield from names_in(prefix, value.__init__)
+    elif inspect.isfunction(value):
+        yield from (f"{prefix}({name})" for name in inspect.signature(value).parameters if name != "self")
+
+
+def keys_in(prefix, schema):
+    for name, inner in schema.get("properties", {}).items():
+        yield f"{prefix}{name}"
+        yield from keys_in(f"{prefix}{name}.", inner)
+    for choice in schema.get("anyOf", []):
+        yield from keys_in(prefix, choice)
+
+
+def public_api():
+    for module in (condgen, condgen.nn, condgen.testing):
+        for name in module.__all__:
+            yield from names_in(f"{module.__name__}.{name}", getattr(module, name))
+    for command in COMMANDS:
+        importlib.import_module(f"condgen.cli.{command}").configure(parser := ArgumentParser())
+        yield from (
+            f"command {command} {flag}" for action in parser._actions for flag in action.option_strings or [action.dest]
+        )
+    for entry in registry.entries():
+        if entry.origin.startswith("condgen") and entry.origin != "condgen_transformer":
+            yield from names_in(f"{entry.offer.kind} {entry.offer.name}", entry.load().Options)
+    schema = condgen.config_schema()
+    yield from keys_in("key ", schema)
+    yield from keys_in("key encoder.", schema["definitions"]["encoder"])
+    yield from (
+        f"route {path}" for path in importlib.import_module("condgen.serving.app").make_app(None).openapi()["paths"]
+    )
+
+
+def test_public_api_is_the_listed_one():
+    listed, present = set(Path(__file__).with_name("public-api.txt").read_text().splitlines()), set(public_api())
+    assert sorted(listed - present) == [], "these were released, so they must stay"
+    assert sorted(present - listed) == [], "add these to public-api.txt, or make them private"
