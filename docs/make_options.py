@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from condgen.cli.plugins import describe_options
-from condgen.config.schema import Cut, DataConfig, SearchOptions, SplitFiles, TrainOptions
+from condgen.config.choice import Module
+from condgen.config.schema import Cut, DataConfig, SplitFiles, TaskConfig, TrainOptions
+from condgen.config.search import SearchOptions
 from condgen.interfaces.tokens import TokenizerOptions
 from condgen.options import Options
 from condgen.registry import registry
 
 PAGE = Path(__file__).with_name("options.md")
 SECTIONS: dict[str, type[Options]] = {
+    "A task, or the top of a file with one": TaskConfig,
+    "Any encoder or decoder": Module,
     "`data`": DataConfig,
     "A split, or all splits": SplitFiles,
     "`data.split`": Cut,
@@ -26,7 +30,8 @@ def table(options: type[Options]) -> Iterator[str]:
         if option["help"] and "." not in option["name"]:
             default = "" if option["default"] is None else "`" + json.dumps(option["default"]).strip('"') + "`"
             choices = f" One of: {', '.join(map(str, option['choices']))}." if option["choices"] else ""
-            yield f"| `{option['name']}` | {default} | {option['help']}{choices} |".replace("<", "&lt;")
+            about = option["help"].replace("|", r"\|")
+            yield f"| `{option['name']}` | {default} | {about}{choices} |".replace("<", "&lt;")
         elif option["name"] == "tokenizer.type":
             yield "| `tokenizer` | | See [above](#tokenizer). |"
 

@@ -1,11 +1,20 @@
+import importlib
 import re
 import runpy
+import shlex
+from argparse import ArgumentParser
+from functools import cache
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
+
+import condgen
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+schema = cache(condgen.config_schema)
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_options_page_is_what_the_code_says():
@@ -19,7 +28,24 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_python_page_runs(here, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(encoding="utf-8"), re.S)
-    exec("\n".join(blocks), {"__name__": "page"})
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+
+
+def test_tutorials_and_every_python_block_run(here, cli, capsys):
+    for line in "".join(blocks(ROOT / "docs/tutorials.md", "sh")).splitlines():
+        output = cli(*shlex.split(line, comments=True)[1:])
+        if line.startswith("condgen evaluate"):
+            assert float(output.split()[1]) > 80, line
+    for page in PAGES:
+        exec("\n".join(blocks(page, "python")), {"__name__": __name__})
     assert "exact_match" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_yaml_blocks_and_commands_use_keys_and_flags_that_exist(page):
+    for block in blocks(page, "yaml"):
+        jsonschema.validate(yaml.safe_load(block), schema())
+    for command, arguments in re.findall(r"\bcondgen ([a-z]+) (.*)", "".join(blocks(page, "sh"))):
+        importlib.import_module(f"condgen.cli.{command}").configure(parser := ArgumentParser())
+        parser.parse_intermixed_args(shlex.split(arguments, comments=True))

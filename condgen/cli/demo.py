@@ -13,12 +13,16 @@ _SHOWN = 4
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("condgen-demo"), metavar="DIR", help="by default condgen-demo")
+    parser.add_argument("--untrained", action="store_true", help="only write the data and its YAML files")
 
 
 def run(args: Namespace) -> None:
     from condgen.demo import JOBS, write_job
 
     configs = {name: write_job(name, args.out / name) for name in JOBS}
+    if args.untrained:
+        print(*configs.values(), sep="\n")
+        return
     for name, config in configs.items():
         print(f"Training {config} on synthetic data.", file=sys.stderr)
         model = condgen.train(config, config.parent / "model", overwrite=True)
@@ -30,4 +34,5 @@ def run(args: Namespace) -> None:
         print(flush=True)
     folder = args.out / "translate"
     print(f"Try it:   echo '개가 짖었다' | condgen generate {shlex.quote(str(folder / 'model'))}")
-    print(f"Then copy {folder / 'task.yaml'}, and point it at your own data.")
+    print(f"See it:   condgen report {shlex.quote(str(folder / 'model'))}")
+    print("Then, for your own data:   condgen init FILE...")

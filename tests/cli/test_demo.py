@@ -1,9 +1,14 @@
+import re
+
 import condgen
 from condgen.demo import write_job
 
 
 def test_demo_model_ranks_a_pair_it_never_saw(cli, here):
-    assert "the dog barked" in cli("demo", "--out", "demo")
+    shown = cli("demo", "--out", "demo")
+    assert "the dog barked" in shown
+    matches = [float(score) for score in re.findall(r"exact_match ([\d.]+)", shown)]
+    assert (len(matches), min(matches) > 80) == (4, True), shown
     assert "개가 짖었다" not in (here / "demo/translate/train.ko").read_text(encoding="utf-8").splitlines()
     targets = ["the dog barked", "the cat barked", "dog the barked", "oqc shgwqw#w 1g0"]
     scores = condgen.load("demo/translate/model").score(["개가 짖었다"] * 4, targets)
