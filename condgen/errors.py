@@ -13,6 +13,10 @@ class TooLong(CondgenError):
     """A value past a size limit. Training skips and counts such examples; all else refuses them."""
 
 
+class Diverged(CondgenError):
+    """Training ended because its loss was not finite."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training was stopped by Ctrl-C or SIGTERM, and has been saved."""
 

@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def test_options_page_is_what_the_code_says():
-    script = runpy.run_path(ROOT / "docs/make_options.py")
+    script = runpy.run_path(str(ROOT / "docs/make_options.py"))
     assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run docs/make_options.py"
 
 

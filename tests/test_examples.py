@@ -117,7 +117,7 @@ def test_study_runs(here):
     for split, pairs in {"train": PAIRS[:40], "val": PAIRS[40:44], "test_2016_flickr": PAIRS[44:48]}.items():
         for language, side in {"de": 0, "fr": 0, "en": 1}.items():
             (here / f"{split}.{language}.gz").write_bytes(gzip.compress("\n".join(p[side] for p in pairs).encode()))
-    script = runpy.run_path(EXAMPLES / "low_resource.py")
+    script = runpy.run_path(str(EXAMPLES / "low_resource.py"))
     designs = {name: config | {"train": {"steps": 1}} for name, config in script["configs"](here, few=10).items()}
     alone, together = script["study"](designs, here / "out", seeds=(1,))
     assert (alone.system, alone.p, together.system) == ("alone", None, "together")

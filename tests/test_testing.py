@@ -6,6 +6,7 @@ from torch import nn
 import condgen
 from condgen.registry import registry
 from condgen.testing import ContractError, check
+from toy import tiny_config
 
 TEXTS = ["a b", "c d e f g h a", "b"]
 
@@ -56,6 +57,8 @@ class Forgetful(condgen.TextFeaturizer):
     ("encoder", "advice"),
     [
         (broken_encoder(lambda self, x: x[..., :3]), "declared width"),
+        (broken_encoder(lambda self, x: x.transpose(0, 1)), "must be .B, S, width"),
+        (broken_encoder(lambda self, x: x.mean(1)), "must be .B, S, width"),
         (broken_encoder(mask=torch.ones_like), "Padding changes"),
         (broken_encoder(mask=lambda mask: mask.long()), "must be booleans"),
         (broken_encoder(mask=lambda mask: mask & False), "true at real ones"),
@@ -117,3 +120,18 @@ def test_broken_decoder_is_told_what_to_fix(decoder, advice):
 
 def test_the_unbroken_ones_pass():
     assert check(broken_encoder(), TEXTS) is check(broken_decoder()) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (type("Options", (), {}), "must derive from"),
+        (type("Options", (condgen.Options,), {"__annotations__": {"freeze": bool}}), "'freeze', a key that"),
+    ],
+)
+def test_options_that_no_configuration_could_set_are_refused(options, message):
+    encoder = type("Odd", (broken_encoder(),), {"Options": options})
+    condgen.register("odd")(encoder)
+    for attempt in (lambda: check(encoder, TEXTS), lambda: condgen.load_config(tiny_config() | {"encoder": "odd"})):
+        with pytest.raises(condgen.CondgenError, match=message):
+            attempt()

@@ -1,5 +1,6 @@
 """condgen sweep"""
 
+import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--vary", action="append", default=[], metavar="KEY=A,B", help="as in decoder.hidden=128,256; repeatable"
     )
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1], metavar="N", help="as in 1 2 3")
+    parser.add_argument("--seeds", type=int, nargs="+", metavar="N", help="as in 1 2 3; by default the file's own")
     parser.add_argument("--split", default="dev", help="what to score on; by default dev")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     flags.add_table(parser)
@@ -56,6 +57,8 @@ def _rows(results: list["condgen.SweepResult"], apart: bool) -> list[dict[str, A
         name = f"{result.task} " * several + result.metric
         if apart:
             row |= {name: result.mean, f"{name} spread": result.spread}
+        elif math.isnan(result.mean):
+            row[name] = "failed"
         else:
             row[name] = f"{result.mean:.2f}" + ("" if result.spread is None else f" ± {result.spread:.2f}")
     return list(rows.values())

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PositiveFloat, model_validator
 
+from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
 from condgen.options import Options, validate
 from condgen.registry import registry
@@ -42,3 +43,17 @@ class Module(Choice):
     """The peak rate for this module, in place of `train.learning_rate`."""
     vectors: Path | None = None
     """A word2vec or GloVe text file to start the word embeddings from."""
+
+
+MODULE_KEYS = [field.alias or name for name, field in Module.model_fields.items()]
+
+
+def options_of(component: Any) -> type[Options]:
+    """A component's options, if a configuration can set them."""
+    options = component.Options
+    if not (isinstance(options, type) and issubclass(options, Options)):
+        raise CondgenError(f"{component.__name__}.Options must derive from condgen.Options.")
+    reserved = MODULE_KEYS if getattr(component, "kind", None) in ("encoder", "decoder") else ["type"]
+    for name in {field.alias or name for name, field in options.model_fields.items()} & set(reserved):
+        raise CondgenError(f"{component.__name__} has an option '{name}', a key that condgen reads itself. Rename it.")
+    return options

@@ -1,15 +1,19 @@
 """Fills in what a configuration takes over from a saved model, under the key `from`."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from condgen.config.document import Document
 from condgen.config.manifest import read_manifest
-from condgen.config.schema import Config, Module
+from condgen.config.schema import Config, Module, TaskConfig
 from condgen.errors import CondgenError, at, suggest
 from condgen.hookspecs import Kind
 from condgen.options import KeyPath
+from condgen.registry import registry
+
+logger = logging.getLogger("condgen")
 
 
 def inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
@@ -21,6 +25,11 @@ def inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str, 
         raise CondgenError(
             f"{document.describe(path)}: {folder} has no {kind} '{chosen}'. Set 'from_module'. "
             + suggest(chosen, modules)
+        )
+    if modules[chosen].type not in registry.names(kind):
+        raise CondgenError(
+            f"{document.describe(path)}: {folder} needs the {kind} '{modules[chosen].type}'. Name its plugin under "
+            "'plugins', or with --plugin."
         )
     return {
         "type": modules[chosen].type,
@@ -43,27 +52,52 @@ def check_inherited(document: Document, kind: Kind, module: Module, path: KeyPat
 
 
 def inherit_model(document: Document) -> None:
-    """Under a `from` at the top, each task takes the modules and metrics that it does not name from the saved one."""
+    """Under a `from` at the top, each task takes what it does not name from the saved one."""
     values = document.values = dict(document.values)
     folder, saved = _saved(document, values.pop("from"), ("from",))
     values["search"] = saved.search.model_dump() | _mapping(values.get("search"))
     tasks = {name: _mapping(task) for name, task in _mapping(values.get("tasks")).items()}
     if tasks:
         values["tasks"] = tasks
+    elif len(saved.tasks) > 1:
+        raise CondgenError(
+            f"{folder} has several tasks: {', '.join(saved.tasks)}. Put the new data under 'tasks', by those names."
+        )
     for name, task in (tasks or {"main": values}).items():
-        if name not in saved.tasks and len(saved.tasks) > 1:
-            continue
-        old = saved.tasks.get(name) or next(iter(saved.tasks.values()))
-        task.setdefault("metrics", [metric.model_dump() for metric in old.metrics])
-        for kind, names in (("encoder", list(old.encoders.values())), ("decoder", [old.decoder])):
-            given = task.get(kind)
-            if given is None:
-                task[kind] = old.model_dump()[kind]
-                declared = values[f"{kind}s"] = _mapping(values.get(f"{kind}s"))
-                for module in names:
-                    declared[module] = {"from": folder, "from_module": module} | _mapping(declared.get(module))
-            elif isinstance(given, Mapping) and len(names) == 1 and not given.keys() & {"type", "from", "sources"}:
-                task[kind] = {"from": folder, "from_module": names[0], **given}
+        if name in saved.tasks or len(saved.tasks) == 1:
+            _inherit_task(values, task, saved.tasks.get(name) or next(iter(saved.tasks.values())), folder)
+
+
+def _inherit_task(values: dict[str, Any], task: dict[str, Any], old: TaskConfig, folder: Path) -> None:
+    task.setdefault("metrics", [metric.model_dump() for metric in old.metrics])
+    task.setdefault("lexicon", old.lexicon)
+    whole = True
+    for kind, names in (("encoder", old.encoders), ("decoder", {"": old.decoder})):
+        given = task.get(kind)
+        if given is None:
+            task[kind] = old.model_dump()[kind]
+            declared = values[f"{kind}s"] = _mapping(values.get(f"{kind}s"))
+            for module in names.values():
+                declared[module] = {"from": folder, "from_module": module} | _mapping(declared.get(module))
+        elif names and _only_adjusts(given):
+            shared = {key: value for key, value in given.items() if key != "sources"}
+            own = _mapping(given.get("sources"))
+            modules = {source: {"from": folder, "from_module": module, **shared} for source, module in names.items()}
+            modules |= {source: modules.get(source, {}) | changes for source, changes in own.items()}
+            task[kind] = modules[""] if modules.keys() == {""} else {"sources": modules}
+        else:
+            whole = False
+            if isinstance(given, Mapping) and "type" in given and "from" not in given:
+                logger.warning(f"The {kind} has a 'type', so it starts afresh. To keep the saved one, leave that out.")
+    if whole:
+        task["losses"] = old.losses | _mapping(task.get("losses"))
+
+
+def _only_adjusts(given: Any) -> bool:
+    """Whether keys such as `freeze` are given, and no module of its own."""
+    if not isinstance(given, Mapping) or given.keys() & {"type", "from"}:
+        return False
+    return all(map(_only_adjusts, _mapping(given.get("sources")).values()))
 
 
 def _mapping(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from condgen.config.choice import MODULE_KEYS, options_of
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
 from condgen.config.inheritance import check_inherited, inherit_model, inherit_module
@@ -168,13 +169,13 @@ class _Resolver:
     def _choice(self, kind: Kind, raw: Any, path: KeyPath, decoder: Choice | None) -> Choice:
         choice = self._validate(Choice, raw, path)
         with at(self.document.describe(path)):
-            component = registry.find(kind, choice.type).load()
+            model = options_of(registry.find(kind, choice.type).load())
         defaults: Mapping[str, Any] = {}
         if kind == "decoder":
             defaults = self.preset.decoder(choice.type)
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
-        options = self._validate(component.Options, {**defaults, **(choice.model_extra or {})}, path, choice.type)
+        options = self._validate(model, {**defaults, **(choice.model_extra or {})}, path, choice.type)
         located = {
             name: self.document.locate((*path, name), value) for name, value in options if isinstance(value, Path)
         }
@@ -212,7 +213,7 @@ class _Resolver:
         return {str(key): value for key, value in raw.items() if value is not None}
 
     def _validate(self, model: type[OptionsT], raw: object, path: KeyPath, owner: str = "") -> OptionsT:
-        siblings = [field.alias or name for name, field in Module.model_fields.items()] if owner else []
+        siblings = MODULE_KEYS if owner else []
         return validate(
             model, raw, owner=owner, siblings=siblings, describe=lambda inner: self.document.describe(path + inner)
         )

@@ -1,6 +1,7 @@
 """The settings of a search, and which of them cannot go together."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -22,6 +23,13 @@ SETTINGS_OF = {
     "sample": ("temperature", "top_k", "top_p", "seed"),
     "beam": ("diversity", "coverage_penalty"),
 }
+
+
+def folder_and_task(model: object) -> tuple[Path, str | None]:
+    """Reads the name of another model, which is FOLDER or FOLDER:TASK."""
+    path = Path(str(model)).absolute()
+    name, colon, task = path.name.rpartition(":")
+    return (path.with_name(name), task) if colon and name and not path.exists() else (path, None)
 
 
 class SearchOptions(Options):
@@ -91,6 +99,14 @@ class SearchOptions(Options):
         if self.mbr is None and self.reverse is None:
             return self.n_best
         return max(self.candidates or (16 if self.method == "sample" else self.beam), self.n_best)
+
+    @property
+    def applied_length_penalty(self) -> float:
+        return 0.0 if self.method == "exact" else self.length_penalty
+
+    @property
+    def other_models(self) -> list[Any]:
+        return [model for model in (*self.ensemble, self.reverse, self.fusion) if model is not None]
 
     def changed(self, changes: Mapping[str, Any]) -> "SearchOptions":
         """None restores a key's default. A change of method lets go of the settings that belonged to the old one."""

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import math
 import os
 import re
 import sys
@@ -16,11 +18,15 @@ import numpy as np
 from condgen.atomic import write_atomically
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.config.schema import SPLITS, Config
+from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
-from condgen.errors import CondgenError, suggest
+from condgen.errors import CondgenError, Diverged, suggest
+from condgen.evaluation.scores import make_metrics
+from condgen.model.folder import ModelFolder
 from condgen.model.model import Model, load
 from condgen.training.run import train
 
+logger = logging.getLogger("condgen")
 TaskScores = dict[str, dict[str, float]]
 
 
@@ -32,7 +38,7 @@ class SweepResult:
     task: str
     metric: str
     values: tuple[float, ...]
-    """For each seed."""
+    """For each seed. NaN for a run that diverged."""
     folders: tuple[Path, ...]
     """Each seed's model."""
 
@@ -51,7 +57,7 @@ def sweep(
     out: str | os.PathLike[str],
     grid: Mapping[str, Sequence[Any]] | None = None,
     *,
-    seeds: Iterable[int] = (1,),
+    seeds: Sequence[int] | None = None,
     split: str = "dev",
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
@@ -60,11 +66,15 @@ def sweep(
     """Trains each combination of the values in `grid`, such as {"decoder.hidden": [128, 256]}, and scores it.
 
     Each run has a folder in `out`, named for its settings and data. Calling again does only what is left.
+    Without `seeds`, the configuration's own is the only one.
     """
-    grid, seeds = grid or {}, list(dict.fromkeys(seeds))
+    grid = grid or {}
+    if seeds is None:
+        seeds = [load_config(config, overrides=overrides, plugins=plugins).seed]
     for key, values in {**grid, "seeds": seeds}.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values or key == "seed":
             raise CondgenError(f"{key}: give a list of values to try, as in [128, 256]; and give seeds as 'seeds'.")
+    seeds = list(dict.fromkeys(seeds))
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     configs = [  # all are checked before any is trained
         [load_config(config, overrides={**(overrides or {}), **point, "seed": seed}, plugins=plugins) for seed in seeds]
@@ -93,17 +103,21 @@ def sweep(
 
 def _scores(config: Config, folder: Path, split: str, progress: bool) -> TaskScores:
     """`scores.json` stands in the folder of a finished run, and holds its scores by split and search."""
-    path, key = folder / "scores.json", f"{split} {config.search.model_dump_json(exclude_defaults=True)}"
+    others = _digest(ModelFolder(folder_and_task(model)[0]).weights_path for model in config.search.other_models)
+    path, key = folder / "scores.json", f"{split} {config.search.model_dump_json(exclude_defaults=True)} {others[:8]}"
     try:
         known: dict[str, TaskScores] = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
         known = {}
     if key not in known:
+        device = config.train.device
         if progress:
             print(f"{'Scoring' if known else 'Training'} {folder}", file=sys.stderr)
-        trained = (
-            load(folder, device=config.train.device) if known else train(config, folder, resume=True, progress=progress)
-        )
+        try:
+            trained = load(folder, device=device) if known else train(config, folder, resume=True, progress=progress)
+        except Diverged:
+            logger.warning(f"{folder} has no scores, because its loss was not finite. The sweep goes on.")
+            return {name: dict.fromkeys(make_metrics(task.metrics), math.nan) for name, task in config.tasks.items()}
         trained.network.config = config  # with its data in memory, and its search
         known[key] = _evaluate(trained, split)
         write_atomically(path, json.dumps(known).encode())
@@ -117,10 +131,11 @@ def _evaluate(model: Model, split: str) -> TaskScores:
 def _folder_name(point: Mapping[str, Any], config: Config) -> str:
     """Readable settings, and a digest of all that training depends on, so that no stale run is reported."""
     digest = hashlib.sha256(config.model_dump_json(exclude={"search"}).encode())
+    for _, _, module in config.modules():
+        starts = (module.origin and ModelFolder(module.origin).weights_path, module.vectors)
+        digest.update(_digest(filter(None, starts)).encode())
     for task in config.tasks.values():
-        for path in filter(Path.is_file, task.data.files()):
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(_digest(task.data.files()).encode())
         for files in filter(None, (getattr(task.data, split) for split in SPLITS)):
             for row in as_rows(files.records.rows) if files.records else ():
                 digest.update(fingerprint(row).to_bytes(8))
@@ -128,3 +143,11 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
         f"{key.rpartition('.')[2]}={value}," for key, value in point.items() if not key.startswith("search.")
     )
     return re.sub(r"[^\w=,.-]+", "_", label)[:80] + f"seed={config.seed},{digest.hexdigest()[:8]}"
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

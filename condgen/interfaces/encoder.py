@@ -41,7 +41,7 @@ class Memory:
     """[B, V], added by the core in a search that asks for it: the only tokens that `step` need consider."""
 
     def __post_init__(self) -> None:
-        if self.summary is None:
+        if self.summary is None and self.states.shape[:-1] == self.mask.shape:  # other shapes are refused later
             real = self.mask.bool().unsqueeze(-1)
             object.__setattr__(self, "summary", self.states.masked_fill(~real, 0).sum(1) / real.sum(1))
 

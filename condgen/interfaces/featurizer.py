@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from condgen.errors import CondgenError, suggest
+
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -22,6 +24,8 @@ class Features:
     """For each array, which of its rows are real: [B, rows]."""
 
     def __getitem__(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise CondgenError(f"The featurizer gives no array '{name}'. {suggest(name, self.tensors)}")
         return self.tensors[name]
 
     @property

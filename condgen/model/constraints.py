@@ -76,7 +76,7 @@ class Constraints:
     def build(self, batch: Sequence[Demands]) -> tuple[Selection, list[Rule]]:
         """For one search. Under the method exact, that is the beam search which gives the first bound."""
         options, rules = self.options, self._rules(batch)
-        width, penalty = max(options.beam, options.wanted), options.length_penalty * (options.method != "exact")
+        width, penalty = max(options.beam, options.wanted), options.applied_length_penalty
         if any(each.phrases for each in batch):
             spellings: Spellings = self._task.spellings
             required = Required(

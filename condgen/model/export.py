@@ -1,12 +1,15 @@
 """Copies a model for someone else."""
 
+import logging
 import os
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from condgen.atomic import write_atomically
-from condgen.config.manifest import Manifest
+from condgen.config.schema import SPLITS, Config
 from condgen.model.folder import ModelFolder, write_tensors
+
+logger = logging.getLogger("condgen")
 
 
 def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
@@ -15,18 +18,41 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
     manifest, weights = source.read_manifest(), source.read_weights()
     files = {name: source.read_file(manifest, name) for name in manifest.files}
     copy.make_new()
-    copy.write_manifest(Manifest.model_validate(_without_paths(manifest.model_dump(mode="json"))))
+    copy.write_manifest(manifest.model_copy(update={"config": _portable(manifest.config)}))
     for name, data in files.items():
         write_atomically(copy.path / name, data)
     write_tensors(copy.weights_path, weights)
 
 
-def _without_paths(value: Any) -> Any:
+def _portable(config: Config) -> Config:
+    values = config.model_dump(mode="json")
+    if config.search.other_models:
+        logger.warning("The search names other models. The copy searches without them.")
+        values["search"] |= {"ensemble": [], "reverse": None, "fusion": None, "candidates": None}
+    values["plugins"] = _file_names(values["plugins"])
+    for kind, name, _ in config.modules():
+        _cut(values[f"{kind}s"][name], "from", "vectors")
+    for name, task in config.tasks.items():
+        for metric in values["tasks"][name]["metrics"]:
+            _cut(metric)
+        for split in SPLITS:
+            if files := getattr(task.data, split):
+                sides = ("source", "target") if files.line_aligned else ()
+                _cut(values["tasks"][name]["data"][split], "path", "root", "only", *sides)
+    return Config.model_validate(values)
+
+
+def _cut(section: dict[str, Any], *paths: str) -> None:
+    """Cuts the keys that are known to be `paths`, and any plugin's option that leads into a folder here."""
+    for key, value in section.items():
+        folder = Path(value).parent if isinstance(value, str) else Path()
+        if key in paths or (folder.is_absolute() and folder.name and folder.is_dir()):
+            section[key] = _file_names(value)
+
+
+def _file_names(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_paths(item) for key, item in value.items()}
+        return {key: _file_names(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_paths(item) for item in value]
-    for path in (PurePosixPath(value), PureWindowsPath(value)) if isinstance(value, str) else ():
-        if path.is_absolute() and path.name:  # a lone "/" may be a separator
-            return path.name
-    return value
+        return list(map(_file_names, value))
+    return value and PureWindowsPath(value).name  # which splits at either kind of slash

@@ -40,7 +40,8 @@ _MISSING: Any = object()
 class Generator:
     """Takes a stream of inputs in as many calls as the caller likes. A blank source gives the empty output.
 
-    `prefixes` and `phrases` have an entry for each input of the stream. `open_task` opens another model's task.
+    `prefixes` and `phrases` have an entry for each input of the stream. `open_task(model, name)` opens another
+    model's task, where `name` is the one to take if it has several and none is named.
     """
 
     def __init__(
@@ -48,17 +49,18 @@ class Generator:
         task: Task,
         options: SearchOptions,
         longest: int,
-        open_task: Callable[[Any], Task],
+        open_task: Callable[[Any, str | None], Task],
         *,
         prefixes: Iterable[str] | None = None,
         phrases: Iterable[Sequence[str]] | None = None,
         rule: ScoreRule | None = None,
     ) -> None:
         self.task, self.options = task, options
-        fused = None if options.fusion is None else open_task(options.fusion)
-        self.panel = Panel(task, list(map(open_task, options.ensemble)), fused, options.fusion_weight)
+        fused = None if options.fusion is None else open_task(options.fusion, task.name)
+        members = [open_task(member, task.name) for member in options.ensemble]
+        self.panel = Panel(task, members, fused, options.fusion_weight)
         self.constraints = Constraints(task, options, longest, rule)
-        self._reverse = None if options.reverse is None else open_task(options.reverse)
+        self._reverse = None if options.reverse is None else open_task(options.reverse, None)
         self._utility = next(iter(make_metrics([options.mbr]).values())) if options.mbr else None
         if self._utility and self._utility.needs_model:
             raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")

@@ -10,7 +10,7 @@ import torch
 
 from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config
-from condgen.config.search import SETTINGS_OF, SearchOptions
+from condgen.config.search import SETTINGS_OF, SearchOptions, folder_and_task
 from condgen.config.stored import override_stored
 from condgen.data.examples import Example, as_rows, as_text
 from condgen.data.inputs import read_files, read_inputs
@@ -51,7 +51,7 @@ class Model:
         self.network, self.facts = network, facts
         self.folder = folder
         """Where it was loaded from or trained into, if anywhere."""
-        self._opened: dict[Path, Model] = {}  # the other models that searches have named
+        self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches have named, as of a time
 
     @property
     def config(self) -> Config:
@@ -182,9 +182,11 @@ class Model:
             chosen, examples or read_inputs(config, None if path is None else Path(path), files, options)
         )
 
-    def save(self, out: str | os.PathLike[str]) -> None:
-        """Writes the model as it is now to a new folder, which `condgen.load` opens."""
+    def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the model as it is now to a folder that `condgen.load` opens. `overwrite` replaces a model there."""
         folder = ModelFolder(out)
+        if overwrite and folder.occupied():
+            folder.clear()
         folder.make_new()
         folder.create(self.config, self.network.featurizers, self.facts)
         write_tensors(folder.weights_path, self.network.weights())
@@ -205,15 +207,31 @@ class Model:
             options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
         if rule is not None and not callable(rule):
             raise CondgenError("rule must be a function of (scores, hypotheses) that returns scores.")
-
-        def open_task(model: Any) -> Task:
-            if not isinstance(model, Model):
-                path = Path(str(model)).absolute()
-                model = self._opened[path] = self._opened.get(path) or load(path, device=str(chosen.device))
-            return model.task(chosen.name if len(model.config.tasks) > 1 else None)
-
         longest = self.facts[chosen.name].longest_target * 5 // 4 + 5
-        return Generator(chosen, options, longest, open_task, prefixes=prefixes, phrases=phrases, rule=rule)
+        return Generator(chosen, options, longest, self._open_task, prefixes=prefixes, phrases=phrases, rule=rule)
+
+    def _open_task(self, other: Any, default: str | None) -> Task:
+        if isinstance(other, Task):
+            return other
+        name = None
+        if not isinstance(other, Model):
+            path, name = folder_and_task(other)
+            other = self._open(path)
+        if name is None and len(other.config.tasks) > 1:
+            if default not in other.config.tasks:
+                raise CondgenError(
+                    f"The search names a model with several tasks: {', '.join(other.config.tasks)}. "
+                    "Choose one, as in FOLDER:TASK (in Python, also model.task(NAME))."
+                )
+            name = default
+        return other.task(name)
+
+    def _open(self, path: Path) -> "Model":
+        weights = ModelFolder(path).weights_path
+        written = weights.stat().st_mtime_ns if weights.exists() else 0
+        if path not in self._opened or self._opened[path][0] != written:
+            self._opened[path] = written, load(path, device=str(next(iter(self.network.tasks.values())).device))
+        return self._opened[path][1]
 
 
 def load(

@@ -40,7 +40,7 @@ def by_reverse_model(
     backward = iter(score(reverse, [output for output, _ in pairs], [source for _, source in pairs]))
 
     def rescored(candidate: Generation) -> Generation:
-        gain = max(next(backward), -1e30) / (len(candidate.tokens) + 1) ** options.length_penalty
+        gain = max(next(backward), -1e30) / (len(candidate.tokens) + 1) ** options.applied_length_penalty
         return replace(candidate, score=candidate.score + options.reverse_weight * gain)
 
     return [_ranked(list(map(rescored, own))) for own in lists]

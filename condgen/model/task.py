@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +69,16 @@ class Task(nn.Module):
     def is_trainable(self) -> bool:
         """False under a closed-form decoder, and when every module is frozen."""
         return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen module keeps its running statistics, too."""
+        super().train(mode)
+        for part in (*self.encoders, self.decoder):
+            if not any(weight.requires_grad for weight in part.parameters()):
+                for module in part.modules():
+                    if getattr(module, "track_running_stats", False):
+                        module.eval()
+        return self
 
     @cached_property
     def spellings(self) -> Spellings:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from condgen.config.choice import options_of
 from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.encoder import Encoder
@@ -23,7 +24,7 @@ def check(component: type[Encoder] | type[Decoder], samples: Sequence[Any] = (),
     """
     if not isinstance(component, type) or not issubclass(component, Encoder | Decoder):
         raise CondgenError(f"Expected a subclass of condgen.Encoder or condgen.Decoder, not {component!r:.60}.")
-    checked = validate(component.Options, options, owner=component.__name__)
+    checked = validate(options_of(component), options, owner=component.__name__)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
         if issubclass(component, Decoder):

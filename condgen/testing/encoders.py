@@ -1,5 +1,6 @@
 """The contract of an encoder and its featurizer."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from condgen.interfaces.featurizer import Arrays, Features, Featurizer
 from condgen.interfaces.language_model import map_tensors
 from condgen.testing.expectations import UNSAVED, UNSTEADY, copy_weights, expect, expect_gradients, expect_same
 
+logger = logging.getLogger("condgen")
+
 
 def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
     expect(
@@ -25,6 +28,8 @@ def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
     arrays = _featurize(featurizer, values)
     encoder = component(options, featurizer).eval()
     batch = featurizer.collate(arrays)
+    if batch.mask.all():
+        logger.warning("The samples are all of one size, so padding goes unchecked. If sizes can differ, vary them.")
     memory = _encode(encoder, batch)
     _check_shapes(memory, len(values), encoder.width)
     expect_same([memory.states[memory.mask]], [_encode(encoder, batch).states[memory.mask]], UNSTEADY)

@@ -1,5 +1,6 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -29,6 +30,7 @@ from condgen.training.checkpoint import read_checkpoint
 from condgen.training.transfer import take_featurizer, take_weights
 from condgen.training.vectors import start_embeddings
 
+logger = logging.getLogger("condgen")
 Prepared = tuple[Model, dict[str, Corpus]]
 
 
@@ -122,7 +124,13 @@ def _featurize(network: Network, splits: Mapping[str, Splits], scratch: Path | N
         name: DataFacts(longest_target=int(corpus.lengths[:, 1].max()), cut=splits[name].cut_digest)
         for name, corpus in corpora.items()
     }
-    return Model(network, facts), corpora
+    model = Model(network, facts)
+    for name in network.tasks:
+        try:
+            model.generate([], task=name)
+        except CondgenError as error:
+            logger.warning(f"As things stand, the task '{name}' cannot use the settings under 'search': {error}")
+    return model, corpora
 
 
 class _Targets:

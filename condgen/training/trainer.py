@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from condgen.data.corpus import Corpus
-from condgen.errors import CondgenError, Interrupted
+from condgen.errors import CondgenError, Diverged, Interrupted
 from condgen.model.folder import ModelFolder, write_tensors
 from condgen.model.hardware import compute_dtype
 from condgen.model.model import Model
@@ -69,7 +69,7 @@ class Trainer:
             if state.validated_at != state.step:
                 self._validate()
         if state.best is None:
-            raise CondgenError("The dev loss was never finite, so no model was saved. Lower train.learning_rate.")
+            raise Diverged("The dev loss was never finite, so no model was saved. Lower train.learning_rate.")
 
     def resume(self) -> None:
         state, groups = read_checkpoint(self.folder.checkpoint_path)
@@ -163,7 +163,7 @@ class Trainer:
         if self.state.bad_steps == 1:
             logger.warning(f"Step {self.state.step:,} was skipped: its loss or gradient is not finite.")
         if self.state.bad_steps == _MAX_BAD_STEPS:
-            raise CondgenError(
+            raise Diverged(
                 f"The loss was not finite for {_MAX_BAD_STEPS} steps in a row. Resume with train.precision "
                 "set to fp32, start again with a lower train.learning_rate, or look for NaN in the inputs. "
                 "What was saved before is intact."

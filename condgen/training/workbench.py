@@ -37,5 +37,5 @@ def prepare(
     resolved = load_config(config, overrides=overrides, plugins=plugins)
     with own_random_state():
         model, corpora = prepare_run(resolved, None)
-    set_dropout(model.network, resolved.train.dropout or 0.0)
+    set_dropout(model.network.train(), resolved.train.dropout or 0.0)
     return Workbench(model, corpora)

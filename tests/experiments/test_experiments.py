@@ -65,3 +65,30 @@ def test_command_compares_models_and_files(trained, here, cli):
         json.loads(cli("compare", "same.txt", "bad.txt", "--target", references, "--metric", "bleu", "--json"))[1]
         == bad
     )
+
+
+def test_sweep_goes_on_past_a_run_that_diverges(here):
+    config = tiny_config(steps=15, warmup=0) | {"metrics": ["perplexity"], "seed": 7}
+    failed, good = condgen.sweep(config, "runs", {"train.learning_rate": [1e30, 0.01]}, progress=False)
+    assert math.isnan(failed.mean)
+    assert 1 < good.mean < 10
+    assert condgen.load(good.folders[0]).config.seed == 7
+
+
+@pytest.mark.parametrize("key", ["from", "ensemble"])
+def test_sweep_notices_that_another_model_has_changed(key, model, here):
+    config = {"data": tiny_config()["data"], "train": {"steps": 1}, "metrics": ["chrf"]}
+    config |= {"from": "base"} if key == "from" else {"from": model.folder, "search": {"ensemble": ["base"]}}
+    base, means = condgen.load(model.folder), []
+    for boost in (0, 1000):
+        base.task().decoder.output.bias.data[1] += boost  # of STOP
+        base.save("base", overwrite=True)
+        means.append(condgen.sweep(config, "runs", progress=False)[0].mean)
+    assert means[0] > 90 > means[1]
+
+
+def test_compare_refuses_what_it_cannot_score(model):
+    silent = model.evaluate(split="dev", metrics=["perplexity"])
+    for systems, message in (({"a": silent}, "no outputs"), ([silent], "by name"), ({"a": model}, "model.evaluate")):
+        with pytest.raises(condgen.CondgenError, match=message):
+            condgen.compare(systems)

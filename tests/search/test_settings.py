@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 
 import condgen
-from toy import PAIRS, tiny_config, untrained, write_lines
+from toy import PAIRS, tiny_config, two_tasks, untrained, write_lines
 
 SOURCES = [source for source, _ in PAIRS[:3]]
 
@@ -129,3 +129,29 @@ def test_flags(trained, here, cli):
     assert ("six" in first["text"], "five four" in first["text"], "two" in first["text"]) == (True, True, False)
     assert (blank["text"], last["text"], len(last["details"][0]["attention"])) == ("", "three four", 3)
     assert "only 1 entries" in cli("generate", trained, inputs, "--require", write_lines(phrases, ["six"]), status=2)
+
+
+def test_a_task_of_another_model_is_named_and_never_guessed(here):
+    model = untrained(two_tasks(width=8))
+    model.save("both")
+    search = {"task": "whole", "min_length": 1, "max_length": 2, "method": "exact"}
+    with pytest.raises(condgen.CondgenError, match="FOLDER:TASK"):
+        model.generate(["eins"], reverse="both", **search)
+    for reverse in ("both:first", model.task("first")):
+        (found,) = model.generate(["eins"], reverse=reverse, reverse_weight=1, **search)
+        backward = model.score([found.text], ["eins"], task="first")[0]
+        assert found.score == pytest.approx(found.log_prob + backward, abs=1e-4)
+
+
+def test_a_member_that_was_trained_again_is_read_again(here):
+    model = untrained(tiny_config())
+    for seed in (1, 2):
+        other = untrained(tiny_config(), seed=seed)
+        other.save("other", overwrite=True)
+        expected = first_token(model, "eins", ensemble=[other])
+        assert first_token(model, "eins", ensemble=["other"]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_search_that_cannot_work_is_noticed_before_training(caplog):
+    condgen.check(tiny_config() | {"search": {"shortlist": 5}})
+    assert "lexicon: true" in caplog.text

@@ -72,3 +72,42 @@ def test_export_has_no_training_state_and_no_paths(trained, model, here, cli):
     assert "/" not in (here / "copy/condgen.json").read_text()
     assert same_weights(condgen.load("copy"), model)
     assert "Choose a new folder" in cli("export", trained, "--out", "copy", status=2)
+
+
+def test_export_leaves_text_alone_and_drops_other_models(trained, here, caplog):
+    rows = [{"/in/x": source, "/out": target} for source, target in PAIRS[:20]]
+    search = {"prefix": "/say one", "ban": ["/r/two"], "ensemble": [trained]}
+    config = tiny_config(data={"train": rows, "source": "/in/x", "target": "/out"}) | {"search": search}
+    condgen.prepare(config).model.save("own")
+    condgen.export("own", "copy")
+    copy = condgen.load("copy").config
+    assert (copy.search.prefix, copy.search.ban, copy.search.ensemble) == ("/say one", ["/r/two"], [])
+    assert copy.tasks["main"].data.train.source == "/in/x"
+    assert "searches without them" in caplog.text
+
+
+def test_fine_tuning_keeps_the_task_settings(here):
+    config = tiny_config(decoder={"coverage": True}) | {"losses": {"coverage": 0.1}, "lexicon": True}
+    condgen.prepare(config).model.save("base")
+    task = condgen.load_config({"from": "base", "data": DATA}).tasks["main"]
+    assert (task.losses, task.lexicon) == ({"coverage": 0.1}, True)
+
+
+def test_one_of_several_sources_can_be_frozen(here):
+    data = {"train": [({"a": source, "b": source}, target) for source, target in PAIRS[:20]]}
+    condgen.prepare(tiny_config(data=data) | {"encoder": {"sources": {"a": "text", "b": "text"}}}).model.save("base")
+    config = condgen.load_config({"from": "base", "data": data, "encoder": {"sources": {"b": {"freeze": True}}}})
+    assert [(each.from_module, each.freeze) for each in config.encoders.values()] == [
+        ("main-a", False),
+        ("main-b", True),
+    ]
+
+
+def test_a_frozen_module_keeps_its_running_statistics():
+    task = condgen.prepare(tiny_config(encoder={"freeze": True})).model.task()
+    task.encoders[0].statistics, task.decoder.statistics = (
+        torch.nn.BatchNorm1d(1, affine=False),
+        torch.nn.BatchNorm1d(1),
+    )
+    task.train()
+    assert (task.encoders[0].statistics.training, task.decoder.statistics.training) == (False, True)
