@@ -5,12 +5,14 @@ Run: CONDGEN_DATA=... python benchmarks/beside_eole.py WORK_FOLDER
 
 import argparse
 import os
+import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
 from own import measure
 from peer import Eole
+from processes import run
 
 REFERENCE = {
     "encoder": {"type": "text", "hidden": 512, "embedding": 256, "layer_norm": False, "tokenizer": {"size": 4000}},
@@ -19,7 +21,9 @@ REFERENCE = {
         "input_feeding": True, "tie_embeddings": False, "layer_norm": False, "tokenizer": {"size": 4000},
     },
     "train.optimizer": "adamw", "train.dropout": 0.2, "train.precision": "bf16", "train.learning_rate": 0.001,
+    "train.batch_tokens": 1100,
 }  # fmt: skip
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 STEPS = 30
 
 figures: dict[str, list[float]] = defaultdict(list)
@@ -36,23 +40,23 @@ def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
     for seed in range(1, seeds + 1):
         if seed <= peer_seeds:
             theirs = {key: note(f"Eole training: {key}", value) for key, value in eole.train(seed).items()}
-        limit = note("bf16 product, GFLOP/s", measure("multiply")["speed"] / 1e9)
         ours = measure("train", "multi30k-quick.yaml", work / f"seed-{seed}", {"seed": seed})
         for key in ("seconds", "whole", "speed", "megabytes"):
             note(f"condgen training: {key}", ours[key])
-        note("condgen training: bleu", measure("decode", work / f"seed-{seed}", "dev", {})["bleu"])
+        bleu = note("condgen training: bleu", measure("decode", work / f"seed-{seed}", "dev", {})["bleu"])
+        note("GAIN in dev BLEU", bleu - theirs["bleu"])
         note("RATIO less training time", theirs["seconds"] / ours["seconds"])
         note("RATIO less time for the whole command", theirs["whole"] / ours["whole"])
         note("RATIO training memory", ours["megabytes"] / theirs["megabytes"])
-        note("RATIO share of the limit", ours["speed"] * ours["flop"] / 1e9 / limit)
 
 
 def decoding(eole: Eole, model: Path) -> None:
     theirs = {key: note(f"Eole decoding: {key}", value) for key, value in eole.decode("test").items()}
-    for precision in ("fp32", "int8"):
+    for precision in ("fp32", "bf16", "int8"):
         ours = measure("decode", model, "test", {"precision": precision})
         for key in ("speed", "bleu", "megabytes"):
             note(f"condgen decoding in {precision}: {key}", ours[key])
+        note(f"GAIN in test BLEU in {precision}", ours["bleu"] - theirs["bleu"])
         note(f"RATIO decoding speed in {precision}", ours["speed"] / theirs["speed"])
         note(f"RATIO decoding memory in {precision}", ours["megabytes"] / theirs["megabytes"])
 
@@ -61,10 +65,14 @@ def kernels(eole: Eole) -> None:
     theirs = note("Eole reference model, tokens/s", eole.reference_speed(STEPS))
     ours = note("condgen reference model, tokens/s", measure("train_briefly", 2 * STEPS, REFERENCE)["speed"])
     note("RATIO reference model", ours / theirs)
-    lstm = measure("train_briefly", 2 * STEPS, {})["speed"]
+    limit, default = measure("multiply")["speed"], measure("train_briefly", 4 * STEPS, {})
+    lstm = note("condgen default model, tokens/s", default["speed"])
+    note("RATIO share of the limit", lstm * default["flop"] / 1e9 / note("bf16 product, GFLOP/s", limit / 1e9))
     for cell in ("simple", "peephole_lstm"):
-        note(f"RATIO decoder {cell} to lstm", measure("train_briefly", 2 * STEPS, {"decoder": cell})["speed"] / lstm)
-    plain = measure("train_briefly", 2 * STEPS, {}, ONEDNN_MAX_CPU_ISA="AVX2")["speed"]
+        for where, changes in (("the decoder", {}), ("both", {"encoder.cell": cell})):
+            speed = measure("train_briefly", 4 * STEPS, {"decoder": cell, **changes})["speed"]
+            note(f"RATIO {cell} in {where} to lstm", speed / lstm)
+    plain = measure("train_briefly", 2 * STEPS, {}, **AVX2)["speed"]
     note("RATIO fp32 on AVX2 to bf16", plain / lstm)
 
 
@@ -77,6 +85,11 @@ def main() -> None:
     args = parser.parse_args()
     work = args.work.absolute()
     eole = Eole(Path(os.environ["CONDGEN_DATA"]) / "multi30k/raw", work / "eole")
+    for python in (sys.executable, eole.program.with_name("python")):
+        print(
+            python,
+            run(python, "-c", "import torch; print(torch.__version__, torch.get_num_threads(), 'threads')").output,
+        )
     training(eole, work, args.seeds, max(args.peer_seeds, 1))
     for number in range(args.rounds):
         decoding(eole, work / f"seed-{number % max(args.seeds, 1) + 1}")

@@ -51,6 +51,7 @@ command = [sys.executable, "-m", "condgen", "serve", sys.argv[1], "--port", "0"]
 with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
     try:
         port = int(re.findall(r":(\d+)/", server.stderr.readline())[0])
+        client(port, time.monotonic() + 5)  # compiles the kernels
         alone = load(server, port, 1, 10)
         print(f"{load(server, port, 32, 60) / alone:.1f} times one client's throughput")
     finally:

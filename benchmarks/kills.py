@@ -42,6 +42,8 @@ def stamp() -> int:
 kills = during_saves = 0
 while kills < 50 or during_saves < 10:
     before, saved, in_a_save = step(), stamp(), during_saves < 10 and kills % 3 == 0
+    for stale in folder.glob(".*.partial"):  # of an earlier kill, and no sign of a save
+        stale.unlink()
     if not (child := os.fork()):  # forking spares each run the import of torch
         condgen.train(config, folder, overrides=SETTINGS, resume=True, progress=False)
         os._exit(0)

@@ -1,6 +1,7 @@
 """Writes a file so that a crash or a full disk leaves all of its old contents or all of the new."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from condgen.errors import CondgenError
@@ -9,13 +10,15 @@ from condgen.errors import CondgenError
 def write_atomically(path: Path, data: bytes) -> None:
     partial = partial_path(path)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         raise CondgenError(f"{path} could not be written: {error.strerror}. What was saved before is intact.") from None
 
 

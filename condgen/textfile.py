@@ -67,7 +67,8 @@ def decode_lines(
         text = io.TextIOWrapper(stream, codec, errors="surrogateescape", newline="\n")
     except LookupError:
         raise CondgenError(f"'{encoding}' is not a text encoding. Try utf-8, cp1252, latin-1 or utf-16.") from None
-    number = 1
+    number, returns = 1, CondgenError(f"{name}: its lines end in carriage returns alone. Save it with LF or CRLF.")
+    first = ""
     try:
         while line := text.readline(limit + 2):
             if found := _NOT_TEXT.search(line):
@@ -76,8 +77,11 @@ def decode_lines(
             if len(line) > limit + 1:
                 raise CondgenError(f"{name}:{number}: the line is over the limit of {limit:,} characters. Split it.")
             if number == 1 and not line.endswith("\n") and line.count("\r") > 1:
-                raise CondgenError(f"{name}: its lines end in carriage returns alone. Save it with LF or CRLF.")
+                raise returns
+            first = first or line
             yield unicodedata.normalize("NFC", line.rstrip("\r\n"))
             number += 1
+        if number == 2 and first.rstrip("\r\n").count("\r") > 1:
+            raise returns
     except UnicodeError:
         raise CondgenError(f"{name}:{number}: this is not {encoding} text. {remedy}") from None

@@ -3,8 +3,10 @@
 import importlib
 import inspect
 import json
+import re
 import shutil
 from argparse import ArgumentParser
+from itertools import filterfalse
 from pathlib import Path
 
 import pydantic
@@ -46,6 +48,13 @@ def test_checkpoint_of_format_1_resumes(tmp_path):
     assert steps == [(301, True), (302, True)]
 
 
+# Users receive these objects and never build them, so neither their constructors nor their workings are promised.
+INTERNAL = re.compile(
+    r"condgen\.(Model|Task|Workbench|ConditionalLM)\(|condgen\.Task\.(anchor|spellings|is_blank|is_trainable|collate)"
+    r"|condgen\.(Batch\.shortlist|PublicCorpus\.files|nn\.Shortlist\.(rows|closed|of))"
+)
+
+
 def names_in(prefix, value):
     yield prefix
     if inspect.isclass(value) and issubclass(value, pydantic.BaseModel):
@@ -73,7 +82,7 @@ def keys_in(prefix, schema):
 def public_api():
     for module in (condgen, condgen.nn, condgen.testing):
         for name in module.__all__:
-            yield from names_in(f"{module.__name__}.{name}", getattr(module, name))
+            yield from filterfalse(INTERNAL.match, names_in(f"{module.__name__}.{name}", getattr(module, name)))
     for command in COMMANDS:
         importlib.import_module(f"condgen.cli.{command}").configure(parser := ArgumentParser())
         yield from (
@@ -85,9 +94,10 @@ def public_api():
     schema = condgen.config_schema()
     yield from keys_in("key ", schema)
     yield from keys_in("key encoder.", schema["definitions"]["encoder"])
-    yield from (
-        f"route {path}" for path in importlib.import_module("condgen.serving.app").make_app(None).openapi()["paths"]
-    )
+    routes = importlib.import_module("condgen.serving.app").make_app(None).openapi()
+    yield from (f"route {path}" for path in routes["paths"])
+    for name, message in routes["components"]["schemas"].items():
+        yield from keys_in(f"message {name}.", message)
 
 
 def test_public_api_is_the_listed_one():

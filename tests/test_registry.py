@@ -97,3 +97,16 @@ def test_decoder_that_defines_only_forward_trains_and_searches(tmp_path):
     model = condgen.train(tiny_config(steps=3) | {"decoder": "bigram"}, tmp_path, progress=False)
     outputs = model.generate(["eins", "zwei drei"])
     assert model.score(["eins", "zwei drei"], outputs) == pytest.approx([o.log_prob for o in outputs], abs=1e-4)
+
+
+def test_a_featurizer_that_was_edited_is_the_one_that_runs(here):
+    for length in (2, 3):
+        (here / "own.py").write_text(
+            "import condgen, condgen_text.encoder\n"
+            "@condgen.register('own')\n"
+            "class Own(condgen_text.encoder.TextEncoder):\n"
+            "    class featurizer(condgen.TextFeaturizer):\n"
+            f"        def featurize(self, value): return super().featurize('eins ' * {length})\n"
+        )
+        batch = next(condgen.prepare(tiny_config(encoder={"type": "own"}), plugins=["own.py"]).batches())
+        assert set(batch.sources[0].mask.sum(1).tolist()) == {length + 1}

@@ -1,5 +1,7 @@
 """condgen attention"""
 
+import logging
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -13,9 +15,12 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("input", metavar="INPUT", help="one input, as it would be typed to 'generate'")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .png or .svg file")
     flags.add_encoding(parser)
-    flags.add_search(parser)
+    flags.add_search(parser, best_only=True)
 
 
 def run(args: Namespace) -> None:
-    output = condgen.plot_attention(flags.model(args), args.input, args.out, task=args.task, **flags.search(args))
+    model = flags.model(args)
+    if not model.task(args.task).codec.extensions and os.access(args.input, os.F_OK):
+        logging.getLogger("condgen").warning(f"'{args.input}' is taken as the input itself, not as a file to read.")
+    output = condgen.plot_attention(model, args.input, args.out, task=args.task, **flags.search(args))
     print(one_line(output.text))

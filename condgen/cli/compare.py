@@ -33,7 +33,7 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_loading(parser)
     flags.add_output_fields(parser)
     flags.add_reading(parser)
-    flags.add_search(parser)
+    flags.add_search(parser, best_only=True)
 
 
 def run(args: Namespace) -> None:

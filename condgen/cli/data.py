@@ -1,6 +1,5 @@
 """condgen data"""
 
-import os
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
@@ -13,8 +12,8 @@ from condgen.errors import CondgenError
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("action", choices=["list", "get"])
     parser.add_argument("name", nargs="?", metavar="NAME", help="the corpus to get")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="by default $CONDGEN_DATA, or else data")
-    parser.add_argument("--from", dest="source", metavar="FOLDER", help="a local folder, or a mirror's address")
+    parser.add_argument("--out", type=Path, default=Path("data"), metavar="DIR", help="by default data")
+    parser.add_argument("--from", dest="mirror", metavar="FOLDER", help="a local folder, or a mirror's address")
 
 
 def run(args: Namespace) -> None:
@@ -27,7 +26,5 @@ def run(args: Namespace) -> None:
             lines += [corpus.note] if corpus.note and (corpus.url or not args.name) else []
             print(*lines, sep="\n  ", file=sys.stderr if args.name else sys.stdout)
     if args.name:
-        for recipe in condgen.get_corpus(
-            args.name, args.out or os.environ.get("CONDGEN_DATA") or "data", source=args.source
-        ):
+        for recipe in condgen.get_corpus(args.name, args.out, mirror=args.mirror):
             print(f"condgen train {shlex.quote(str(recipe))} --out runs/{recipe.stem}")

@@ -28,13 +28,15 @@ def configure(parser: ArgumentParser) -> None:
         "--search-errors", action="store_true", help="tell search errors from model errors, by exact search"
     )
     flags.add_reading(parser)
-    flags.add_search(parser)
+    flags.add_search(parser, best_only=True)
 
 
 def run(args: Namespace) -> None:
     check_data(args)
     if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
         raise CondgenError(f"--output {args.output} must name a file in a folder that exists.")
+    if args.output and args.output.exists() and args.output.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl"):
+        raise CondgenError(f"--output {args.output} exists, and may be an input of another kind. Choose another file.")
     from condgen.model.folder import ModelFolder
 
     model = flags.model(args)

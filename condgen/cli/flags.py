@@ -65,11 +65,14 @@ def model(args: Namespace) -> "condgen.Model":
     return condgen.load(args.model, device=args.device, **setup(args))
 
 
-def add_search(parser: ArgumentParser) -> None:
+def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:
+    """A command that uses the `best_only`, and none of its details, has no flags for more."""
     group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
     for name, field in SearchOptions.model_fields.items():
         flag, about = "--" + name.replace("_", "-"), (field.description or "").replace("%", "%%")
-        if name == "require":
+        if best_only and name in ("n_best", "details"):
+            parser.set_defaults(**{name: None})
+        elif name == "require":
             group.add_argument(
                 flag, type=Path, metavar="FILE", help="A line for each input, with its phrases apart by tabs."
             )

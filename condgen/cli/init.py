@@ -27,7 +27,10 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.out.exists():
         raise CondgenError(f"{args.out} exists. Move it, or choose another --out.")
-    draft = condgen.draft_config(args.files, args.out.parent, plugins=args.plugin, **flags.reading(args))
+    keys = flags.reading(args)
+    for key in keys.keys() & {"files", "folder", "plugins"}:
+        raise CondgenError(f"--read {key}: no reader has that option. 'condgen plugins csv' lists one's options.")
+    draft = condgen.draft_config(args.files, args.out.parent, plugins=args.plugin, **keys)
     write_atomically(args.out, draft.encode())
     print(
         f"{draft}\nThis is in {args.out}. Next: condgen train {shlex.quote(str(args.out))} --out model", file=sys.stderr

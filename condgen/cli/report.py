@@ -15,12 +15,14 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="by default MODEL/report.html")
     parser.add_argument("--shown", type=int, default=5, metavar="N", help="best and worst outputs; by default 5")
     flags.add_reading(parser)
-    flags.add_search(parser)
+    flags.add_search(parser, best_only=True)
 
 
 def run(args: Namespace) -> None:
     check_data(args)
-    model, out = flags.model(args), args.out or args.model / "report.html"
+    from condgen.model.folder import ModelFolder
+
+    model, out = flags.model(args), args.out or ModelFolder(args.model).report_path
     examples = chosen_examples(model, model.task(args.task).name, args) if args.data or args.target else None
     if examples is None:
         flags.refuse_reading(args)

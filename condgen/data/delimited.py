@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import multimode
 from typing import ClassVar
 
 from pydantic import Field, field_validator
@@ -27,6 +28,7 @@ class _Layout:
     delimiter: str
     quoted: bool
     header: Row | None
+    width: int  # of most of the first rows
 
 
 class CsvReader(Reader):
@@ -51,6 +53,7 @@ class CsvReader(Reader):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._layouts: dict[Path, _Layout] = {}
+        self._ragged: set[Path] = set()
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
@@ -60,6 +63,12 @@ class CsvReader(Reader):
         rows = self._rows(path, layout.delimiter, layout.quoted)
         if layout.header is None:
             for line, cells in rows:
+                if path not in self._ragged and any(cell.strip() for cell in cells[layout.width :]):
+                    self._ragged.add(path)
+                    logger.warning(
+                        f"{path}:{line}: {len(cells)} cells, where most rows have {layout.width}. If a text holds "
+                        f"{layout.delimiter!r}, it is cut there: put double quotes around it, here and in later rows."
+                    )
                 yield Record({str(number): cell for number, cell in enumerate(cells, 1)}, line)
             return
         header_line, header = layout.header
@@ -111,7 +120,9 @@ class CsvReader(Reader):
         quoted = self.options.quoting
         if quoted is None:
             quoted = delimiter != "\t" or self._tabs_are_quoted(path)
-        return _Layout(delimiter, quoted, self._find_header(path, first_rows(delimiter, quoted), wanted))
+        rows = first_rows(delimiter, quoted)
+        width = min(multimode(len(cells) for _, cells in rows), default=0)
+        return _Layout(delimiter, quoted, self._find_header(path, rows, wanted), width)
 
     def _find_header(self, path: Path, rows: list[Row], wanted: Sequence[str]) -> Row | None:
         if self.options.header is False or not rows:

@@ -45,3 +45,13 @@ def has(fields: Mapping[Any, Any], name: str) -> bool:
     outer, dot, inner = name.partition(".")
     key = find_key(fields, outer) if dot else None
     return key is not None and isinstance(fields[key], Mapping) and has(fields[key], inner)
+
+
+def without(fields: Mapping[Any, Any], name: str) -> dict[Any, Any]:
+    """All but the field that `pick` would find."""
+    if (key := find_key(fields, name)) is not None:
+        return {other: value for other, value in fields.items() if other != key}
+    outer, dot, inner = name.partition(".")
+    if dot and (key := find_key(fields, outer)) is not None and isinstance(fields[key], Mapping):
+        return {**fields, key: without(fields[key], inner)}
+    return dict(fields)

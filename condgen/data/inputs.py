@@ -1,5 +1,6 @@
 """Reads files that are given to a trained model, in the way that its training data was read."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from condgen.data.examples import Example
 from condgen.data.reading import aligned_lines, read_examples
 from condgen.errors import CondgenError
 from condgen.textfile import read_lines
+
+logger = logging.getLogger("condgen")
 
 
 def read_inputs(
@@ -39,10 +42,13 @@ def read_inputs(
 def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
     """If `path` is itself an input, such as a picture, or a folder of them: those, sorted. Else None."""
     if not path.is_dir():
-        return [Example(str(path))] if path.suffix.lower() in extensions else None
-    names = sorted(file.name for file in path.iterdir() if file.suffix.lower() in extensions and file.name[0] != ".")
+        return [Example(str(path), place=str(path))] if path.suffix.lower() in extensions else None
+    files = sorted(file for file in path.iterdir() if file.name[0] != ".")
+    names = [file.name for file in files if file.suffix.lower() in extensions]
     if not names:
         raise CondgenError(f"{path} holds no file that ends in {', '.join(extensions)}. Name the folder that does.")
+    if others := [file.name for file in files if file.suffix.lower() not in extensions]:
+        logger.warning(f"{path}: {len(others):,} files or folders of other kinds are left out, such as {others[0]}.")
     return [Example(name, place=str(path), folder=path) for name in names]
 
 

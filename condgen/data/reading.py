@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from condgen.config.schema import Choice, Fields, SplitFiles
 from condgen.data.examples import Example, as_rows, as_text, is_blank
-from condgen.data.fields import find_key, has, pick
+from condgen.data.fields import find_key, has, pick, without
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import read_lines
@@ -166,8 +167,7 @@ class _RecordExamples:
 
     def _select(self, record: Mapping[str, Any], fields: Fields) -> Any:
         if fields == "*":
-            targets = {find_key(record, name) for name in self.target_fields}
-            return {key: value for key, value in record.items() if key not in targets}
+            return reduce(without, [str(find_key(record, name) or name) for name in self.target_fields], record)
         if isinstance(fields, str):
             return pick(record, fields)
         return {name: pick(record, name) for name in fields if has(record, name)}

@@ -1,6 +1,7 @@
 """One source of a task: its featurizer, followed by its encoder's frozen stage if there is one."""
 
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,5 +46,7 @@ def source_values(example: Example, names: Sequence[str]) -> list[Any]:
 def located(value: Any, example: Example, featurizer: Featurizer) -> Any:
     """The value as the featurizer takes it: for one that reads files, a name becomes a path."""
     if featurizer.extensions and isinstance(value, str | os.PathLike):
-        return (example.folder or Path()) / os.fspath(value).strip()
+        folder, name = example.folder or Path(), os.fspath(value).strip()
+        decomposed = folder / unicodedata.normalize("NFD", name)  # as macOS names files, while text is read as NFC
+        return decomposed if not name.isascii() and os.access(decomposed, os.F_OK) else folder / name
     return value

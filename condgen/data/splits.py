@@ -49,7 +49,9 @@ class Splits:
     def examples(self, name: str) -> list[Example]:
         """A split as it is scored: in a record file, rows with the same source form one example."""
         if name not in self.data.splits:
-            raise CondgenError(f"The data has no split '{name}'. {suggest(name, self.data.splits)}")
+            raise CondgenError(
+                f"The data has no split '{name}'. {suggest(name, self.data.splits)} Pass one as --split."
+            )
         given = getattr(self.data, name) if name != "train" else None
         if given:
             return for_scoring(read_examples(given, self.sources), given, self.sources)

@@ -64,7 +64,13 @@ class JsonReader(Reader):
                 'Save an array of objects: in pandas, to_json(orient="records").'
             )
         if isinstance(rows, dict):
-            rows = [rows] if any(has(rows, name) for name in wanted if not name.isdecimal()) else _rows_in(rows, wanted)
+            named, inner = any(has(rows, name) for name in wanted if not name.isdecimal()), _rows_in(rows, wanted)
+            if named and inner[0] is not rows and all(has(inner[0], name) for name in wanted) and len(inner) > 1:
+                raise CondgenError(
+                    f"{path} has the wanted fields at its top, and also in a list, so either could be the rows. "
+                    "Save an array of objects."
+                )
+            rows = [rows] if named else inner
         for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
             yield _record(row, path, number)
 

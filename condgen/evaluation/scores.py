@@ -1,5 +1,6 @@
 """Applies metrics to a corpus."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from condgen.errors import CondgenError
 from condgen.interfaces.metric import Metric, Sample
 from condgen.options import validate
 
+logger = logging.getLogger("condgen")
 MetricSpec = str | Mapping[str, Any] | Choice
 
 
@@ -52,6 +54,11 @@ def statistics(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]
 def score_samples(metrics: Mapping[str, Metric], samples: Sequence[Sample]) -> Scores:
     if not any(any(sample.references) for sample in samples):
         raise CondgenError("There are no examples with a reference to score.")
+    if blank := [number for number, sample in enumerate(samples, 1) if not any(sample.references)]:
+        logger.warning(
+            f"{len(blank):,} examples have no reference, and are scored against an empty text; the first is number "
+            f"{blank[0]:,}. Remove them if that is not meant."
+        )
     scores = Scores()
     for name, metric in metrics.items():
         scores[name] = float(metric.score(statistics(metric, samples).sum(0).tolist()))

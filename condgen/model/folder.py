@@ -24,6 +24,7 @@ class ModelFolder:
         self.weights_path = self.path / "weights.safetensors"
         self.checkpoint_path = self.path / "checkpoint.safetensors"
         self.log_path = self.path / "log.jsonl"
+        self.report_path = self.path / "report.html"
 
     def create(self, config: Config, featurizers: Mapping[str, Featurizer], facts: Mapping[str, DataFacts]) -> None:
         """Writes all but the weights. The manifest goes first: it lists what `clear` may remove."""
@@ -81,7 +82,7 @@ class ModelFolder:
     def files(self) -> list[Path]:
         """All that condgen writes here, with the manifest last."""
         *others, manifest = self._fixed_files()
-        return [*others, *(self.path / name for name in self.read_manifest().files), manifest]
+        return [*others, self.report_path, *(self.path / name for name in self.read_manifest().files), manifest]
 
     def clear(self) -> None:
         """Removes what condgen wrote, and nothing else."""

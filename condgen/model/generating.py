@@ -23,7 +23,6 @@ from condgen.model.panel import Panel
 from condgen.model.reranking import by_expected_utility, by_reverse_model
 from condgen.model.results import Generation
 from condgen.model.task import Task
-from condgen.nn.products import steady_weights
 from condgen.search.beam import search
 from condgen.search.exact import exact_search
 from condgen.search.rules import ScoreRule
@@ -114,7 +113,7 @@ class Generator:
         rows = 1 if options.method == "exact" else max(1, min(options.batch_size, _HYPOTHESES // load))
 
         def run(indices: list[int]) -> list[list[Generation]]:
-            with torch.no_grad(), autocast(options.precision, self.task.device), steady_weights(self._prepared):
+            with torch.no_grad(), autocast(options.precision, self.task.device), self._prepared.in_force():
                 return list(self._search([items[index] for index in indices], [demands[index] for index in indices]))
 
         with inference(*self.panel.tasks):

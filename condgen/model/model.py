@@ -47,10 +47,12 @@ _ONLY_CONSTRAINTS = SearchOptions(method="exact", length_penalty=0).model_dump(
 class Model:
     """Get one from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several."""
 
+    folder: Path | None
+    """Where it was loaded from or trained into, if anywhere."""
+
     def __init__(self, network: Network, facts: Mapping[str, DataFacts], folder: Path | None = None) -> None:
         self.network, self.facts = network, facts
         self.folder = folder
-        """Where it was loaded from or trained into, if anywhere."""
         self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches have named, as of a time
 
     @property
@@ -155,7 +157,7 @@ class Model:
                 f"The data that {split} is cut from has changed since training, so the cut would be another. "
                 "Restore it, or name a file of examples."
             )
-        return list(self._usable(chosen, examples))
+        return list(readable(examples, chosen.codec) if splits.data.skip_unreadable else examples)
 
     def read(
         self,
@@ -178,9 +180,7 @@ class Model:
         direct = path is not None and references is False and chosen.codec.extensions
         examples = read_files(Path(path or ""), chosen.codec.extensions) if direct else None
         config = self.config.tasks[chosen.name]
-        return self._usable(
-            chosen, examples or read_inputs(config, None if path is None else Path(path), files, options)
-        )
+        return examples or read_inputs(config, None if path is None else Path(path), files, options)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the model as it is now to a folder that `condgen.load` opens. `overwrite` replaces a model there."""
@@ -190,9 +190,6 @@ class Model:
         folder.make_new()
         folder.create(self.config, self.network.featurizers, self.facts)
         write_tensors(folder.weights_path, self.network.weights())
-
-    def _usable(self, task: Task, examples: Iterable[Example]) -> Iterable[Example]:
-        return readable(examples, task.codec) if self.config.tasks[task.name].data.skip_unreadable else examples
 
     def _generator(self, task: str | None, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
         chosen, stored = self.task(task), self.config.search

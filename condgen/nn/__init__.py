@@ -5,7 +5,7 @@ from condgen.nn.cells import CellName, CellState, make_cell
 from condgen.nn.layers import Dropout, Embedding
 from condgen.nn.output import OutputLayer
 from condgen.nn.pointer import Copies, Pointer, SlotKeys
-from condgen.nn.products import Linear, steady_weights, while_searching
+from condgen.nn.products import Linear, cached_in_search, steady_weights
 from condgen.nn.recurrent import RecurrentLayers
 from condgen.nn.shortlist import Shortlist
 
@@ -24,8 +24,8 @@ __all__ = [
     "RecurrentLayers",
     "Shortlist",
     "SlotKeys",
+    "cached_in_search",
     "make_attention",
     "make_cell",
     "steady_weights",
-    "while_searching",
 ]

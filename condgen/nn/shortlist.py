@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from condgen.nn.products import Prepared, linear, steady_weights
+from condgen.nn.products import Prepared, linear
 
 
 class _Rows:
@@ -32,7 +32,7 @@ class Shortlist:
 
     def log_probs(self, x: Tensor) -> Tensor:
         """[B, K, width] to [B, K, V]."""
-        with steady_weights(self.rows.prepared):
+        with self.rows.prepared.in_force():
             listed = (linear(x, self.rows.weight, self.rows.bias) + self.closed).log_softmax(-1)
         return listed.new_full((*x.shape[:2], self.rows.size), -torch.inf).scatter_(
             2, self.rows.ids.expand_as(listed), listed

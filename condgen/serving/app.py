@@ -3,7 +3,7 @@
 import asyncio
 import json
 import queue
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from importlib import metadata, resources
@@ -12,8 +12,10 @@ from typing import Any
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
+from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from condgen.data.structured import parse_json
 from condgen.errors import CondgenError
 from condgen.model.model import Model
 from condgen.options import dotted
@@ -45,6 +47,7 @@ def make_app(model: Model) -> FastAPI:
     app = FastAPI(
         title="condgen", version=metadata.version("condgen"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
+    app.router.route_class = _Route
     app.add_middleware(_BodyLimit)
     for kind in (CondgenError, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
@@ -103,6 +106,27 @@ def _refuse(request: Request, error: Exception) -> Response:
     faults = error.errors()[:5] if isinstance(error, RequestValidationError) else []
     detail = " ".join(f"{dotted(fault['loc'][1:]) or 'The body'}: {fault['msg']}." for fault in faults) or str(error)
     return Response(json.dumps({"detail": detail[:2000]}), 422, media_type="application/json")
+
+
+class _Request(Request):
+    async def json(self) -> Any:
+        """As a file is read, so that a number such as 3.50 stays as it is written."""
+        try:
+            return parse_json((await self.body()).decode("utf-8-sig"), "The body")
+        except (CondgenError, UnicodeError) as error:
+            raise HTTPException(400, str(error)[:2000].encode(errors="replace").decode()) from None
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            if request.method == "POST" and "json" not in request.headers.get("content-type", "").lower():
+                raise HTTPException(400, "Send JSON, with the header 'Content-Type: application/json'.")
+            return await handler(_Request(request.scope, request.receive))
+
+        return handle
 
 
 class _BodyLimit:

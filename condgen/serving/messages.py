@@ -32,6 +32,7 @@ class Search(Options):
     prefix: Phrase | None = None
     ban: Phrases | None = None
     require: Phrases | None = None
+    require_fields: Phrases | None = None
 
 
 class _Request(Options):

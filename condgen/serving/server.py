@@ -14,6 +14,8 @@ _MAX_CONNECTIONS = 512
 def serve(model: Model, *, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serves until it is stopped. Port 0 takes a free one. Needs the `serve` extra."""
     uvicorn, app = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve").make_app(model)
+    for task in model.config.tasks:
+        model.generate([], task=task)  # refuses search settings that no request could use
     if host in _LOOPBACK:  # so that no web page can reach it under a name of its own
         app.add_middleware(
             import_extra("starlette.middleware.trustedhost", "serve").TrustedHostMiddleware, allowed_hosts=_LOOPBACK

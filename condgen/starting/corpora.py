@@ -46,17 +46,17 @@ def list_corpora() -> dict[str, PublicCorpus]:
 
 
 def get_corpus(
-    name: str, out: str | os.PathLike[str] = "data", *, source: str | os.PathLike[str] | None = None
+    name: str, out: str | os.PathLike[str] = "data", *, mirror: str | os.PathLike[str] | None = None
 ) -> list[Path]:
     """Puts the corpus in `out`/`name`, and returns its recipes, which it writes to `out`. No file is replaced.
 
-    `source` is a local folder, or a mirror's address, to take the files from in place of their makers.
+    `mirror` is a local folder or an address to take the files from in place of their makers.
     """
     corpora = list_corpora()
     if name not in corpora:
         raise CondgenError(f"There is no corpus '{name}'. {suggest(name, corpora)}")
     corpus, folder = corpora[name], Path(out) / name
-    origin = os.fspath(source or corpus.url or "")
+    origin = os.fspath(mirror or corpus.url or "")
     for stored, file in corpus.files.items():
         target = folder / stored
         if target.exists():
@@ -65,7 +65,7 @@ def get_corpus(
         elif origin.startswith(("http://", "https://")) and file.place:
             with tempfile.TemporaryDirectory() as scratch:
                 _put(_download(f"{origin.rstrip('/')}/{file.place}", Path(scratch)), file, target)
-        elif source is None:
+        elif mirror is None or "://" in origin:
             raise CondgenError(
                 f"{name} cannot be fetched as it is. {corpus.note} Put that in {folder}, or pass its folder as --from."
             )
@@ -99,7 +99,6 @@ def _find(folder: Path, corpus: str, stored: str, file: _File) -> Path:
 
 
 def _put(path: Path, file: _File, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         Path(shutil.copytree(path, partial_path(target), dirs_exist_ok=True)).rename(target)
     else:

@@ -1,6 +1,5 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -28,9 +27,9 @@ from condgen.model.model import Model
 from condgen.model.network import Network, make_featurizers
 from condgen.training.checkpoint import read_checkpoint
 from condgen.training.transfer import take_featurizer, take_weights
+from condgen.training.trial import try_out
 from condgen.training.vectors import start_embeddings
 
-logger = logging.getLogger("condgen")
 Prepared = tuple[Model, dict[str, Corpus]]
 
 
@@ -52,6 +51,8 @@ def prepare_run(
     for name, task in network.tasks.items():
         if task.lexicon and saved is None:
             task.lexicon.fit(_token_pairs(corpora[name]))
+    if saved is None:
+        try_out(model, corpora)
     return model, corpora
 
 
@@ -70,7 +71,9 @@ def rehearse(config: Config) -> Prepared:
     _start_weights(network, download=False)
     for task in network.tasks.values():
         task.codec = replace(task.codec, sources={name: Source(s.featurizer) for name, s in task.codec.sources.items()})
-    return _featurize(network, splits, None, lambda _: None)
+    prepared = _featurize(network, splits, None, lambda _: None)
+    try_out(*prepared)
+    return prepared
 
 
 def own_random_state() -> AbstractContextManager[None]:
@@ -124,13 +127,7 @@ def _featurize(network: Network, splits: Mapping[str, Splits], scratch: Path | N
         name: DataFacts(longest_target=int(corpus.lengths[:, 1].max()), cut=splits[name].cut_digest)
         for name, corpus in corpora.items()
     }
-    model = Model(network, facts)
-    for name in network.tasks:
-        try:
-            model.generate([], task=name)
-        except CondgenError as error:
-            logger.warning(f"As things stand, the task '{name}' cannot use the settings under 'search': {error}")
-    return model, corpora
+    return Model(network, facts), corpora
 
 
 class _Targets:

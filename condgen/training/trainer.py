@@ -55,7 +55,11 @@ class Trainer:
         self.clock, self._saved_at = Clock(self.team, state.seconds), state.seconds
         interval = self.options.validate_every or self._default_interval()
         if self._is_over() and state.validated_at == state.step:
-            logger.warning(f"The run in {self.folder.path} has already ended. To train on, raise its budget.")
+            budgets = self.options.model_dump(include={"epochs", "steps", "minutes", "patience"}, exclude_none=True)
+            logger.warning(
+                f"The run in {self.folder.path} has already ended, at the first of its limits: "
+                f"{budgets or 'the default'}. To train on, raise that one."
+            )
         self.network.train()
         with deferred_signals() as interrupted:
             while not self._is_over():

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from condgen.data.batching import Indices
 from condgen.data.codec import Batch
-from condgen.errors import CondgenError, suggest
 from condgen.model.hardware import autocast, compute_dtype
 from condgen.model.network import Network
 from condgen.training.optimizer import Optimizer
@@ -40,8 +39,6 @@ class _Objective(nn.Module):
         with autocast(config.train.precision, task.device):
             loss = task(batch, config.train.label_smoothing)
         weights = config.tasks[name].losses
-        for unknown in weights.keys() - loss.auxiliary.keys():
-            raise CondgenError(f"losses.{unknown}: the task has no such loss. {suggest(unknown, loss.auxiliary)}")
         total = sum((weights.get(key, 1) * value for key, value in loss.auxiliary.items()), loss.total)
         sums = {" tokens": loss.tokens, " nll": loss.nll, **loss.auxiliary}
         return total, {key: value.detach().float() for key, value in sums.items()}

@@ -16,6 +16,8 @@ from condgen.training.stream import BatchStream, Position
 class Workbench:
     """An untrained `model` with its training data. Each of the model's tasks is an nn.Module from batch to `Loss`."""
 
+    model: Model
+
     def __init__(self, model: Model, corpora: Mapping[str, Corpus]) -> None:
         self.model, self._corpora = model, corpora
 

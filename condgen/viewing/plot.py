@@ -29,8 +29,8 @@ def plot_attention(
     matplotlib, figure = import_extra("matplotlib", "plots"), import_extra("matplotlib.figure", "plots")
     example = input if isinstance(input, Example) else Example(input)
     (output,) = model.generate([example], task=task, **search | {"details": True})
-    if not output.details or output.details[0].attention is None:
-        raise CondgenError("There is no attention to draw: the input is blank, or the decoder reports none.")
+    if not output.details or output.details[0].attention is None or not model.task(task).encoders:
+        raise CondgenError("There is no attention to draw: the input is blank or absent, or the decoder reports none.")
     weights = np.array([token.attention for token in output.details])
     words, file = [token.text.strip() for token in output.details[:-1]] + ["(end)"], io.BytesIO()
     views = views_of(model.task(task), example, weights.shape[1])
@@ -46,10 +46,10 @@ def plot_attention(
 def _as_matrix(canvas: Any, views: list[View], words: list[str], weights: np.ndarray) -> None:
     labels = {number: label for view in views for number, label in view.labels.items()}
     shown = np.sort(np.argsort(-weights.max(0))[: min(_MOST_LABELS, len(labels))])
-    names = [" ".join([*(labels[number].cell or ()), labels[number].text]).strip() for number in shown]
-    canvas.set_size_inches(2.5 + 0.3 * len(shown), 2 + 0.25 * len(words))
+    names = [" ".join([*(labels[number].cell or ()), labels[number].text]).strip() or "(end)" for number in shown]
+    canvas.set_size_inches(3.2 + 0.3 * len(shown), 2 + 0.25 * len(words))
     axes = canvas.add_subplot()
-    axes.imshow(weights[:, shown], cmap="Oranges", vmin=0, aspect="auto")
+    canvas.colorbar(axes.imshow(weights[:, shown], cmap="Oranges", vmin=0, aspect="auto"), label="attention")
     axes.set_xticks(range(len(shown)), names, rotation=60, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(words)), words)
 

@@ -84,13 +84,16 @@ def _section(
     model: Model, name: str, examples: list[Example], about: str, shown: int, search: Mapping[str, Any]
 ) -> _Section:
     task, specs = model.task(name), model.config.tasks[name].metrics
-    result = model.evaluate(examples, metrics=[*specs, "chrf"], task=name, **search)
+    result = model.evaluate(examples, metrics=[*specs, "chrf"] if task.encoders else specs, task=name, **search)
     metrics = make_metrics(specs)
     tables = {label: statistics(metric, result.samples)[None] for label, metric in metrics.items()}
     scores = [
         (label, result.scores[label], *interval(metric, tables[label]), metric.signature())
         for label, metric in metrics.items()
     ]
+    charts = list(filter(None, _charts(model, name)))
+    if not task.encoders:  # without inputs, no output is better than another
+        return _Section(name, about, charts, scores, [], {})
 
     filled = np.array([index for index, example in enumerate(examples) if not task.is_blank(example)], int)
     lengths = np.array([task.codec.lengths(task.codec.encode([examples[index]])[0])[0] for index in filled], int)
@@ -118,7 +121,7 @@ def _section(
         )
 
     cases = {"Best": list(map(case, ranked[:shown])), "Worst": list(map(case, ranked[shown:][::-1][:shown]))}
-    return _Section(name, about, list(filter(None, _charts(model, name))), scores, by_length, cases)
+    return _Section(name, about, charts, scores, by_length, cases)
 
 
 def _charts(model: Model, task: str) -> Iterator[Chart | None]:

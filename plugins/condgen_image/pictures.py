@@ -16,7 +16,7 @@ _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for 
 class PictureFeaturizer(condgen.Featurizer):
     """A path, a PIL image or an array of bytes to `pixels` [size, size, 3]. The whole picture is kept, squeezed."""
 
-    extensions = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+    extensions = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
     def featurize(self, value: Any) -> condgen.Arrays:
         return {"pixels": self._pixels(value, self.options.side)}
@@ -61,8 +61,11 @@ def _in_memory(value: Any) -> Image.Image:
 
 def _as_shown(image: Image.Image, side: int) -> np.ndarray[Any, Any]:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # wide numbers, which `convert` would clip
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        ranges = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
+        white = next((top for top in ranges if values.max() <= top), values.max())
+        image = Image.fromarray((values.clip(0) / white * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BICUBIC))

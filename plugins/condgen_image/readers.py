@@ -20,12 +20,16 @@ class CocoReader(_CaptionReader):
         whole = condgen.read_json(path, self.options.encoding)
         try:
             names = {str(image["id"]): image["file_name"] for image in whole["images"]}
-            rows = [(row["image_id"], row["caption"]) for row in whole["annotations"]]
-        except (KeyError, TypeError):
+            rows = [(row["image_id"], row.get("caption")) for row in whole["annotations"]]
+            if rows and all(caption is None for _, caption in rows):
+                raise KeyError
+        except (KeyError, TypeError, AttributeError):
             raise condgen.CondgenError(
                 f"{path} is not a COCO captions file, which has 'images' with id and file_name, and "
                 "'annotations' with image_id and caption. For other JSON, use 'format: json'."
             ) from None
+        for image in (image for image in whole["images"] if names[str(image["id"])] != image["file_name"]):
+            raise condgen.CondgenError(f"{path}: two images have the id {image['id']}. Give each its own.")
         for number, (id, caption) in enumerate(rows, 1):
             if str(id) not in names:
                 raise condgen.CondgenError(

@@ -23,9 +23,9 @@ from condgen.nn import (
     RecurrentLayers,
     Shortlist,
     SlotKeys,
+    cached_in_search,
     make_attention,
     steady_weights,
-    while_searching,
 )
 
 
@@ -178,7 +178,7 @@ class RecurrentDecoder(condgen.Decoder):
     def _project(self, tokens: Tensor, moving: _Moving) -> Tensor:
         if moving.readout is not None:
             return self.layers.project(torch.cat([self._embed(tokens), moving.readout], dim=-1))
-        table = while_searching(self, lambda: self.layers.project(self.embedding.scale * self.embedding.weight))
+        table = cached_in_search(self, lambda: self.layers.project(self.embedding.scale * self.embedding.weight))
         return (
             self.layers.project(self._embed(tokens))
             if table is None

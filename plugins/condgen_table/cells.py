@@ -12,7 +12,14 @@ import condgen
 
 MAX_DEPTH = 32
 _ATTRIBUTE = re.compile(r"\s*([^\[\],;\s][^\[\],;]{0,99})\[([^\[\]]*)\][\s,;]*")
-_NUMBER = re.compile(r"(?:(?<!\w)-)?(?<![\d.])\d+(?:,\d{3}(?!\d))*(?:[.,]\d+)?")
+_NUMBER = re.compile(
+    r"""(?P<minus> (?<!\w) [-\u2212] [$€£]? )? (?<![\d.])
+    (?: (?P<dotted> [1-9]\d{0,2} (?:\.\d{3})+ (?: \.\d{3} | ,\d+ ) (?!\d) )
+      | (?P<grouped> [1-9]\d{0,2} (?:,\d{3}(?!\d))+ (?:\.\d+)? )
+      | (?P<plain> \d+ (?:[.,]\d+)? | (?<!\w) \.\d+ ) )
+    (?P<power> [eE][-+]?\d\d?\b )?""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,12 @@ def fold(name: object) -> str:
 
 
 def numbers_in(text: str) -> list[float]:
-    """A comma before exactly three digits parts thousands, and any other is a decimal comma."""
-    return [float(re.sub(r",(?=\d{3}(?!\d))", "", found).replace(",", ".")) for found in _NUMBER.findall(text)]
+    """1,234 and 1.234.567 and 1.234,5 have their thousands parted. Any other comma or dot is a decimal one."""
+    numbers = []
+    for minus, dotted, grouped, plain, power in _NUMBER.findall(text):
+        digits = (dotted.replace(".", "") + grouped.replace(",", "") + plain).replace(",", ".")
+        numbers.append(float("-" * bool(minus) + digits + power))
+    return numbers
 
 
 def read_cells(table: Any) -> list[Cell]:
@@ -73,7 +84,7 @@ def _walk(value: Any, path: tuple[str | int, ...], depth: int) -> Iterator[Cell]
     elif isinstance(value, list | tuple):
         for row, item in enumerate(value):
             yield from _walk(item, (*path, row), depth + 1)
-    elif isinstance(value, str) and (attributes := _attributes(value)):
+    elif isinstance(value, str) and len(attributes := _attributes(value)) > bool(path):  # "Paris[1]" in a cell is text
         yield from (cell for name, text in attributes for cell in _cell(text, (*path[:-1], fold(name))))
     else:
         yield from _cell(value, path)

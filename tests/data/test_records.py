@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import condgen
 from condgen.data.splits import Splits
-from toy import tiny_config
+from toy import tiny_config, write_lines
 
 PAIRS = [("Hallo, du", "Hello, you"), ("NA", "null"), ("007", "1.50")]
 
@@ -123,3 +123,34 @@ def test_doubtful_layouts(tmp_path, name, text, keys, rows):
 def test_ambiguous_files_are_refused(tmp_path, name, text, keys, message):
     with pytest.raises(condgen.CondgenError, match=message):
         read(tmp_path, name, text, **keys)
+
+
+def first_source(data):
+    return condgen.prepare(tiny_config(data=data, encoder={"type": "table"})).model.examples("dev")[0].source
+
+
+def test_a_nested_target_is_no_part_of_the_source():
+    rows = [{"a": str(number), "out": {"text": "the answer", "b": 1}} for number in range(3)]
+    assert first_source({"train": rows, "dev": rows, "source": "*", "target": "out.text"}) == {
+        "a": "0",
+        "out": {"b": 1},
+    }
+
+
+def test_a_row_with_a_cell_too_many_is_announced_without_a_header(here, caplog):
+    path = write_lines(here / "a.csv", ["a,b", "Hallo, Tom,Hello Tom", "c,d"])
+    assert len(list(condgen.read_records(path, "csv", ["1", "2"], header=False))) == 3
+    assert "a.csv:2: 3 cells, where most rows have 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{"source": "de", "data": [{"source": "a"}, {"source": "b"}]}', "either could be the rows"),
+        ("a.csv", "source,target\ra,b\rc,d\r\n", "carriage returns alone"),
+    ],
+)
+def test_a_file_that_would_yield_too_few_rows_is_refused(name, text, message, here):
+    (here / name).write_bytes(text.encode())
+    with pytest.raises(condgen.CondgenError, match=message):
+        list(condgen.read_records(here / name, name[2:], ["source"]))

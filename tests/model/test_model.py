@@ -83,4 +83,15 @@ def test_only_search_data_and_metrics_of_a_saved_model_can_be_set(trained, here,
         "eins"
     ]
     assert "cannot be changed" in cli("evaluate", trained, "--set", "decoder.hidden=8", status=2)
-    assert "is an input" in cli("evaluate", trained, "--output", trained.parent / "test.target", status=2)
+    assert "an input" in cli("evaluate", trained, "--output", trained.parent / "test.target", status=2)
+
+
+def test_decomposed_text_is_the_same_text(model, here):
+    (here / "a.jsonl").write_text('{"source": "fu\\u0308nf eins"}')
+    outputs = model.generate(["fu\u0308nf eins", *model.read("a.jsonl")])
+    assert [output.text for output in outputs] == ["five one"] * 2
+
+
+def test_examples_without_a_reference_are_announced(model, caplog):
+    model.evaluate(["eins", "zwei"], ["one", ""])
+    assert "1 examples have no reference" in caplog.text

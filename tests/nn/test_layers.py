@@ -30,3 +30,12 @@ def test_attention_equals_its_equation(name):
         keys = m if name == "dot" else m @ attention.key.weight.T
         expected = (keys @ h / 6**0.5).softmax(0) @ m
     torch.testing.assert_close(attention(h[None, None], attention.prepare(memory))[0][0, 0], expected)
+
+
+def test_a_look_ahead_without_gradients_costs_none_later():
+    layer, x = condgen.nn.Linear(4, 3), torch.ones(2, 4)
+    with condgen.nn.steady_weights():
+        with torch.no_grad():
+            layer(x)
+        layer(x).sum().backward()
+    torch.testing.assert_close(layer.weight.grad, torch.full((3, 4), 2.0))

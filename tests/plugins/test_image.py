@@ -14,6 +14,7 @@ from condgen_image.backbones import ResNet
 from condgen_image.encoder import ImageEncoder
 from condgen_image.metrics import tokenize
 from condgen_image.pictures import PictureFeaturizer
+from toy import write_lines
 
 COLOURS = ["red", "blue", "green", "yellow"]
 
@@ -153,3 +154,15 @@ def test_caption_metrics_on_a_worked_example():
     assert condgen.compute_metrics(outputs, outputs, ["cider", "rougeL_coco"]) == pytest.approx(
         {"cider": 1000, "rougeL_coco": 100}
     )
+
+
+def test_generate_skips_no_row_and_finds_a_decomposed_name(album, here, cli):
+    condgen.prepare(album, overrides={"data.skip_unreadable": True}).model.save("model")
+    Image.new("RGB", (8, 8)).save("cafe\u0301.png")
+    assert len(cli("generate", "model", write_lines(here / "list.txt", ["cafe\u0301.png"])).splitlines()) == 1
+    assert "nope.png" in cli("generate", "model", write_lines(here / "list.txt", ["nope.png"]), status=2)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(np.float32, 0.4), (np.int32, 102), (np.uint16, 102 * 257)])
+def test_wide_numbers_are_shown_as_grey(dtype, value):
+    assert PictureFeaturizer(None).picture(Image.fromarray(np.full((4, 4), value, dtype))).mean() == 102

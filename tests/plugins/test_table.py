@@ -72,6 +72,8 @@ def test_attribute_strings_equal_their_dicts(table):
 
 def test_numbers_as_people_write_them():
     assert numbers_in("£20-25, -3 and 1,200.5 or 2,5") == [20, 25, -3, 1200.5, 2.5]
+    assert numbers_in("0,125 1.234,5 1.234.567 1.234 .5") == [0.125, 1234.5, 1234567, 1.234, 0.5]
+    assert numbers_in("\u22125 -$5 1.50E+02") == [-5, -5, 150]
 
 
 def test_model_learns_who_won_from_scores_that_it_never_saw(tmp_path):
@@ -129,3 +131,8 @@ def test_faithfulness_metrics():
     outputs = ["the eagle has 4 of 5 Thais", "It costs £20-25."]
     scores = condgen.compute_metrics(outputs, outputs, ["stated_values", "invented_numbers"], sources=tables)
     assert scores == {"stated_values": 50, "invented_numbers": 25}
+
+
+def test_brackets_in_a_cell_are_text():
+    assert [(cell.field, cell.value) for cell in read_cells({"title": "Paris[1]"})] == [("title", "Paris[1]")]
+    assert [(cell.field, cell.value) for cell in read_cells("name[Zed]")] == [("name", "Zed")]

@@ -7,7 +7,8 @@ import torch
 import condgen
 from condgen.model.lexicon import translation_table
 from condgen.nn import Linear, steady_weights
-from condgen.nn.products import Prepared, has_int8
+from condgen.nn.kernels import has_int8
+from condgen.nn.products import Prepared
 from toy import PAIRS, tiny_config, untrained
 
 SOURCES = [source for source, _ in PAIRS[:40]]
@@ -20,7 +21,7 @@ def test_packed_and_int8_products_equal_the_plain_one_row_by_row():
         plain = layer(x)
         with steady_weights():
             torch.testing.assert_close(layer(x), plain)
-        with steady_weights(Prepared(int8=True)):
+        with Prepared(int8=True).in_force():
             together, alone = layer(x), torch.cat([layer(row[None]) for row in x])
     torch.testing.assert_close(together, alone)
     errors = (together - plain).norm(dim=1) / (plain - layer.bias).norm(dim=1)

@@ -116,3 +116,11 @@ def test_page_tries_each_modality_and_shows_text_as_text(name, browser):
     assert shown == model.generate([input])[0].text
     assert name != "table" or "<script>" in shown
     assert page.evaluate("window.attacked") is None
+
+
+def test_a_body_is_read_as_a_file_would_be(client):
+    assert "Content-Type" in client.post("/generate", content="{}").text
+    assert client.post("/generate", content="{", headers={"Content-Type": "application/json"}).status_code == 400
+    with served(condgen.load(STORED / "table")) as table:
+        body = '{"inputs": [{"name": "Zed", "rating": 3.50}]}'
+        assert "3.50" in table.post("/generate", content=body, headers={"Content-Type": "application/json"}).text

@@ -34,7 +34,6 @@ def mirror(here, monkeypatch):
             archive.writestr(f"{language}.txt", f"Hi\t{language}\n")
     monkeypatch.setattr(corpora, "list_corpora", lambda: known)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("CONDGEN_DATA", raising=False)
     with http.server.ThreadingHTTPServer(
         ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=here / "site")
     ) as server:
@@ -130,3 +129,56 @@ def test_recipe_loads_and_reads_only_files_that_data_get_lays_out(path, monkeypa
     monkeypatch.setenv("CONDGEN_DATA", os.fspath(tmp_path))
     known = {tmp_path / name / file for name, corpus in condgen.list_corpora().items() for file in corpus.files}
     assert {file for task in condgen.load_config(path).tasks.values() for file in task.data.files()} <= known
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "keys"),
+    [
+        ("a.csv", "id,Text of the news article,Summary\n1,a b,c", {"source": "Text of the news article"}),
+        ("a.csv", ",Unnamed: 0,text,summary\n0,0,a b,c", {"source": "text", "target": "summary"}),
+        ("a.csv", "Customer's question,Agent's answer\na,b", {"source": "Customer's question"}),
+        ("a.csv", "हिंदी,english\nक,a", {"source": "हिंदी", "target": "english"}),
+        ("a.csv", "team,win %,2023,summary\nx,1,2,y", {"source": ["team", "win %", "2023"]}),
+        ("a.csv", "german,ref1,ref2\na,b,c", {"source": "german", "target": ["ref1", "ref2"]}),
+        ("a.csv", "image,comment_number,caption\na.jpg,0,b", {"format": "flickr"}),
+        ("a.csv", "photo,number,caption\na.jpg,0,b", {"source": "photo"}),
+        ("a.jsonl", '{"article": "a", "highlights": "b", "id": "c"}', {"source": "article", "target": "highlights"}),
+        ("a.txt", "a.jpg#0\tA dog", {"format": "flickr"}),
+        ("captions.txt", "image,caption\na.jpg,A dog", {"format": "flickr"}),
+        (
+            "a.jsonl",
+            '{"home_line": 1, "vis_line": 2, "box_score": 3, "summary": "a", "b": "a"}',
+            {"format": "rotowire"},
+        ),
+        (
+            "a.json",
+            '{"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "a"}]}',
+            {"format": "coco"},
+        ),
+    ],
+)
+def test_init_finds_the_fields(name, text, keys, here):
+    data = yaml.safe_load(condgen.draft_config([write_lines(here / name, text.splitlines())]))["data"]
+    assert keys.items() <= data.items()
+    assert "header" not in data
+
+
+def test_init_announces_a_doubtful_header(here, caplog):
+    condgen.draft_config([write_lines(here / "a.tsv", ["Haus\thouse", "Hund\tdog"])])
+    assert "--read header=false" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["dev/data.csv", "test/data.csv", "train/data.csv"],
+        ["festival_val.csv", "festival_test.csv", "latest.csv"],
+        ["valid.txt", "test.txt", "train.txt"],
+    ],
+)
+def test_init_finds_the_splits(names, here):
+    for name in names:
+        (here / name).parent.mkdir(exist_ok=True)
+        write_lines(here / name, ["source,target", "a,b"])
+    data = yaml.safe_load(condgen.draft_config(names))["data"]
+    assert all(name in str(data[split]) for name, split in zip(names, ["dev", "test", "train"], strict=True))

@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -95,7 +97,7 @@ def test_timed_run_anneals_and_ends_on_time_at_any_speed(tmp_path, monkeypatch, 
 
 
 def test_best_model_is_kept_and_patience_ends_the_run(tmp_path):
-    values = iter([5, 3, 4, 6, 1])
+    values = iter([0, 5, 3, 4, 6, 1])  # the first is for the trial before training
 
     @condgen.register("scripted")
     class Scripted(condgen.Metric):
@@ -215,3 +217,27 @@ def test_model_trained_on_a_gpu_scores_alike_on_the_cpu(tmp_path):
     outputs = model.generate(["eins zwei"])
     on_cpu = condgen.load(tmp_path, device="cpu").score(["eins zwei"], outputs)
     assert on_cpu == pytest.approx([outputs[0].log_prob], abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    "change", [{"losses": {"coverag": 1}}, {"metrics": [{"type": "stated_values", "fields": ["nme"]}]}]
+)
+def test_a_mistake_is_found_before_a_model_is_replaced(change, here):
+    config = tiny_config(steps=1)
+    before = condgen.train(config, "model", progress=False)
+    for attempt in (condgen.check, lambda changed: condgen.train(changed, "model", overwrite=True)):
+        with pytest.raises(condgen.CondgenError, match=r"coverag|nme"):
+            attempt(config | change)
+    assert same_weights(condgen.load("model"), before)
+
+
+def test_a_kill_during_a_save_leaves_the_last_good_files(here):
+    model = condgen.train(tiny_config(steps=1), "model", progress=False)
+    program = (
+        "import os, pathlib; from condgen.atomic import write_atomically; os.fsync = lambda _: os.kill(os.getpid(), 9);"
+        "write_atomically(pathlib.Path('model/checkpoint.safetensors'), b'half')"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
+    assert same_weights(condgen.load("model"), model)
+    resumed = condgen.train(tiny_config(steps=2), "model", resume=True, progress=False)
+    assert 2 in {json.loads(line)["step"] for line in (resumed.folder / "log.jsonl").read_text().splitlines()}

@@ -65,3 +65,10 @@ def test_tensorboard_gets_losses_and_scores(here):
     condgen.train(tiny_config(steps=3), "model", callbacks=[condgen.TensorBoard("events")], progress=False)
     events = EventAccumulator("events").Reload()
     assert [[event.step for event in events.Scalars(tag)] for tag in ("main/loss", "main/dev bleu")] == [[1, 2, 3], [3]]
+
+
+def test_report_of_a_plain_language_model_ranks_no_outputs(here):
+    model = condgen.prepare(tiny_config() | {"encoder": "none"}).model
+    condgen.write_report(model, "new/report.html")
+    page = (here / "new/report.html").read_text(encoding="utf-8")
+    assert ("perplexity" in page, "Best outputs" in page) == (True, False)
