@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 250, 120
+WIDTH, HEIGHT = 165, 100
 
 
 @dataclass(frozen=True)
