@@ -18,7 +18,7 @@ from condgen.search.phrases import Banned, Phrase, Required, TowardsPhrases
 from condgen.search.rules import CoveragePenalty, MinLength, NoRepeats, Prefixes, Rule, ScoreRule, UserRule
 from condgen.search.sampling import Sampling
 from condgen.search.selection import Selection
-from condgen.search.spelling import Matcher, Spellings
+from condgen.search.spelling import Matcher
 
 MAX_PHRASES = 64
 MAX_PHRASE_LENGTH = 500
@@ -78,18 +78,20 @@ class Constraints:
         options, rules = self.options, self._rules(batch)
         width, penalty = max(options.beam, options.wanted), options.applied_length_penalty
         if any(each.phrases for each in batch):
-            spellings: Spellings = self._task.spellings
-            required = Required(
-                [
-                    [Phrase(spellings.single(pattern), tokens, each.item.unseen) for pattern, tokens in each.phrases]
-                    for each in batch
-                ]
-            )
+            required = Required(list(map(self._required, batch)))
             return TowardsPhrases(required, width, options.wanted, penalty), [*rules, required]
         if options.method == "sample":
             seeds = [np.random.SeedSequence(self._entropy, spawn_key=[each.number]) for each in batch]
             return Sampling(options, list(map(np.random.default_rng, seeds))), rules
         return Diverse(options) if options.diversity else Selection(width, options.wanted, penalty), rules
+
+    def are_met(self, demands: Demands, outputs: Sequence[Sequence[int]]) -> bool:
+        """Whether every output holds every required phrase."""
+        return all(phrase.is_in(output) for phrase in self._required(demands) for output in outputs)
+
+    def _required(self, demands: Demands) -> list[Phrase]:
+        single = self._task.spellings.single
+        return [Phrase(single(pattern), tokens, demands.item.unseen) for pattern, tokens in demands.phrases]
 
     def _rules(self, batch: Sequence[Demands]) -> list[Rule]:
         options = self.options

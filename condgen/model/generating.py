@@ -107,6 +107,28 @@ class Generator:
         for request, (item, *_) in zip(requests, items, strict=True):
             with at(request.example.place):
                 demands.append(self.constraints.demands(request, item))
+        # Steering towards phrases takes part of the beam, so it is spent only where a free search misses one.
+        steers = options.method == "beam"
+        lists = self._search_all(items, [replace(each, phrases=()) if steers else each for each in demands])
+        missed = [
+            index
+            for index, (each, own) in enumerate(zip(demands, lists, strict=True))
+            if steers and each.phrases and not self.constraints.are_met(each, [output.tokens for output in own])
+        ]
+        again = self._search_all([items[index] for index in missed], [demands[index] for index in missed])
+        for index, own in zip(missed, again, strict=True):
+            lists[index] = own
+        if self._reverse:
+            lists = by_reverse_model(self._reverse, examples, lists, options)
+        for index, example in enumerate(examples):
+            if not lists[index]:
+                logger.warning(f"{example.place}: no output was found that keeps the constraints, so it is blank.")
+            elif self._utility:
+                lists[index] = by_expected_utility(self._utility, example, lists[index])
+        return [own[: options.n_best] or [_IMPOSSIBLE] for own in lists]
+
+    def _search_all(self, items: list[tuple[Item, ...]], demands: list[Demands]) -> list[list[Generation]]:
+        options = self.options
         load = max(options.beam * (options.method != "sample"), options.wanted) * max(
             [1, *(len(each.phrases) for each in demands)]
         )
@@ -117,17 +139,9 @@ class Generator:
                 return list(self._search([items[index] for index in indices], [demands[index] for index in indices]))
 
         with inference(*self.panel.tasks):
-            lists = in_batches(
+            return in_batches(
                 self.task, [own[0] for own in items], run, _TOKENS, rows, side_by_side=not self.constraints.rule
             )
-        if self._reverse:
-            lists = by_reverse_model(self._reverse, examples, lists, options)
-        for index, example in enumerate(examples):
-            if not lists[index]:
-                logger.warning(f"{example.place}: no output was found that keeps the constraints, so it is blank.")
-            elif self._utility:
-                lists[index] = by_expected_utility(self._utility, example, lists[index])
-        return [own[: options.n_best] or [_IMPOSSIBLE] for own in lists]
 
     def _search(self, items: list[tuple[Item, ...]], batch: list[Demands]) -> Iterator[list[Generation]]:
         lm, inputs, limits, proved = (

@@ -53,10 +53,17 @@ class Phrase:
     _moves: dict[int, tuple[NDArray[np.int16], NDArray[np.int8]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.path = self._states(self.tokens)
+
+    def is_in(self, output: Sequence[int]) -> bool:
+        return self._states([*output, STOP])[-1] == self.matcher.found
+
+    def _states(self, tokens: Sequence[int]) -> list[int]:
+        """The matcher's, before and after each token."""
         spellings: Spellings = self.matcher.spellings
         words = {id: word for word, id in self.unseen.items()}
-        pieces = [spellings.of_word(words[id]) if id in words else spellings.tokens[id] for id in self.tokens]
-        self.path = list(accumulate(pieces, self.matcher.read, initial=self.matcher.first))  # the states between them
+        pieces = [spellings.of_word(words[id]) if id in words else spellings.tokens[id] for id in tokens]
+        return list(accumulate(pieces, self.matcher.read, initial=self.matcher.first))
 
     @property
     def progress(self) -> list[int]:

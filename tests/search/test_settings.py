@@ -155,3 +155,10 @@ def test_a_member_that_was_trained_again_is_read_again(here):
 def test_a_search_that_cannot_work_is_noticed_before_training(caplog):
     condgen.check(tiny_config() | {"search": {"shortlist": 5}})
     assert "lexicon: true" in caplog.text
+
+
+def test_requiring_what_is_written_anyway_changes_nothing():
+    model, sources = untrained(tiny_config(), spread=0.5), [source for source, _ in PAIRS[:30]]
+    free = model.generate(sources, beam=3, min_length=4, max_length=6)
+    phrases = [[word for word in each.text.split() if word.isalpha()][-1:] for each in free]
+    assert model.generate(sources, beam=3, min_length=4, max_length=6, require=phrases) == free
