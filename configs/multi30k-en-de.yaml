@@ -12,5 +12,5 @@ data:
 encoder: {type: text, tokenizer: {dropout: 0.02}}
 decoder: lstm
 metrics: [{type: bleu, tokenize: none}]
-train: {epochs: 12, batch_tokens: 1500, validate_every: 1500}
+train: {epochs: 12, learning_rate: 0.01, batch_tokens: 1500, validate_every: 1500}
 search: {beam: 12}

@@ -53,4 +53,4 @@ tasks:
     decoder: english
     metrics: [bleu4]
     weight: 0.6
-train: {epochs: 2.5}
+train: {epochs: 2.5, learning_rate: 0.01}

@@ -147,7 +147,7 @@ class TrainOptions(Options):
     optimizer: Literal["muon", "adamw", "sgd"] = "muon"
     """muon uses Muon for matrices, and AdamW for embeddings and vectors."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate. By default 0.01 for muon, 0.005 for adamw and 1 for sgd."""
+    """The peak rate. By default 0.01 for muon, 0.005 for adamw and 1 for sgd; and less in a run of over 800 steps."""
     warmup: NonNegativeInt = 30
     """Steps over which the rate rises to its peak."""
     decay: float = Field(default=0.7, ge=0, le=1)

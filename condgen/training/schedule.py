@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from condgen.config.schema import TrainOptions
 
+_SHORT_RUN = 800  # steps. Past this, the best peak rate falls with the root of the run's length.
+
 
 def default_epochs(pairs: int) -> int:
     """A small corpus needs many passes and a large one few: 60 for 500 pairs, 8 for 30,000, 2 for 500,000."""
@@ -25,6 +27,8 @@ def default_dropout(passes: float) -> float:
 class Schedule:
     options: TrainOptions
     pairs: int
+    chooses_peak: bool
+    """Whether no rate was given, so that a long run may take a lower one."""
 
     @property
     def epochs(self) -> float | None:
@@ -46,4 +50,5 @@ class Schedule:
         """A linear rise, a plateau, then a linear fall that reaches zero as the budget ends."""
         rise = (step + 1) / max(self.options.warmup, 1)
         fall = (1 - spent) / self.options.decay if self.options.decay else 1.0
-        return min(rise, fall, 1.0)
+        shortness = _SHORT_RUN * spent / step if self.chooses_peak and step > self.options.warmup else 1.0
+        return min(rise, fall, 1.0) * math.sqrt(min(shortness, 1.0))

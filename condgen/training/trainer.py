@@ -36,7 +36,9 @@ class Trainer:
         self.config, self.options = model.config, model.config.train
         trained = {name: corpus for name, corpus in corpora.items() if self.network.tasks[name].is_trainable}
         self.streams = {name: self._stream(name, corpus) for name, corpus in trained.items()}
-        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in trained.values()) or 1)
+        rates = [self.options.learning_rate, *(module.learning_rate for _, _, module in self.config.modules())]
+        pairs = sum(len(corpus.items) for corpus in trained.values()) or 1
+        self.schedule = Schedule(self.options, pairs, chooses_peak=not any(rates))
         self.state = RunState(digests={name: corpus.digest for name, corpus in corpora.items()})
         team.require_same(self.state.digests, "their data")
         team.require_same(

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import condgen
+from condgen.config.schema import TrainOptions
 from condgen.errors import Interrupted
 from condgen.model.hardware import has_bf16
 from condgen.model.task import Task
+from condgen.training.schedule import Schedule
 from toy import PAIRS, same_weights, tiny_config
 
 
@@ -241,3 +243,10 @@ def test_a_kill_during_a_save_leaves_the_last_good_files(here):
     assert same_weights(condgen.load("model"), model)
     resumed = condgen.train(tiny_config(steps=2), "model", resume=True, progress=False)
     assert 2 in {json.loads(line)["step"] for line in (resumed.folder / "log.jsonl").read_text().splitlines()}
+
+
+def test_a_long_run_takes_a_lower_rate_unless_one_is_given():
+    def halfway(steps, chooses_peak):
+        return Schedule(TrainOptions(decay=0), 1, chooses_peak).rate_factor(steps // 2, 0.5)
+
+    assert [halfway(800, True), halfway(3200, True), halfway(3200, False)] == [1, 0.5, 1]
