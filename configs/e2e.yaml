@@ -14,4 +14,4 @@ metrics:
   - {type: bleu, lowercase: true}   # as the challenge scored it
   - stated_values
   - invented_numbers
-train: {epochs: 2}
+train: {epochs: 2, learning_rate: 0.01}

@@ -13,4 +13,4 @@ data:
 encoder: {type: image, backbone: resnet50, dropout: 0.1}
 decoder: {type: lstm, tokenizer: {lowercase: true}}
 metrics: [bleu4, bleu1, cider]
-train: {epochs: 4, dropout: 0.3}
+train: {epochs: 4, learning_rate: 0.01, dropout: 0.3}

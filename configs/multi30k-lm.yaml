@@ -8,4 +8,4 @@ data:
     target: ${CONDGEN_DATA}/multi30k/tok/test_2016_flickr.lc.norm.tok.en.gz
 encoder: none
 decoder: lstm
-train: {epochs: 2, label_smoothing: 0}
+train: {epochs: 2, learning_rate: 0.01, label_smoothing: 0}

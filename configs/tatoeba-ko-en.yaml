@@ -9,4 +9,4 @@ data:
 # With under 5,000 pairs, most Korean words are seen once. Splitting them at random teaches their parts.
 encoder: {type: text, tokenizer: {size: 2200, dropout: 0.1}}
 decoder: lstm
-train: {epochs: 20}
+train: {epochs: 20, learning_rate: 0.01}
