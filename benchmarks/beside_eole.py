@@ -1,5 +1,7 @@
 """Runs condgen and Eole in turns on Multi30k de→en, and prints ratios with their spread. Needs an idle Linux machine.
 
+Both train in bf16 where the processor has it, and in fp32 where not.
+
 Run: CONDGEN_DATA=... python benchmarks/beside_eole.py WORK_FOLDER
 """
 
@@ -10,7 +12,9 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
-from own import measure
+import torch
+
+from own import DTYPE, measure
 from peer import Eole
 from processes import run
 
@@ -20,10 +24,10 @@ REFERENCE = {
         "type": "lstm", "hidden": 512, "embedding": 256, "readout": 512, "attention": "bilinear",
         "input_feeding": True, "tie_embeddings": False, "layer_norm": False, "tokenizer": {"size": 4000},
     },
-    "train.optimizer": "adamw", "train.dropout": 0.2, "train.precision": "bf16", "train.learning_rate": 0.001,
-    "train.batch_tokens": 1100,
+    "train.optimizer": "adamw", "train.dropout": 0.2, "train.learning_rate": 0.001, "train.batch_tokens": 1100,
 }  # fmt: skip
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+PRECISION = "bf16" if DTYPE is torch.bfloat16 else "fp32"
 STEPS = 30
 
 figures: dict[str, list[float]] = defaultdict(list)
@@ -52,7 +56,7 @@ def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
 
 def decoding(eole: Eole, model: Path) -> None:
     theirs = {key: note(f"Eole decoding: {key}", value) for key, value in eole.decode("test").items()}
-    for precision in ("fp32", "bf16", "int8"):
+    for precision in dict.fromkeys(("fp32", PRECISION, "int8")):
         ours = measure("decode", model, "test", {"precision": precision})
         for key in ("speed", "bleu", "megabytes"):
             note(f"condgen decoding in {precision}: {key}", ours[key])
@@ -67,13 +71,13 @@ def kernels(eole: Eole) -> None:
     note("RATIO reference model", ours / theirs)
     limit, default = measure("multiply")["speed"], measure("train_briefly", 4 * STEPS, {})
     lstm = note("condgen default model, tokens/s", default["speed"])
-    note("RATIO share of the limit", lstm * default["flop"] / 1e9 / note("bf16 product, GFLOP/s", limit / 1e9))
+    note("RATIO share of the limit", lstm * default["flop"] / 1e9 / note("product, GFLOP/s", limit / 1e9))
     for cell in ("simple", "peephole_lstm"):
         for where, changes in (("the decoder", {}), ("both", {"encoder.cell": cell})):
             speed = measure("train_briefly", 4 * STEPS, {"decoder": cell, **changes})["speed"]
             note(f"RATIO {cell} in {where} to lstm", speed / lstm)
     plain = measure("train_briefly", 2 * STEPS, {}, **AVX2)["speed"]
-    note("RATIO fp32 on AVX2 to bf16", plain / lstm)
+    note(f"RATIO fp32 on AVX2 to {PRECISION} with every instruction", plain / lstm)
 
 
 def main() -> None:
@@ -84,7 +88,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of the short measures")
     args = parser.parse_args()
     work = args.work.absolute()
-    eole = Eole(Path(os.environ["CONDGEN_DATA"]) / "multi30k/raw", work / "eole")
+    eole = Eole(Path(os.environ["CONDGEN_DATA"]) / "multi30k/raw", work / "eole", PRECISION)
     for python in (sys.executable, eole.program.with_name("python")):
         print(
             python,

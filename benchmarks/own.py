@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 import condgen
+from condgen.model.hardware import compute_dtype
 from processes import run
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+DTYPE = compute_dtype("auto", torch.device("cpu"))
 
 
 def measure(name: str, *arguments: Any, **environment: str) -> dict[str, float]:
@@ -69,8 +71,8 @@ def decode(folder: str, split: str, search: dict[str, Any]) -> dict[str, float]:
 
 
 def multiply() -> dict[str, float]:
-    """FLOP a second of a 1024³ product in bf16."""
-    matrix = torch.randn(1024, 1024).bfloat16()
+    """FLOP a second of a 1024³ product, in the precision that training takes on this processor."""
+    matrix = torch.randn(1024, 1024).to(DTYPE)
     matrix @ matrix
     began = time.perf_counter()
     for _ in range(200):

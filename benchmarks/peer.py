@@ -22,7 +22,7 @@ BEST: dict[str, Any] = {
         "decoder": {"decoder_type": "rnn", "rnn_type": "LSTM", "global_attention": "mlp"},
     },
     "training": {
-        "model_path": "best", "compute_dtype": "bf16", "use_amp": True, "num_workers": 0,
+        "model_path": "best", "num_workers": 0,
         "batch_type": "tokens", "batch_size": 1100, "normalization": "tokens", "bucket_size": 29000,
         "optim": "adam", "learning_rate": 0.005, "adam_beta2": 0.98, "decay_method": "cosine", "warmup_steps": 50,
         "train_steps": 2250, "save_checkpoint_steps": 2250, "valid_steps": 100000,
@@ -33,8 +33,8 @@ BEST: dict[str, Any] = {
 
 
 class Eole:
-    def __init__(self, raw: Path, work: Path) -> None:
-        self.raw, self.work, self.program = raw, work, work / "env/bin/eole"
+    def __init__(self, raw: Path, work: Path, precision: str) -> None:
+        self.raw, self.work, self.precision, self.program = raw, work, precision, work / "env/bin/eole"
         work.mkdir(parents=True, exist_ok=True)
         if not self.program.exists():
             run(sys.executable, "-m", "venv", work / "env")
@@ -64,9 +64,9 @@ class Eole:
         return float(re.findall(r"/ *(\d+) tok/s", done.output)[-1])
 
     def decode(self, split: str) -> dict[str, float]:
-        search = "-beam_size 5 -batch_size 64 -batch_type sents -length_penalty avg -max_length 100 -compute_dtype bf16"
-        files = ["-model_path", "best", "-src", f"{split}.de", "-output", "out"]
-        done = run(self.program, "predict", *files, *search.split(), "-report_time", folder=self.work)
+        search = "-beam_size 5 -batch_size 64 -batch_type sents -length_penalty avg -max_length 100"
+        given = ["-model_path", "best", "-src", f"{split}.de", "-output", "out", "-compute_dtype", self.precision]
+        done = run(self.program, "predict", *given, *search.split(), "-report_time", folder=self.work)
         lines = (self.work / "out").read_text(encoding="utf-8").splitlines()
         outputs = [line.replace(" ", "").replace("▁", " ").strip() for line in lines]
         return {
@@ -107,5 +107,7 @@ class Eole:
             "overwrite": True,
             "data": data,
         }
-        (self.work / "config.yaml").write_text(json.dumps({"seed": seed, "report_every": 250} | files | settings))
+        training = settings["training"] | {"compute_dtype": self.precision, "use_amp": self.precision == "bf16"}
+        config = {"seed": seed, "report_every": 250} | files | settings | {"training": training}
+        (self.work / "config.yaml").write_text(json.dumps(config))
         return self.work / "config.yaml"
