@@ -38,6 +38,7 @@ def oversized(folder, model):
         "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
     )
     (folder / "deep.yaml").write_text("a: " + "[" * 5000)
+    (folder / "brackets.yaml").write_text("a: [" + ("[" * 200 + "]" * 200 + ",") * 240)
     (folder / "long.yaml").write_text(json.dumps(tiny_config()) + "#" * 100_000)
     (folder / "huge.ppm").write_bytes(b"P6 32000 32000 255\n")
     inputs = {
@@ -52,6 +53,7 @@ def oversized(folder, model):
     configs = {
         "aliases.yaml": "more than 100,000 values",
         "deep.yaml": "more than 32 deep",
+        "brackets.yaml": "brackets.yaml: nested more than 32 deep",
         "long.yaml": "limit of 100,000 bytes",
     }
     return {

@@ -80,6 +80,15 @@ def parse_value(text: str, name: str) -> Any:
     return _Builder(name).parse(text, ())
 
 
+class _Loader(yaml.BaseLoader):
+    """PyYAML looks at every open bracket for every token, so too many are refused as they are read."""
+
+    def fetch_flow_collection_start(self, TokenClass: type[yaml.Token]) -> None:
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass)
+
+
 class _Builder:
     """Builds values from YAML's syntax tree. PyYAML's own rules would read `no` as false and `1e-3` as text."""
 
@@ -90,7 +99,7 @@ class _Builder:
 
     def parse(self, text: str, path: KeyPath) -> Any:
         try:
-            node = yaml.compose(text, Loader=yaml.BaseLoader)
+            node = yaml.compose(text, Loader=_Loader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise CondgenError(
