@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import condgen
-from condgen.model.hardware import compute_dtype
+from condgen.model.device import compute_dtype
 from processes import run
 
 CONFIGS = Path(__file__).parent.parent / "configs"

@@ -26,6 +26,6 @@ _METRICS = {
 @hookimpl
 def condgen_components() -> list[Offer]:
     return [
-        *(Offer("reader", name, f"condgen.data.{at}", about) for name, (at, about) in _READERS.items()),
+        *(Offer("reader", name, f"condgen.data.readers.{at}", about) for name, (at, about) in _READERS.items()),
         *(Offer("metric", name, f"condgen.evaluation.{at}", about) for name, (at, about) in _METRICS.items()),
     ]

@@ -4,13 +4,12 @@ import json
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import condgen
 from condgen.config.document import parse_value
-from condgen.data.structured import parse_json
-from condgen.starting.draft import _as_yaml
+from condgen.data.readers.structured import parse_json
+from condgen.datasets.draft import _as_yaml
 from condgen.training.vectors import read_vectors
 from condgen_table.cells import read_cells
 

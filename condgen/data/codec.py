@@ -12,7 +12,7 @@ from rapidfuzz.distance import Prefix
 from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import Example, as_text
 from condgen.data.featurizers import TextFeaturizer
-from condgen.data.reading import join_sources
+from condgen.data.readers.reading import join_sources
 from condgen.data.sources import Source, located, source_values
 from condgen.errors import CondgenError, at
 from condgen.interfaces.decoder import Targets

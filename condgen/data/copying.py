@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from condgen.data.tokenizers import Tokenizer
+from condgen.data.tokenizers.words import Tokenizer
 from condgen.interfaces.featurizer import Arrays
 from condgen.interfaces.tokens import PAD, UNKNOWN
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from condgen.data.examples import as_text
-from condgen.data.subwords import SubwordTokenizer
-from condgen.data.tokenizers import CharacterTokenizer, Tokenizer, WordTokenizer
+from condgen.data.tokenizers.subwords import SubwordTokenizer
+from condgen.data.tokenizers.words import CharacterTokenizer, Tokenizer, WordTokenizer
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
 from condgen.interfaces.tokens import STOP, UNKNOWN, TokenizerOptions

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from condgen.data.examples import Example
-from condgen.data.fields import pick
 from condgen.data.frozen import FrozenStage
+from condgen.data.readers.fields import pick
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
 

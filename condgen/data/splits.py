@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from condgen.config.schema import SPLITS, Cut, SplitFiles, TaskConfig
 from condgen.data.examples import Example, fingerprint, group_by_source, is_blank
-from condgen.data.reading import read_examples
+from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError, suggest
 
 MAX_HELD_OUT = 500

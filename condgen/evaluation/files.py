@@ -6,7 +6,7 @@ from typing import Any
 
 from condgen.config.data_section import describe_file
 from condgen.data.examples import Example, as_text, fingerprint
-from condgen.data.reading import aligned_lines, read_examples, read_records
+from condgen.data.readers.reading import aligned_lines, read_examples, read_records
 from condgen.errors import CondgenError
 from condgen.textfile import extension, read_lines
 

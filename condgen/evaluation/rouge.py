@@ -8,7 +8,7 @@ import regex
 from nltk.stem.porter import PorterStemmer
 from rouge_score.rouge_scorer import RougeScorer
 
-from condgen.data.tokenizers import UNSPACED
+from condgen.data.tokenizers.words import UNSPACED
 from condgen.interfaces.metric import Metric, Sample
 
 _WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|(?:(?!{UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])+")

@@ -10,8 +10,8 @@ import numpy as np
 from condgen.errors import CondgenError, at
 from condgen.evaluation.resampling import TRIALS, interval, mean_score, p_value
 from condgen.evaluation.scores import MetricSpec, make_metrics, make_samples, statistics
+from condgen.inference.results import Evaluation
 from condgen.interfaces.metric import Sample
-from condgen.model.results import Evaluation
 
 logger = logging.getLogger("condgen")
 System = Evaluation | Sequence[Evaluation] | Sequence[str]

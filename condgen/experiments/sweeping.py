@@ -22,8 +22,8 @@ from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
 from condgen.evaluation.scores import make_metrics
+from condgen.inference.model import Model, load
 from condgen.model.folder import ModelFolder
-from condgen.model.model import Model, load
 from condgen.training.run import train
 
 logger = logging.getLogger("condgen")

@@ -13,7 +13,7 @@ from condgen.data.sources import Source
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.tokens import PAD, UNKNOWN, Vocabulary
-from condgen.model.lexicon import Lexicon
+from condgen.model.shortlist import Lexicon
 from condgen.model.task import Bridge, Task
 
 

@@ -16,8 +16,8 @@ from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder, Loss
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.language_model import State, Step, map_tensors
-from condgen.model.lexicon import Lexicon
-from condgen.nn.products import Linear
+from condgen.model.shortlist import Lexicon
+from condgen.nn._cpu.products import Linear
 from condgen.search.spelling import Spellings
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from condgen.interfaces.encoder import Memory
-from condgen.nn.products import Linear
+from condgen.nn._cpu.products import Linear
 
 AttentionName = Literal["multihead", "dot", "bilinear", "additive"]
 

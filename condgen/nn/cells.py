@@ -5,8 +5,8 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from condgen.nn.peephole import PeepholeSequence
-from condgen.nn.products import Linear, steady_weights
+from condgen.nn._cpu.peephole import PeepholeSequence
+from condgen.nn._cpu.products import Linear, steady_weights
 
 CellName = Literal["simple", "stacked", "lstm", "peephole_lstm", "gru"]
 CellState = tuple[Tensor, ...]  # (h,) or (h, c), each [..., H]

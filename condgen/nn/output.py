@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from condgen.interfaces.decoder import Loss, Targets
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.tokens import STOP, Vocabulary
-from condgen.nn.kernels import ROW_STEP
+from condgen.nn._cpu.kernels import ROW_STEP
+from condgen.nn._cpu.products import linear
 from condgen.nn.layers import Embedding
 from condgen.nn.pointer import Copies
-from condgen.nn.products import linear
 from condgen.nn.shortlist import Shortlist
 
 _LOGITS_AT_ONCE = {"cpu": 2**22}  # about what a processor's cache holds

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.tokens import PAD
+from condgen.nn._cpu.products import Linear
 from condgen.nn.layers import Embedding
-from condgen.nn.products import Linear
 
 RECENT = 4  # output tokens that are compared with those before a slot
 _PIECES = 4  # a slot knows if it is the first, second, third or a later one of its position

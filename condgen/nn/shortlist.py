@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from condgen.nn.products import Prepared, linear
+from condgen.nn._cpu.products import Prepared, linear
 
 
 class _Rows:

@@ -12,7 +12,7 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from condgen.data.tokenizers import UNSPACED, Tokenizer
+from condgen.data.tokenizers.words import UNSPACED, Tokenizer
 from condgen.interfaces.tokens import STOP
 
 MARK = b"\0"

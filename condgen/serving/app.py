@@ -15,9 +15,9 @@ from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from condgen.data.structured import parse_json
+from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
-from condgen.model.model import Model
+from condgen.inference.model import Model
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job

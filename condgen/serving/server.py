@@ -5,7 +5,7 @@ import sys
 
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
-from condgen.model.model import Model
+from condgen.inference.model import Model
 
 _LOOPBACK = ["127.0.0.1", "localhost"]
 _MAX_CONNECTIONS = 512

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from condgen.training.team import Team
+from condgen.training.distributed import Team
 
 
 class Clock:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from condgen.errors import CondgenError
-from condgen.training.events import Callback, Update, Validation
+from condgen.training.callbacks import Callback, Update, Validation
 
 _LOG_EVERY = 50  # steps
 

@@ -17,13 +17,13 @@ from condgen.data.fitting import TrainingValues
 from condgen.data.sources import Source
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at
+from condgen.inference.model import Model
 from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
+from condgen.model.device import choose_device
 from condgen.model.folder import ModelFolder
-from condgen.model.hardware import choose_device
-from condgen.model.model import Model
 from condgen.model.network import Network, make_featurizers
 from condgen.training.checkpoint import read_checkpoint
 from condgen.training.transfer import take_featurizer, take_weights

@@ -7,7 +7,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from condgen.training.events import Callback, Update, Validation
+from condgen.training.callbacks import Callback, Update, Validation
 
 _PRINT_EVERY = 15  # seconds, where no bar can be drawn
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.errors import CondgenError
-from condgen.model.model import Model
-from condgen.training.events import Callback
+from condgen.inference.model import Model
+from condgen.training.callbacks import Callback
+from condgen.training.distributed import join_team
 from condgen.training.log import JsonLog
 from condgen.training.output import claim, continues
 from condgen.training.preparation import own_random_state, prepare_run, rehearse
 from condgen.training.progress import ProgressDisplay
-from condgen.training.team import join_team
 from condgen.training.trainer import Trainer
 
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from condgen.extras import import_extra
-from condgen.training.events import Callback, Update, Validation
+from condgen.training.callbacks import Callback, Update, Validation
 
 
 class TensorBoard(Callback):

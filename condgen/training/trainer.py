@@ -10,18 +10,18 @@ import torch
 
 from condgen.data.corpus import Corpus
 from condgen.errors import CondgenError, Diverged, Interrupted
+from condgen.inference.model import Model
+from condgen.model.device import compute_dtype
 from condgen.model.folder import ModelFolder, write_tensors
-from condgen.model.hardware import compute_dtype
-from condgen.model.model import Model
 from condgen.nn.layers import set_dropout
 from condgen.training.averaging import WeightAverage
+from condgen.training.callbacks import Callback, Update, Validation
 from condgen.training.checkpoint import RunState, read_checkpoint, write_checkpoint
 from condgen.training.clock import Clock
-from condgen.training.events import Callback, Update, Validation
+from condgen.training.distributed import Team
 from condgen.training.interruption import deferred_signals
 from condgen.training.schedule import Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
-from condgen.training.team import Team
 from condgen.training.update import Updater
 from condgen.training.validation import Validator
 

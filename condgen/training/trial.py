@@ -8,9 +8,9 @@ import torch
 from condgen.data.corpus import Corpus
 from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import make_metrics, statistics
+from condgen.inference.model import Model
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.metric import Sample
-from condgen.model.model import Model
 from condgen.model.task import Task
 
 logger = logging.getLogger("condgen")

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from condgen.data.batching import Indices
 from condgen.data.codec import Batch
-from condgen.model.hardware import autocast, compute_dtype
+from condgen.model.device import autocast, compute_dtype
 from condgen.model.network import Network
+from condgen.training.distributed import Team
 from condgen.training.optimizer import Optimizer
 from condgen.training.stream import BatchStream
-from condgen.training.team import Team
 
 
 @dataclass(frozen=True)

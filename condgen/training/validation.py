@@ -7,7 +7,7 @@ from typing import Any
 from condgen.config.search import SearchOptions
 from condgen.data.corpus import Corpus
 from condgen.evaluation.scores import Scores, make_metrics
-from condgen.model.model import Model
+from condgen.inference.model import Model
 
 
 class Validator:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from condgen.data.tokenizers import RESERVED, WordTokenizer
+from condgen.data.tokenizers.words import RESERVED, WordTokenizer
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
 from condgen.textfile import read_lines

@@ -7,7 +7,7 @@ from typing import Any
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.data.codec import Batch
 from condgen.data.corpus import Corpus
-from condgen.model.model import Model
+from condgen.inference.model import Model
 from condgen.nn.layers import set_dropout
 from condgen.training.preparation import own_random_state, prepare_run
 from condgen.training.stream import BatchStream, Position

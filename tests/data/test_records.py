@@ -2,8 +2,7 @@ import csv
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import condgen
 from condgen.data.splits import Splits

@@ -2,8 +2,7 @@ import unicodedata
 
 import numpy as np
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 
 from condgen.data.featurizers import make_tokenizer
 from condgen.interfaces.tokens import UNKNOWN, TokenizerOptions

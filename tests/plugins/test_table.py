@@ -4,8 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import condgen
 from condgen_table.cells import Cell, numbers_in, read_cells

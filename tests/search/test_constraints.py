@@ -7,8 +7,7 @@ from functools import cache
 from itertools import combinations, pairwise, product
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import condgen
 from condgen.data.featurizers import make_tokenizer

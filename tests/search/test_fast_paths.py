@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import condgen
-from condgen.model.lexicon import translation_table
+from condgen.model.shortlist import translation_table
 from condgen.nn import Linear, steady_weights
-from condgen.nn.kernels import has_int8
-from condgen.nn.products import Prepared
+from condgen.nn._cpu.kernels import has_int8
+from condgen.nn._cpu.products import Prepared
 from toy import PAIRS, tiny_config, untrained
 
 SOURCES = [source for source, _ in PAIRS[:40]]
@@ -60,7 +60,7 @@ def test_translation_table_equals_model_1_written_out():
 
 
 def test_shortlist_renormalizes_over_each_inputs_own_tokens(monkeypatch, tmp_path):
-    monkeypatch.setattr("condgen.model.lexicon._FREQUENT", 1)
+    monkeypatch.setattr("condgen.model.shortlist._FREQUENT", 1)
     model = untrained(tiny_config() | {"lexicon": True})
     search = {"beam": 9, "n_best": 9, "max_length": 1, "details": True}
     (whole,), (short, _) = (

@@ -3,8 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import condgen
+from condgen.training.distributed import Team
 from condgen.training.stream import BatchStream
-from condgen.training.team import Team
 from condgen.training.update import Updater
 from equations import assert_same_values_and_gradients
 from toy import PAIRS, batch_of, tiny_config, untrained

@@ -10,7 +10,7 @@ import torch
 import condgen
 from condgen.config.schema import TrainOptions
 from condgen.errors import Interrupted
-from condgen.model.hardware import has_bf16
+from condgen.model.device import has_bf16
 from condgen.model.task import Task
 from condgen.training.schedule import Schedule
 from toy import PAIRS, same_weights, tiny_config

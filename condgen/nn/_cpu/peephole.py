@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from condgen.nn.kernels import Packed
+from condgen.nn._cpu.kernels import Packed
 
 
 class PeepholeSequence(torch.autograd.Function):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from condgen.data.examples import Example
 from condgen.evaluation.scores import score_samples
+from condgen.inference.generate import Generator
+from condgen.inference.results import Evaluation, Generation
+from condgen.inference.score import with_reference_scores
 from condgen.interfaces.metric import Metric, Sample
-from condgen.model.generating import Generator
-from condgen.model.results import Evaluation, Generation
-from condgen.model.scoring import with_reference_scores
 
 _TIE = 1e-3
 

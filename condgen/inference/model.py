@@ -13,19 +13,19 @@ from condgen.config.schema import Config
 from condgen.config.search import SETTINGS_OF, SearchOptions, folder_and_task
 from condgen.config.stored import override_stored
 from condgen.data.examples import Example, as_rows, as_text
-from condgen.data.inputs import read_files, read_inputs
+from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.skipping import readable
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
-from condgen.model import evaluating, scoring
-from condgen.model.batches import inference
-from condgen.model.details import token_details
+from condgen.inference import evaluate as evaluating, score as scoring
+from condgen.inference.batched import inference
+from condgen.inference.details import token_details
+from condgen.inference.generate import Generator
+from condgen.inference.results import Evaluation, Generation
+from condgen.model.device import choose_device
 from condgen.model.folder import ModelFolder, write_tensors
-from condgen.model.generating import Generator
-from condgen.model.hardware import choose_device
 from condgen.model.network import Network, make_featurizers
-from condgen.model.results import Evaluation, Generation
 from condgen.model.task import Task
 from condgen.registry import registry
 from condgen.search.rules import ScoreRule

@@ -18,11 +18,11 @@ from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.evaluation.resampling import interval, mean_score
 from condgen.evaluation.scores import make_metrics, statistics
+from condgen.inference.model import Model
+from condgen.inference.results import Generation
 from condgen.model.folder import ModelFolder
-from condgen.model.model import Model
-from condgen.model.results import Generation
-from condgen.viewing.charts import HEIGHT, WIDTH, Chart, line_chart
-from condgen.viewing.views import View, views_of
+from condgen.report.charts import HEIGHT, WIDTH, Chart, line_chart
+from condgen.report.views import View, views_of
 
 _LENGTH_GROUPS = 5
 

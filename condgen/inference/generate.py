@@ -15,13 +15,13 @@ from condgen.data.codec import Item
 from condgen.data.examples import Example, as_text
 from condgen.errors import CondgenError, at
 from condgen.evaluation.scores import make_metrics
-from condgen.model.batches import in_batches, inference
-from condgen.model.constraints import Constraints, Demands, Request
-from condgen.model.details import token_details
-from condgen.model.hardware import autocast
-from condgen.model.panel import Panel
-from condgen.model.reranking import by_expected_utility, by_reverse_model
-from condgen.model.results import Generation
+from condgen.inference.batched import in_batches, inference
+from condgen.inference.constraints import Constraints, Demands, Request
+from condgen.inference.details import token_details
+from condgen.inference.ensemble import Panel
+from condgen.inference.reranking import by_expected_utility, by_reverse_model
+from condgen.inference.results import Generation
+from condgen.model.device import autocast
 from condgen.model.task import Task
 from condgen.search.beam import search
 from condgen.search.exact import exact_search

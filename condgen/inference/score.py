@@ -9,8 +9,8 @@ from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
 from condgen.data.examples import Example, is_blank
 from condgen.errors import at
+from condgen.inference.batched import in_batches, inference
 from condgen.interfaces.metric import Sample
-from condgen.model.batches import in_batches, inference
 from condgen.model.task import Task
 
 _TOKENS = 1000

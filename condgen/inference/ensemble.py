@@ -12,7 +12,7 @@ from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.interfaces.language_model import ConditionalLM
 from condgen.model.task import Task
-from condgen.nn.products import Prepared
+from condgen.nn._cpu.products import Prepared
 from condgen.search.mixtures import Ensemble, Fusion, WithinVocabulary
 
 _LAST_PREPARED: WeakKeyDictionary[Task, tuple[object, Prepared]] = WeakKeyDictionary()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from condgen.nn.kernels import Packed
+from condgen.nn._cpu.kernels import Packed
 
 
 class Unrolled:

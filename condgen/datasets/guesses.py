@@ -11,8 +11,8 @@ from typing import Any
 from condgen.config.data_section import guess_format
 from condgen.config.schema import SPLITS
 from condgen.data.examples import Example
-from condgen.data.fields import fold, has
-from condgen.data.reading import read_records
+from condgen.data.readers.fields import fold, has
+from condgen.data.readers.reading import read_records
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
 from condgen.registry import registry

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from condgen.errors import CondgenError
+from condgen.model.device import choose_device
 from condgen.model.folder import ModelFolder
-from condgen.model.hardware import choose_device
 
 T = TypeVar("T")
 

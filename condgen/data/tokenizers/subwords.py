@@ -11,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 import sentencepiece
 
-from condgen.data.tokenizers import RESERVED, Token, Tokenizer
+from condgen.data.tokenizers.words import RESERVED, Token, Tokenizer
 from condgen.errors import CondgenError
 from condgen.interfaces.tokens import PAD, STOP, UNKNOWN
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from condgen.nn.kernels import ROW_STEP, Packed, Quantized, has_int8, padded
-from condgen.nn.unrolled import Unrolled
+from condgen.nn._cpu.kernels import ROW_STEP, Packed, Quantized, has_int8, padded
+from condgen.nn._cpu.unrolled import Unrolled
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from condgen.data.codec import Item
+from condgen.inference.results import TokenDetail
 from condgen.interfaces.language_model import ConditionalLM, Survivors
 from condgen.interfaces.tokens import STOP
-from condgen.model.results import TokenDetail
 from condgen.model.task import Task
 
 

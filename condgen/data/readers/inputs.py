@@ -9,7 +9,7 @@ from typing import Any
 from condgen.config.data_section import describe_file
 from condgen.config.schema import SplitFiles, TaskConfig
 from condgen.data.examples import Example
-from condgen.data.reading import aligned_lines, read_examples
+from condgen.data.readers.reading import aligned_lines, read_examples
 from condgen.errors import CondgenError
 from condgen.textfile import read_lines
 

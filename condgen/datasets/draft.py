@@ -9,11 +9,11 @@ from typing import Any
 
 from condgen.config.data_section import guess_format
 from condgen.config.resolve import load_config
-from condgen.data.reading import read_examples
+from condgen.data.readers.reading import read_examples
+from condgen.datasets import guesses
+from condgen.datasets.guesses import SAMPLE
 from condgen.errors import CondgenError
 from condgen.registry import registry
-from condgen.starting import guesses
-from condgen.starting.guesses import SAMPLE
 
 
 def draft_config(

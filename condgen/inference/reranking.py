@@ -8,9 +8,9 @@ from condgen.config.search import SearchOptions
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.evaluation.scores import statistics
+from condgen.inference.results import Generation
+from condgen.inference.score import score
 from condgen.interfaces.metric import Metric, Sample
-from condgen.model.results import Generation
-from condgen.model.scoring import score
 from condgen.model.task import Task
 
 

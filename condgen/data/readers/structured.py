@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from condgen.data.fields import has
+from condgen.data.readers.fields import has
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
 from condgen.interfaces.reader import Reader, Record

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from condgen.data.fields import fold, has
+from condgen.data.readers.fields import fold, has
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import MAX_LINE, read_lines

@@ -9,7 +9,7 @@ from typing import Any
 
 from condgen.config.schema import Choice, Fields, SplitFiles
 from condgen.data.examples import Example, as_rows, as_text, is_blank
-from condgen.data.fields import find_key, has, pick, without
+from condgen.data.readers.fields import find_key, has, pick, without
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import read_lines

@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 import condgen
-from condgen.starting import corpora
+from condgen.datasets import corpora
 from toy import PAIRS, write_lines
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -11,9 +11,9 @@ from condgen.atomic import write_atomically
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
-from condgen.model.model import Model
-from condgen.model.results import Generation
-from condgen.viewing.views import View, views_of
+from condgen.inference.model import Model
+from condgen.inference.results import Generation
+from condgen.report.views import View, views_of
 
 _MOST_LABELS = 80  # of more positions, those with the most attention are shown
 _PICTURES_IN_A_ROW = 5

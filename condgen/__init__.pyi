@@ -1,0 +1,44 @@
+# The public names. `__init__.py` imports each from here on first use.
+from . import nn as nn, testing as testing
+from .config.resolve import load_config as load_config
+from .config.schema import Config as Config
+from .data.codec import Batch as Batch
+from .data.examples import Example as Example
+from .data.featurizers import ArrayFeaturizer as ArrayFeaturizer, TextFeaturizer as TextFeaturizer
+from .data.readers.reading import read_records as read_records
+from .data.readers.structured import read_json as read_json
+from .datasets.corpora import PublicCorpus as PublicCorpus, get_corpus as get_corpus, list_corpora as list_corpora
+from .datasets.draft import draft_config as draft_config
+from .datasets.schema import config_schema as config_schema
+from .errors import CondgenError as CondgenError, TooLong as TooLong
+from .evaluation.scores import Scores as Scores, compute_metrics as compute_metrics
+from .experiments.comparison import Comparison as Comparison, compare as compare
+from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
+from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
+from .inference.model import Model as Model, load as load
+from .inference.results import Evaluation as Evaluation, Generation as Generation, TokenDetail as TokenDetail
+from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Targets
+from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots
+from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label
+from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
+from .interfaces.metric import Metric as Metric, Sample as Sample
+from .interfaces.preset import Preset as Preset
+from .interfaces.reader import Reader as Reader, Record as Record
+from .interfaces.tokens import (
+    TextOptions as TextOptions,
+    TokenizerOptions as TokenizerOptions,
+    Vocabulary as Vocabulary,
+)
+from .model.export import export as export
+from .model.task import Task as Task
+from .options import Options as Options
+from .registry import register as register
+from .report.plot import plot_attention as plot_attention
+from .report.report import write_report as write_report
+from .search.rules import Hypotheses as Hypotheses
+from .serving.server import serve as serve
+from .textfile import read_lines as read_lines
+from .training.callbacks import Callback as Callback, Update as Update, Validation as Validation
+from .training.run import check as check, train as train
+from .training.tensorboard import TensorBoard as TensorBoard
+from .training.workbench import Workbench as Workbench, prepare as prepare

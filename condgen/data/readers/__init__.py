@@ -1,0 +1,1 @@
+"""Reads examples from line-aligned files, record files and rows in memory."""

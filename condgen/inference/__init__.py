@@ -1,0 +1,1 @@
+"""Using a model: generating, scoring, ensembles, constraints, reranking and token details."""
