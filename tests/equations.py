@@ -23,8 +23,8 @@ def cell_step(name, cell, x, h, c):
     if name == "lstm":
         c = sigmoid(affine(1)) * c + sigmoid(affine(0)) * tanh(affine(2))
         return sigmoid(affine(3)) * tanh(c), c
-    q = sigmoid(affine(0) + cell.write_peephole.weight @ c)
-    c = (1 - q) * c + q * tanh(affine(1))
+    i = sigmoid(affine(0) + cell.write_peephole.weight @ c)
+    c = (1 - i) * c + i * tanh(affine(1))
     return sigmoid(affine(2) + cell.show_peephole.weight @ c) * tanh(c), c
 
 

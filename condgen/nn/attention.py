@@ -1,4 +1,4 @@
-"""Attention over a memory. Queries are [B, Q, H]: Q is time in training, and the hypotheses in search."""
+"""Attention over an encoder's memory: dot-product, bilinear, multi-head and additive."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,18 +14,21 @@ AttentionName = Literal["multihead", "dot", "bilinear", "additive"]
 
 @dataclass(frozen=True)
 class Keys:
-    """What attention computes once for each input."""
+    """The keys and values of a memory, computed once by `Attention.prepare` for all steps.
 
-    keys: Tensor  # [B, heads, S, H / heads]
-    values: Tensor  # [B, heads, S, H / heads]
-    padding: Tensor  # [B, 1, 1, S]: −∞ at padding, else 0
+    Attributes:
+        keys: The projected states, [B, heads, S, H / heads].
+        values: The states themselves, [B, heads, S, H / heads].
+        padding: An additive mask, −∞ at padding and else 0, [B, 1, 1, S].
+    """
+
+    keys: Tensor
+    values: Tensor
+    padding: Tensor
 
 
 class Attention(nn.Module):
-    """Weights softmax(score(h, m)) over the memory's states m. This base scores by h · m / √H.
-
-    Scores and contexts are never in bf16: their products are tiny, and a CPU compiles a bf16 kernel for each shape.
-    """
+    """Scaled dot-product attention: softmax(h · m / √H), for queries h and memory states m of width H = `width`."""
 
     def __init__(self, width: int, heads: int = 1) -> None:
         super().__init__()
@@ -35,13 +38,15 @@ class Attention(nn.Module):
         self.scale = (width // heads) ** -0.5
 
     def prepare(self, memory: Memory) -> Keys:
-        keys = self._split(self.key(memory.states))
+        """Computes the keys and values of a memory whose states are [B, S, H]."""
+        keys = self._split_heads(self.key(memory.states))
         padding = keys.new_zeros(memory.mask.shape).masked_fill(~memory.mask, -torch.inf)
-        return Keys(keys, self._split(memory.states), padding[:, None, None])
+        return Keys(keys, self._split_heads(memory.states), padding[:, None, None])
 
     def forward(self, queries: Tensor, keys: Keys, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The contexts [B, Q, H] and the weights [B, heads, Q, S]. `bias`, of that shape, adds to the scores."""
-        queries = self._split(self.query(queries))
+        """Maps `queries` [B, Q, H] to contexts [B, Q, H] and weights [B, heads, Q, S]. `bias` adds to the scores."""
+        queries = self._split_heads(self.query(queries))
+        # Not in bf16: these products are tiny, and a CPU compiles a bf16 kernel for each shape.
         with torch.autocast(queries.device.type, enabled=False):
             scores = self._score(queries, keys.keys) + keys.padding
             weights = (scores if bias is None else scores + bias).softmax(-1)
@@ -50,13 +55,13 @@ class Attention(nn.Module):
     def _score(self, queries: Tensor, keys: Tensor) -> Tensor:
         return queries @ keys.transpose(2, 3) * self.scale
 
-    def _split(self, values: Tensor) -> Tensor:
+    def _split_heads(self, values: Tensor) -> Tensor:
         heads = values.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         return heads.contiguous().to(torch.promote_types(values.dtype, torch.float32))
 
 
 class BilinearAttention(Attention):
-    """h · W m / √H"""
+    """Scores by h · W m / √H (Luong et al., 2015)."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
@@ -73,7 +78,7 @@ class MultiheadAttention(Attention):
 
 
 class AdditiveAttention(Attention):
-    """v · tanh(Wq h + Wk m)"""
+    """Scores by v · tanh(Wq h + Wk m) (Bahdanau et al., 2015)."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
@@ -86,7 +91,7 @@ class AdditiveAttention(Attention):
 
 
 def make_attention(name: AttentionName, width: int, *, heads: int = 4) -> Attention:
-    """Attention for queries and a memory of the same `width`. Only multihead has several heads."""
+    """Builds the named attention, for queries [B, Q, width] and a memory [B, S, width]. `heads` is for multihead."""
     if name == "multihead":
         return MultiheadAttention(width, heads)
     return {"dot": Attention, "bilinear": BilinearAttention, "additive": AdditiveAttention}[name](width)

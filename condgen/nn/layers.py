@@ -1,4 +1,4 @@
-"""Embeddings and dropout, as the default recipe wants them."""
+"""Scaled embeddings, and dropout that follows the trainer's schedule."""
 
 import torch
 from torch import Tensor, nn
@@ -7,32 +7,37 @@ from condgen.interfaces.tokens import UNKNOWN
 
 
 class Embedding(nn.Embedding):
-    """Weights small enough to serve as a tied output layer, scaled up on the way in so that they learn fast.
+    """A `torch.nn.Embedding` [V, E], initialized small enough to be tied to an output layer.
 
-    An id past the vocabulary, which is a copied word, is read as UNKNOWN.
+    Attributes:
+        scale: The factor on each looked-up vector, which lets the small weights learn fast.
     """
 
     scale = 5.0
 
     def reset_parameters(self) -> None:
+        """Draws the weights uniformly from ±0.07."""
         nn.init.uniform_(self.weight, -0.07, 0.07)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Maps `ids` [...] to scaled vectors [..., E]. An id past the vocabulary is read as UNKNOWN."""
         return self.scale * super().forward(self.known(ids))
 
     def known(self, ids: Tensor) -> Tensor:
+        """`ids` [...], with UNKNOWN for each id past the vocabulary, which is that of a copied word."""
         return ids.masked_fill(ids >= self.num_embeddings, UNKNOWN)
 
 
 class Dropout(nn.Module):
-    """Dropout at `rate`. Without one, the trainer sets the rate as training goes on (`train.dropout`)."""
+    """Dropout with probability `rate`. Without one, it follows the trainer's dropout schedule (`train.dropout`)."""
 
     def __init__(self, rate: float | None = None) -> None:
         super().__init__()
-        self.follows_trainer = rate is None
+        self.scheduled = rate is None
         self.rate = rate or 0.0
 
     def forward(self, values: Tensor) -> Tensor:
+        """In training, zeroes random elements of `values`, of any shape, and divides the rest by 1 − rate."""
         if not self.training or not self.rate:
             return values
         if values.device.type != "cpu":
@@ -47,5 +52,5 @@ class Dropout(nn.Module):
 def set_dropout(network: nn.Module, rate: float) -> None:
     """Sets every Dropout in `network` that has no rate of its own."""
     for module in network.modules():
-        if isinstance(module, Dropout) and module.follows_trainer:
+        if isinstance(module, Dropout) and module.scheduled:
             module.rate = rate

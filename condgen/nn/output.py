@@ -1,6 +1,7 @@
-"""The softmax over the vocabulary, with a loss that never holds all the logits at once."""
+"""The softmax over the vocabulary or a shortlist of it, and a fused cross-entropy that never holds all logits."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -10,17 +11,43 @@ from torch import Tensor, nn
 from condgen.interfaces.decoder import Loss, Targets
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.tokens import STOP, Vocabulary
-from condgen.nn._cpu.kernels import ROW_STEP
-from condgen.nn._cpu.products import linear
+from condgen.nn._cpu.products import ROW_STEP, Prepared, linear
 from condgen.nn.layers import Embedding
 from condgen.nn.pointer import Copies
-from condgen.nn.shortlist import Shortlist
 
 _LOGITS_AT_ONCE = {"cpu": 2**22}  # about what a processor's cache holds
 
 
+class _Rows:
+    """The output layer's rows for the token `ids` of a batch. No dataclass, so that a search does not index into it."""
+
+    def __init__(self, ids: Tensor, weight: Tensor, bias: Tensor) -> None:
+        self.ids, self.weight, self.bias, self.vocabulary_size = ids, weight[ids], bias[ids], len(bias)
+        self.prepared = Prepared.like_present()
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """An output layer restricted to a vocabulary shortlist, from `OutputLayer.shortlist`. Keep it in `State.fixed`."""
+
+    _rows: _Rows
+    _mask: Tensor  # [B, 1, rows]: −∞ at tokens that are only on other inputs' shortlists, else 0
+
+    def log_probs(self, x: Tensor) -> Tensor:
+        """Maps `x` [B, Q, width] to log-probabilities [B, Q, V], which are −∞ outside each input's shortlist."""
+        rows = self._rows
+        with rows.prepared.in_force():
+            listed = (linear(x, rows.weight, rows.bias) + self._mask).log_softmax(-1)
+        log_probs = listed.new_full((*x.shape[:2], rows.vocabulary_size), -torch.inf)
+        return log_probs.scatter_(2, rows.ids.expand_as(listed), listed)
+
+
 class OutputLayer(nn.Module):
-    """log softmax(E x + b), with no mass on banned ids. Pass the input `embedding` to tie E to it."""
+    """The output softmax, log softmax(E x + b), for x of `width`. Pass the input `embedding` to tie E to it.
+
+    Attributes:
+        allowed: False at the vocabulary's banned ids, which get no probability, [V].
+    """
 
     allowed: Tensor
 
@@ -33,48 +60,51 @@ class OutputLayer(nn.Module):
         self.register_buffer("allowed", allowed, persistent=False)
 
     def fit(self, targets: Iterable[Targets]) -> None:
-        """Starts b at the log-frequencies of a sample of the tokens, which saves the first updates finding them."""
+        """Initializes b to the log unigram frequencies of the first 100 batches, which speeds up early training."""
         tokens = torch.cat([batch.outputs[batch.mask] for batch in islice(targets, 100)])
         log_counts = tokens.bincount(minlength=len(self.bias))[: len(self.bias)].log1p()
         with torch.no_grad():
             self.bias.copy_(log_counts - log_counts.mean())
 
     def forward(self, x: Tensor, copies: Copies | None = None) -> Tensor:
-        """[B, Q, width] to log-probabilities [B, Q, V]. With `copies`, V grows to hold the slots' tokens."""
+        """Maps `x` [B, Q, width] to log-probabilities [B, Q, V]. With `copies`, V grows to hold the slots' tokens."""
         return self._logits(x).log_softmax(-1) if copies is None else self.with_copies(x, copies)[0]
 
     def shortlist(self, memory: Memory) -> Shortlist | None:
-        """A faster stand-in for this layer, if the search has limited each input's tokens."""
+        """This layer restricted to the vocabulary shortlist `memory.shortlist` [B, V], or None without one."""
         if memory.shortlist is None:
             return None
-        return Shortlist.of(memory.shortlist, self.embedding.weight, self._masked_bias())
+        needed, bias = memory.shortlist.any(0), self._masked_bias()
+        count = min(-(-int(needed.sum()) // 512) * 512, len(bias))  # few shapes, so few kernels
+        ids = needed.sort(descending=True, stable=True).indices[:count]
+        mask = torch.where(memory.shortlist[:, None, ids], 0, -torch.inf).to(bias.dtype)
+        return Shortlist(_Rows(ids, self.embedding.weight, bias), mask)
 
     def with_copies(self, x: Tensor, copies: Copies) -> tuple[Tensor, Tensor]:
-        """The log-probabilities, and the probability of copying each slot, [B, Q, C]."""
+        """Maps `x` [B, Q, width] to the log-probabilities of `forward`, and each slot's copy probability [B, Q, C]."""
         size, slots = len(self.bias), copies.tokens.unsqueeze(1).expand_as(copies.scores)
         joint = torch.cat([self._logits(x), copies.scores], -1).log_softmax(-1)
-        pointed = joint[..., size:].exp()
+        copy_probs = joint[..., size:].exp()
         generated = nn.functional.pad(joint[..., :size], (0, max(int(slots.max()) + 1 - size, 0)), value=-torch.inf)
-        copied = torch.zeros_like(generated).scatter_add_(2, slots, pointed).gather(2, slots)  # by each slot's token
-        own = generated.gather(2, slots)
-        summed = torch.where(copied > 0, (own.exp() + copied + (copied == 0)).log(), own)
-        return generated.scatter_reduce(2, slots, summed, "mean", include_self=False), pointed
+        # For each slot's token: the probability of copying it from any slot, and the log of that of generating it.
+        copied = torch.zeros_like(generated).scatter_add_(2, slots, copy_probs).gather(2, slots)
+        uncopied = generated.gather(2, slots)
+        summed = torch.where(copied > 0, (uncopied.exp() + copied + (copied == 0)).log(), uncopied)
+        return generated.scatter_reduce(2, slots, summed, "mean", include_self=False), copy_probs
 
     def loss(self, x: Tensor, targets: Targets, smoothing: float, copies: Copies | None = None) -> Loss:
-        """What `Decoder.loss` would give for `self(x)`, computed on the real positions of `x` [B, T, width].
+        """The label-smoothed cross-entropy of `x` [B, T, width], as `Decoder.loss` gives it, but faster.
 
-        With `copies`, smoothing is spread over generating each token, and never over copying it.
+        With `copies`, label smoothing is spread over generating each token, and never over copying it.
         """
         real = targets.real
         x, gold = x.flatten(0, 1).index_select(0, real), targets.outputs.flatten()[real]
-        pointed = self.bias.new_full((len(gold), 2), -torch.inf)
+        copy_sums = None
         if copies is not None:
-            right = copies.scores.masked_fill(copies.tokens.unsqueeze(1) != targets.outputs.unsqueeze(2), -1e9)
-            pointed = torch.stack([copies.scores.logsumexp(-1), right.logsumexp(-1)], -1).flatten(0, 1)[real]
+            correct = copies.scores.masked_fill(copies.tokens.unsqueeze(1) != targets.outputs.unsqueeze(2), -1e9)
+            copy_sums = torch.stack([copies.scores.logsumexp(-1), correct.logsumexp(-1)], -1).flatten(0, 1)[real]
         weight, bias = self.embedding.weight, self._masked_bias()
-        total, nll = _SmoothedCrossEntropy.apply(
-            x, weight, bias, pointed, gold, self.allowed, smoothing, copies is not None
-        )
+        total, nll = _SmoothedCrossEntropy.apply(x, weight, bias, copy_sums, gold, self.allowed, smoothing)
         return Loss(total, nll, targets.mask.sum())
 
     def _logits(self, x: Tensor) -> Tensor:
@@ -85,66 +115,54 @@ class OutputLayer(nn.Module):
 
 
 class _SmoothedCrossEntropy(torch.autograd.Function):
-    """The gradient at the logits is p − q, for the smoothed target q, so it is taken with the loss.
+    """Computes the loss a chunk of rows at a time, with its gradient, which at the logits is p − q for the target q.
 
-    `pointed` [N, 2] holds the log of the summed scores of all slots, and of those with the gold token.
+    `epsilon` is the label smoothing. `copy_sums` [N, 2] is None, or the logsumexp of all slots and of the gold ones.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        pointed: Tensor,
-        gold: Tensor,
-        allowed: Tensor,
-        smoothing: float,
-        copies: bool,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, copy_sums: Any, gold: Tensor, allowed: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        device, exact = x.device.type, weight.dtype
+        device, exact, count = x.device.type, weight.dtype, len(x)
         fast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else exact
         with torch.autocast(device, enabled=False):
             uniform = allowed.to(exact) / allowed.sum()
-            mean_row, count = uniform @ weight, len(x)
+            mean_row = uniform @ weight
             mean_logit = x.to(exact) @ mean_row + uniform @ bias.nan_to_num(neginf=0)
-            # The smoothing's part of q is the same in every row, so its share of the gradients needs no table.
-            grad_x = (-smoothing * mean_row).repeat(count, 1)
-            grad_weight, grad_bias = (
-                torch.outer(-smoothing * uniform, x.sum(0, dtype=exact)),
-                -smoothing * count * uniform,
-            )
-            x, fast_weight, fast_bias = (
-                nn.functional.pad(x.to(fast), (0, 0, 0, -count % ROW_STEP)),
-                weight.to(fast),
-                bias.to(fast),
-            )
-            unseen, gold = (gold >= len(weight))[:, None], gold.masked_fill(gold >= len(weight), STOP)[:, None]
-            sums = torch.empty_like(pointed)  # the log of the summed scores of everything, and of the gold token
+            # The uniform part of q is the same in every row, so its share of the gradients needs no logits.
+            grad_x, grad_bias = (-epsilon * mean_row).repeat(count, 1), -epsilon * count * uniform
+            grad_weight = torch.outer(-epsilon * uniform, x.sum(0, dtype=exact))
+            x = nn.functional.pad(x.to(fast), (0, 0, 0, -count % ROW_STEP))
+            weight, bias = weight.to(fast), bias.to(fast)
+            copy_only, gold = (gold >= len(weight))[:, None], gold.masked_fill(gold >= len(weight), STOP)[:, None]
+            sums = uniform.new_empty(count, 2)  # the logsumexp of all scores, and of the gold token's
             size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight) // ROW_STEP, 1) * ROW_STEP
             for start in range(0, count, size):
-                block, rows = x[start : start + size], slice(start, min(start + size, count))
-                table = torch.addmm(fast_bias, block, fast_weight.T)  # the logits, and then their gradient
+                chunk, rows = x[start : start + size], slice(start, min(start + size, count))
+                table = torch.addmm(bias, chunk, weight.T)  # the logits, and then their gradient
                 real = table[: rows.stop - start]
-                top = real.amax(1, keepdim=True).to(exact)
-                right = real.gather(1, gold[rows]).to(exact).masked_fill(unseen[rows], -torch.inf)
+                max_logit = real.amax(1, keepdim=True).to(exact)
+                gold_logit = real.gather(1, gold[rows]).to(exact).masked_fill(copy_only[rows], -torch.inf)
                 torch.softmax(real, 1, out=real)
-                generating = top - real.amax(1, keepdim=True).to(exact).log()
-                sums[rows] = torch.cat([generating, right], 1).logaddexp(pointed[rows])
-                if copies:
-                    real.mul_((generating - sums[rows, :1]).exp().to(fast))
-                real.scatter_add_(1, gold[rows], ((smoothing - 1) * (right - sums[rows, 1:]).exp()).to(fast))
+                log_z = max_logit - real.amax(1, keepdim=True).to(exact).log()
+                sums[rows] = torch.cat([log_z, gold_logit], 1)
+                if copy_sums is not None:
+                    sums[rows] = sums[rows].logaddexp(copy_sums[rows])
+                    real.mul_((log_z - sums[rows, :1]).exp().to(fast))
+                real.scatter_add_(1, gold[rows], ((epsilon - 1) * (gold_logit - sums[rows, 1:]).exp()).to(fast))
                 table[len(real) :] = 0
                 grad_bias += real.sum(0)
-                grad_x[rows] += (table @ fast_weight)[: len(real)]
-                grad_weight += table.T @ block
-            grad_pointed = (pointed - sums).exp()
-            grad_pointed[:, 1] *= smoothing - 1
-            nll, spread = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
-        ctx.save_for_backward(grad_x, grad_weight, grad_bias, grad_pointed)
+                grad_x[rows] += (table @ weight)[: len(real)]
+                grad_weight += table.T @ chunk
+            nll, uniform_nll = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
+            grad_copy_sums = None if copy_sums is None else (copy_sums - sums).exp()
+            if grad_copy_sums is not None:
+                grad_copy_sums[:, 1] *= epsilon - 1
+        ctx.save_for_backward(grad_x, grad_weight, grad_bias, grad_copy_sums)
         ctx.mark_non_differentiable(nll)
-        return (1 - smoothing) * nll + smoothing * spread, nll
+        return (1 - epsilon) * nll + epsilon * uniform_nll, nll
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * scale for gradient in ctx.saved_tensors), None, None, None, None
+        return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), None, None, None

@@ -1,4 +1,4 @@
-"""Copying: scores for an input's slots, which compete with the vocabulary in one softmax."""
+"""The copy mechanism: scores for an input's tokens (its slots), which share one softmax with the vocabulary."""
 
 from dataclasses import dataclass
 
@@ -11,25 +11,41 @@ from condgen.nn._cpu.products import Linear
 from condgen.nn.layers import Embedding
 
 RECENT = 4  # output tokens that are compared with those before a slot
-_PIECES = 4  # a slot knows if it is the first, second, third or a later one of its position
+_PIECES = 4  # embeddings for the first, second, third and any later slot of one memory position
 
 
 @dataclass(frozen=True)
 class Copies:
-    scores: Tensor  # [B, Q, C], very low at padding
-    tokens: Tensor  # [B, C]
+    """A `Pointer`'s scores, for an `OutputLayer` to normalize together with its logits.
+
+    Attributes:
+        scores: The logit of copying each slot, very low at padding, [B, Q, C].
+        tokens: The token id that each slot copies, [B, C].
+    """
+
+    scores: Tensor
+    tokens: Tensor
 
 
 @dataclass(frozen=True)
 class SlotKeys:
-    """What the pointer computes once for each input."""
+    """The keys of a memory's slots, computed once by `Pointer.prepare` for all steps.
 
-    tokens: Tensor  # [B, C]
-    positions: Tensor  # [B, C]
-    mask: Tensor  # [B, S]
-    before: Tensor  # [B, C, RECENT]: the slots before each, nearest first
-    keys: Tensor  # [B, C, E]
-    bonus: Tensor  # [B, C, RECENT + 1]
+    Attributes:
+        tokens: Each slot's token id, [B, C].
+        positions: Each slot's position in the memory, [B, C].
+        mask: The memory's mask, [B, S].
+        before: The tokens of the 4 slots before each, nearest first, [B, C, 4].
+        keys: The vectors that queries are scored against, [B, C, E].
+        bonus: Each slot's bonus if the last 0 to 4 output tokens match `before`, [B, C, 5].
+    """
+
+    tokens: Tensor
+    positions: Tensor
+    mask: Tensor
+    before: Tensor
+    keys: Tensor
+    bonus: Tensor
 
     def by_position(self, weights: Tensor) -> Tensor:
         """Sums the slots' `weights` [B, Q, C] for each position of the memory: [B, Q, S]."""
@@ -38,9 +54,10 @@ class SlotKeys:
 
 
 class Pointer(nn.Module):
-    """score = query · key / √E + a learnt bonus for the number of last output tokens that precede the slot.
+    """A pointer network, from queries of width E = `width` to the slots of a memory of `memory_width`.
 
-    The bonus makes a copy that has begun go on, so that a name comes out whole whatever its tokens are.
+    score = query · key / √E + a learnt bonus for how many of the last output tokens match those before the slot.
+    The bonus continues a copy that has begun, so that a name comes out whole whatever its tokens are.
     """
 
     def __init__(self, width: int, memory_width: int) -> None:
@@ -54,7 +71,7 @@ class Pointer(nn.Module):
             self.key_bonus.bias.copy_(torch.arange(RECENT + 1).sqrt() * 3)
 
     def prepare(self, memory: Memory, embedding: Embedding) -> SlotKeys | None:
-        """`embedding` is the decoder's. None if the memory has no slots."""
+        """Computes the slots' keys, with the decoder's `embedding` [V, E]. None if the memory has no slots."""
         if memory.slots is None:
             return None
         tokens, positions = memory.slots.tokens, memory.slots.positions
@@ -68,13 +85,13 @@ class Pointer(nn.Module):
 
     @staticmethod
     def recent(tokens: Tensor) -> Tensor:
-        """For each position of `tokens` [B, T], that token and those before it: [B, T, RECENT]."""
+        """For each position of `tokens` [B, T], that token and the 3 before it, latest first: [B, T, 4]."""
         return torch.cat([tokens.unsqueeze(-1), _preceding(tokens, RECENT - 1, PAD)], dim=-1)
 
     def forward(self, queries: Tensor, recent: Tensor, slots: SlotKeys) -> Copies:
-        """`queries` are [B, Q, E], and `recent` [B, Q, RECENT] holds the last tokens read, latest first."""
-        run = (recent.unsqueeze(2) == slots.before.unsqueeze(1)).cumprod(-1).sum(-1)  # [B, Q, C]
-        bonus = self.query_bonus(queries).gather(2, run) + slots.bonus.transpose(1, 2).gather(1, run)
+        """Scores the slots for `queries` [B, Q, E]. `recent` [B, Q, 4] holds the last tokens read, latest first."""
+        matched = (recent.unsqueeze(2) == slots.before.unsqueeze(1)).cumprod(-1).sum(-1)  # [B, Q, C]
+        bonus = self.query_bonus(queries).gather(2, matched) + slots.bonus.transpose(1, 2).gather(1, matched)
         queries = self.query(queries).to(slots.keys.dtype)
         with torch.autocast(queries.device.type, enabled=False):  # as in attention
             scores = queries @ slots.keys.transpose(1, 2) * queries.size(-1) ** -0.5 + bonus

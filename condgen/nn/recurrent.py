@@ -10,7 +10,10 @@ from condgen.nn.layers import Dropout
 
 
 class RecurrentLayers(nn.Module):
-    """Layer l reads layer l − 1. With two directions, each has half of `hidden` and their outputs are joined."""
+    """A multi-layer RNN from width I = `inputs` to H = `hidden`, with `dropout` between its layers.
+
+    `layers` is by default 1, or 2 for "stacked". If `bidirectional`, each direction has half of H, and they are joined.
+    """
 
     def __init__(
         self,
@@ -26,7 +29,7 @@ class RecurrentLayers(nn.Module):
         super().__init__()
         layers = layers or (2 if cell == "stacked" else 1)
         widths = [inputs] + [hidden] * (layers - 1)
-        backward = hidden // 2 if bidirectional else 0
+        backward = hidden // 2 if bidirectional else 0  # the width of the right-to-left cells
         self.rightward: Sequence[Cell] = nn.ModuleList(  # type: ignore[assignment]
             make_cell(cell, width, hidden - backward, bias=bias) for width in widths
         )
@@ -36,29 +39,32 @@ class RecurrentLayers(nn.Module):
     def forward(
         self, x: Tensor, first: Sequence[CellState] | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, tuple[CellState, ...]]:
-        """Reads `x` [B, T, I], padded on the right. Returns the top outputs [B, T, H] and each layer's last state."""
+        """Maps `x` [B, T, I] to the top layer's outputs [B, T, H] and each layer's final state, of tensors [B, H].
+
+        `first` is each layer's initial state, by default zeros. `mask` [B, T] is False at padding, on the right.
+        """
         final = []
         for layer, cell in enumerate(self.rightward):
             x = self.dropout(x) if layer else x
             outputs, state = cell(x, first[layer] if first else None, mask)
             if self.leftward:
-                reversed_outputs, other = self.leftward[layer](_reverse(x, mask), None, mask)
+                reversed_outputs, reversed_state = self.leftward[layer](_reverse(x, mask), None, mask)
                 outputs = torch.cat([outputs, _reverse(reversed_outputs, mask)], dim=-1)
-                state = tuple(torch.cat(pair, dim=-1) for pair in zip(state, other, strict=True))
+                state = tuple(torch.cat(pair, dim=-1) for pair in zip(state, reversed_state, strict=True))
             x = outputs
             final.append(state)
         return x, tuple(final)
 
     def project(self, x: Tensor) -> Tensor:
-        """The part of a step that needs no state, and so can be looked up in a table."""
+        """The first layer's input projection, [..., I] to [..., gates · H]. It needs no state, so it can be cached."""
         return self.rightward[0].input(x)
 
     def step(self, projected: Tensor, states: Sequence[CellState]) -> tuple[Tensor, tuple[CellState, ...]]:
-        """Reads one position, left to right, given as `project(x)` of its input [..., I]."""
-        following: list[CellState] = []
+        """One left-to-right step, from `projected` = `project(x)`, to the top output [..., H] and the new states."""
+        new_states: list[CellState] = []
         for layer, (cell, state) in enumerate(zip(self.rightward, states, strict=True)):
-            following.append(cell.step(cell.input(self.dropout(following[-1][0])) if layer else projected, state))
-        return following[-1][0], tuple(following)
+            new_states.append(cell.step(cell.input(self.dropout(new_states[-1][0])) if layer else projected, state))
+        return new_states[-1][0], tuple(new_states)
 
 
 def _reverse(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -7,8 +7,7 @@ import torch
 import condgen
 from condgen.model.shortlist import translation_table
 from condgen.nn import Linear, steady_weights
-from condgen.nn._cpu.kernels import has_int8
-from condgen.nn._cpu.products import Prepared
+from condgen.nn._cpu.products import Prepared, has_int8
 from toy import PAIRS, tiny_config, untrained
 
 SOURCES = [source for source, _ in PAIRS[:40]]

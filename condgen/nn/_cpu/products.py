@@ -1,5 +1,6 @@
-"""Matrix products on a CPU where one weight meets many small inputs, as in a search or an unrolled cell."""
+"""Fast matrix products on a CPU, for a weight that is applied many times, as in a search or an unrolled RNN."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -9,22 +10,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from condgen.nn._cpu.kernels import ROW_STEP, Packed, Quantized, has_int8, padded
-from condgen.nn._cpu.unrolled import Unrolled
-
 T = TypeVar("T")
+ROW_STEP = 32  # oneDNN compiles and caches a kernel for each shape, so rows are padded to a multiple of this
 
 
 @dataclass
 class Prepared:
-    """What has been computed from weights that do not change for as long as this is used."""
+    """A cache of what is computed from weights, such as their packed forms. Valid while the weights are unchanged."""
 
     int8: bool = False
     kept: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
     def like_present(cls) -> "Prepared":
-        """An empty one of the precision in force, for weights that live less long than a model's."""
+        """An empty cache with the active one's precision, for temporary weights such as a shortlist's."""
         return cls(int8=(_PREPARED.get() or cls()).int8)
 
     @contextmanager
@@ -40,12 +39,12 @@ _PREPARED: ContextVar[Prepared | None] = ContextVar("prepared", default=None)
 
 
 def steady_weights() -> AbstractContextManager[None]:
-    """Wrap a loop over time in this, and each `Linear` prepares its weight once. No weight may change inside it."""
+    """A context for a loop over time, in which each `Linear` packs its weight only once. No weight may change in it."""
     return (_PREPARED.get() or Prepared()).in_force()
 
 
 def cached_in_search(key: object, make: Callable[[], T]) -> T | None:
-    """`make()`, computed once for all steps under steady weights. None elsewhere, and in training."""
+    """`make()`, cached under `key` within a search or `steady_weights`. None elsewhere, or if gradients are on."""
     prepared = _PREPARED.get()
     if prepared is None or torch.is_grad_enabled():
         return None
@@ -54,27 +53,125 @@ def cached_in_search(key: object, make: Callable[[], T]) -> T | None:
     return prepared.kept[key]
 
 
+class Linear(nn.Linear):
+    """A drop-in `torch.nn.Linear` that is faster on a CPU: in bf16, in a search, and inside `steady_weights`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Maps [..., in_features] to [..., out_features]."""
+        return linear(input, self.weight, self.bias)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, on the fastest kernel that the context allows."""
     prepared = _PREPARED.get()
     if not x.is_cpu or (prepared is None and not torch.is_autocast_enabled("cpu")):
         return nn.functional.linear(x, weight, bias)
-    if prepared is None:
-        rows = x.reshape(-1, x.size(-1)).to(torch.get_autocast_dtype("cpu"))
-        step = max(ROW_STEP, 2 ** (len(rows).bit_length() - 4))  # at most an eighth more
-        return nn.functional.linear(padded(rows, step), weight, bias)[: len(rows)].view(*x.shape[:-1], len(weight))
+    rows, shape = x.reshape(-1, x.size(-1)), (*x.shape[:-1], len(weight))
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    learns = torch.is_grad_enabled()
-    key = (weight, dtype, bias) if learns else (weight, dtype)  # a tensor hashes by its identity
+    if prepared is None:
+        step = max(ROW_STEP, 2 ** (len(rows).bit_length() - 4))  # adds at most an eighth
+        return nn.functional.linear(_pad_rows(rows.to(dtype), step), weight, bias)[: len(rows)].view(shape)
+    training = torch.is_grad_enabled()
+    key = (weight, dtype, bias) if training else (weight, dtype)  # a tensor hashes by its identity
     if key not in prepared.kept:
-        if learns:
+        if training:
             prepared.kept[key] = Unrolled(weight, bias, dtype)
         else:
             prepared.kept[key] = Quantized(weight) if prepared.int8 and has_int8() else Packed(weight, dtype, ROW_STEP)
-    return prepared.kept[key](x.reshape(-1, x.size(-1)), bias).view(*x.shape[:-1], len(weight))
+    return prepared.kept[key](rows, bias).view(shape)
 
 
-class Linear(nn.Linear):
-    """An nn.Linear that needs few kernels in bf16, and is faster inside `steady_weights`, as in every search."""
+class Packed:
+    """A weight prepacked for oneDNN, which even in fp32 is twice as fast as torch's default on some processors."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+    def __init__(self, weight: Tensor, dtype: torch.dtype, row_step: int = 1) -> None:
+        self.dtype, self.row_step, self.weight = dtype, row_step, weight.detach().to(dtype).contiguous()
+        if weight.is_cpu and _has_onednn(dtype):
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        x, rows, bias = x.to(self.dtype), len(x), None if bias is None else bias.to(self.dtype)
+        if not self.weight.is_mkldnn:
+            return nn.functional.linear(x, self.weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(_pad_rows(x, self.row_step), self.weight, bias, "none", [], "")[:rows]
+
+
+class Quantized:
+    """An int8 weight. Inputs are quantized dynamically, row by row, so that no row's result depends on another."""
+
+    def __init__(self, weight: Tensor) -> None:
+        integers, scales = _quantize(weight.detach().float())
+        self.weight = torch.ops.onednn.qlinear_prepack(integers.to(torch.int8), None)
+        self.scales, self.zero_points = scales.squeeze(1), torch.zeros(len(weight), dtype=torch.long)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        integers, scales = _quantize(x)
+        unsigned = _pad_rows(integers.add_(128).to(torch.uint8), ROW_STEP)
+        sums = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, self.weight, self.scales, self.zero_points, None, 1.0, 0, torch.float32, "none", [], ""
+        )[: len(x)]
+        return sums.mul_(scales) if bias is None else torch.addcmul(bias, sums, scales, out=sums)
+
+
+class Unrolled:
+    """A weight trained in a loop over time. Its gradient is one large product at the end, not a small one each step."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.kernels = Packed(weight, dtype), Packed(weight.T, dtype)
+        self.bias = None if bias is None else bias.detach().to(dtype)
+        self.steps: list[tuple[Tensor, Tensor]] = []  # each step's input and its output's gradient
+        self.anchor = _WeightGradient.apply(self.steps, weight, bias)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return _StepProduct.apply(x.to(self.kernels[0].dtype), self.anchor, self)
+
+
+class _StepProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, weight: Unrolled) -> Tensor:
+        (product, ctx.transposed), ctx.steps = weight.kernels, weight.steps
+        ctx.save_for_backward(x)
+        return product(x, weight.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.steps.append((ctx.saved_tensors[0], gradient))
+        return ctx.transposed(gradient) if ctx.needs_input_grad[0] else None, None, None
+
+
+class _WeightGradient(torch.autograd.Function):
+    """Every step takes its output, the anchor, as an input. So autograd runs its backward after all of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, steps: list[tuple[Tensor, Tensor]], weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.steps, ctx.dtype = steps, weight.dtype
+        return weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gradients = map(torch.cat, zip(*ctx.steps, strict=True))
+        ctx.steps.clear()
+        grad_bias = gradients.sum(0, dtype=ctx.dtype) if ctx.needs_input_grad[2] else None
+        return None, (gradients.T @ inputs).to(ctx.dtype), grad_bias
+
+
+def has_int8() -> bool:
+    """Whether oneDNN may use VNNI instructions. Without them, int8 products overflow and are no faster."""
+    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper() in ("AVX2", "AVX512_CORE")
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported() and not capped
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()):
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _pad_rows(x: Tensor, multiple: int) -> Tensor:
+    padding = -len(x) % multiple if len(x) > 8 else 0
+    return nn.functional.pad(x, (0, 0, 0, padding)) if padding else x
+
+
+def _quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(127)
+    return (rows / scales).round_(), scales
