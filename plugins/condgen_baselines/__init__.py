@@ -3,8 +3,8 @@
 import condgen
 
 _DECODERS = {
-    "trigram": ("trigram:Trigram", "Smoothed counts of three tokens. It needs no training, and reads no input."),
-    "loglinear": ("loglinear:LogLinear", "A softmax over sparse n-gram features. It reads no input."),
+    "trigram": ("ngrams:Trigram", "Smoothed counts of three tokens. It needs no training, and reads no input."),
+    "loglinear": ("ngrams:LogLinear", "A softmax over sparse n-gram features. It reads no input."),
     "feedforward": ("feedforward:Feedforward", "A network over a window of tokens, with optional attention."),
 }
 

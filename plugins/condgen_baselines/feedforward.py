@@ -1,4 +1,4 @@
-"""The feedforward model."""
+"""The feedforward neural language model (Bengio et al., 2003), conditioned on the input."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from condgen_baselines.window import WindowDecoder, windows
 class Feedforward(WindowDecoder):
     """h = tanh(W [E y₋ₙ; …; E y₋₁]); p = softmax(E LayerNorm(W′ [c; h]) + b).
 
-    c is what attention reads from h, or else the memory's summary.
+    c is the attention context for the query h, or else the memory's summary.
     """
 
     class Options(condgen.Decoder.Options):
@@ -45,14 +45,13 @@ class Feedforward(WindowDecoder):
         return self.attention.prepare(memory) if self.attention else memory.summary
 
     def predict(self, prepared: Any, contexts: Tensor) -> Tensor:
-        return self.output(self._read(prepared, contexts))
+        return self.output(self._readout(prepared, contexts))
 
     def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
-        return self.output.loss(
-            self._read(self.prepare(memory), windows(targets.inputs, self.window)), targets, smoothing
-        )
+        contexts = windows(targets.inputs, self.window)
+        return self.output.loss(self._readout(self.prepare(memory), contexts), targets, smoothing)
 
-    def _read(self, prepared: Any, contexts: Tensor) -> Tensor:
+    def _readout(self, prepared: Any, contexts: Tensor) -> Tensor:
         h = self.hidden(self.dropout(self.embedding(contexts)).flatten(2)).tanh()  # [B, Q, H]
         context = self.attention(h, prepared)[0] if self.attention else prepared.unsqueeze(1).expand_as(h)
         return self.dropout(self.readout(torch.cat([context, h], dim=-1)))

@@ -13,30 +13,30 @@ import condgen
 
 
 class Backbone(nn.Module):
-    """`pixels` [B, H, W, 3] to `grid` [B, S, channels], in rows, with a position for every `stride` pixels."""
+    """Maps `pixels` [B, H, W, 3] to `grid` [B, S, channels], row by row, with a position for every `stride` pixels."""
 
     layers: nn.Module
     channels: int
     stride: int
-    moments: Tensor
+    mean_std: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        imagenet = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # the mean and spread of each colour
-        self.register_buffer("moments", imagenet, persistent=False)
+        imagenet = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])  # by colour channel
+        self.register_buffer("mean_std", imagenet, persistent=False)
 
     def forward(self, batch: condgen.Features) -> condgen.Features:
         pixels = batch["pixels"].to(next(self.parameters()).dtype) / 255
-        standard = (pixels - self.moments[0]) / self.moments[1]
+        normalized = (pixels - self.mean_std[0]) / self.mean_std[1]
         # The permuted view has the channels last in memory, as the fast kernels want.
-        grid = self.layers(standard.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
+        grid = self.layers(normalized.permute(0, 3, 1, 2)).flatten(2).transpose(1, 2)
         if not next(self.parameters()).requires_grad:
             grid = grid.half()  # halves the cache
         return condgen.Features({"grid": grid}, {"grid": grid.new_ones(grid.shape[:2], dtype=torch.bool)})
 
 
 class SmallCnn(Backbone):
-    """Four strided convolutions. Group normalization keeps a picture's features apart from its batch mates."""
+    """Four strided convolutions. Group normalization keeps a picture's features independent of its batch."""
 
     channels, stride = 128, 16
 
@@ -71,18 +71,13 @@ class ResNet(Backbone):
     def load(self, path: Path | None) -> None:
         path = path or _download(f"timm/{self.name}.a1_in1k")
         try:
-            weights = _read(path)
+            safe = path.suffix == ".safetensors"
+            weights = safetensors.torch.load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
             self.layers.load_state_dict({key: value for key, value in weights.items() if not key.startswith("fc.")})
         except (OSError, RuntimeError, EOFError, AttributeError, UnpicklingError, safetensors.SafetensorError) as error:
             raise condgen.CondgenError(
                 f"{path} does not hold weights for torchvision's {self.name} ({error!s:.200}). Check 'weights'."
             ) from None
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _download(repository: str) -> Path:

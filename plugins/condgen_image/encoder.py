@@ -14,7 +14,7 @@ from condgen_image.pictures import PictureFeaturizer
 
 
 class ImageEncoder(condgen.Encoder):
-    """The memory is the backbone's grid: LayerNorm(W features + an embedding of the place)."""
+    """The memory is the backbone's grid: LayerNorm(W features + a position embedding)."""
 
     class Options(condgen.Options):
         backbone: Literal["cnn", "resnet18", "resnet34", "resnet50", "resnet101"] = "resnet18"
@@ -66,5 +66,5 @@ class ImageEncoder(condgen.Encoder):
     def forward(self, batch: condgen.Features) -> condgen.Memory:
         features = self.backbone(batch) if self.backbone else batch
         states = self.project(features["grid"].to(self.project.weight.dtype))  # [B, S, D]
-        places = self.place(torch.arange(states.size(1), device=states.device))
-        return condgen.Memory(self.norm(self.dropout(states) + places), features.mask)
+        positions = self.place(torch.arange(states.size(1), device=states.device))
+        return condgen.Memory(self.norm(self.dropout(states) + positions), features.mask)

@@ -93,7 +93,7 @@ class CocoRouge(condgen.Metric):
 
 
 class Cider(condgen.Metric):
-    """The mean cosine between the TF-IDF n-grams of output and references, clipped and penalized for length.
+    """CIDEr-D (Vedantam et al., 2015): the mean clipped cosine of TF-IDF n-gram vectors, with a length penalty.
 
     Document frequencies come from the references that are being scored, so a single example scores 0.
     """
@@ -104,14 +104,11 @@ class Cider(condgen.Metric):
         for _, references in pairs:
             frequency.update({gram for words in references for size in range(1, 5) for gram in _ngrams(words, size)})
 
+        def idf(gram: tuple[str, ...]) -> float:
+            return math.log(len(pairs) / max(frequency[gram], 1))
+
         def vectors(words: list[str]) -> list[dict[tuple[str, ...], float]]:
-            return [
-                {
-                    gram: count * math.log(len(pairs) / max(frequency[gram], 1))
-                    for gram, count in _ngrams(words, size).items()
-                }
-                for size in range(1, 5)
-            ]
+            return [{gram: tf * idf(gram) for gram, tf in _ngrams(words, size).items()} for size in range(1, 5)]
 
         rows = []
         for output, references in pairs:

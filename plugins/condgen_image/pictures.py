@@ -9,12 +9,12 @@ from PIL import Image, ImageOps
 import condgen
 
 MAX_PIXELS = 80_000_000
-_SHOWN_SIDE = 224
+_REPORT_SIDE = 224
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for which Pillow runs a program
 
 
 class PictureFeaturizer(condgen.Featurizer):
-    """A path, a PIL image or an array of bytes to `pixels` [size, size, 3]. The whole picture is kept, squeezed."""
+    """A path, a PIL image or an array of bytes to `pixels` [size, size, 3]. The picture is resized, never cropped."""
 
     extensions = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
@@ -22,7 +22,7 @@ class PictureFeaturizer(condgen.Featurizer):
         return {"pixels": self._pixels(value, self.options.side)}
 
     def picture(self, value: Any) -> np.ndarray[Any, Any]:
-        return self._pixels(value, _SHOWN_SIDE)
+        return self._pixels(value, _REPORT_SIDE)
 
     def labels(self, value: Any) -> list[condgen.Label]:
         count = self.options.grid
@@ -33,12 +33,12 @@ class PictureFeaturizer(condgen.Featurizer):
         name = value if isinstance(value, Path) else "the picture"
         try:
             if not isinstance(value, Path):
-                return _as_shown(_in_memory(value), side)
+                return _to_rgb(_in_memory(value), side)
             with Image.open(value, formats=_FORMATS) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 image.draft("RGB", (side, side))  # a large JPEG decodes many times faster at a fraction of its size
-                return _as_shown(image, side)
+                return _to_rgb(image, side)
         except FileNotFoundError:
             raise condgen.CondgenError(f"{name} does not exist. Check the name, and the data's 'root'.") from None
         except Image.DecompressionBombError:
@@ -59,9 +59,9 @@ def _in_memory(value: Any) -> Image.Image:
     raise condgen.CondgenError(f"expected a file's name, a PIL image or an array of bytes, not {value!r:.60}.")
 
 
-def _as_shown(image: Image.Image, side: int) -> np.ndarray[Any, Any]:
+def _to_rgb(image: Image.Image, side: int) -> np.ndarray[Any, Any]:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # wide numbers, which `convert` would clip
+    if image.mode.startswith(("I", "F")):  # 16-bit, 32-bit or float pixels, which `convert` would clip
         values = np.nan_to_num(np.asarray(image, np.float32))
         ranges = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
         white = next((top for top in ranges if values.max() <= top), values.max())

@@ -13,12 +13,8 @@ DECODERS = {
 
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
+    summary = "The plain encoder-decoder, without attention."
     return [
         *(condgen.Offer("decoder", name, f"condgen_rnn.decoder:{at}", about) for name, (at, about) in DECODERS.items()),
-        condgen.Offer(
-            "preset",
-            "textbook",
-            "condgen_rnn.textbook:Textbook",
-            "The plain encoder-decoder, without attention.",
-        ),
+        condgen.Offer("preset", "textbook", "condgen_rnn.textbook:Textbook", summary),
     ]

@@ -1,4 +1,4 @@
-"""The recurrent decoder, under the name of each cell."""
+"""The attentional RNN decoder, with a subclass for each cell."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ class _Fixed:
 class _Moving:
     layers: tuple[CellState, ...]  # each [B, K, H]
     readout: Tensor | None = None  # [B, K, E]: the last step's, for input feeding
-    covered: Tensor | None = None  # [B, K, S]: the attention given so far
+    coverage: Tensor | None = None  # [B, K, S]: the coverage vector, the sum of the attention so far
     recent: Tensor | None = None  # [B, K, R]: the last tokens, for the pointer
 
 
@@ -93,17 +93,12 @@ class RecurrentDecoder(condgen.Decoder):
         self.input_feeding, readout = options.input_feeding, options.readout or width
         self.embedding = Embedding(vocabulary.size, width)
         self.dropout = Dropout(options.dropout)
+        inputs = width + readout if options.input_feeding else width
         self.layers = RecurrentLayers(
-            self.cell,
-            width + readout if options.input_feeding else width,
-            hidden,
-            layers=options.layers,
-            bias=options.bias,
-            dropout=options.dropout,
+            self.cell, inputs, hidden, layers=options.layers, bias=options.bias, dropout=options.dropout
         )
-        self.attention = (
-            None if options.attention == "none" else make_attention(options.attention, hidden, heads=options.heads)
-        )
+        name = options.attention
+        self.attention = None if name == "none" else make_attention(name, hidden, heads=options.heads)
         self.combine = Linear(2 * hidden if self.attention else hidden, readout)
         self.squash = nn.LayerNorm(readout) if options.layer_norm else nn.Tanh()
         self.output = OutputLayer(vocabulary, readout, self.embedding if options.tie_embeddings else None)
@@ -115,16 +110,16 @@ class RecurrentDecoder(condgen.Decoder):
         self.output.fit(targets)
 
     def forward(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
-        readouts, _, copies = self._read_all(memory, tokens)
+        readouts, _, copies = self._decode_all(memory, tokens)
         return self.output(readouts, copies)
 
     def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
-        readouts, attention, copies = self._read_all(memory, targets.inputs)
+        readouts, attention, copies = self._decode_all(memory, targets.inputs)
         loss = self.output.loss(readouts, targets, smoothing, copies)
         if self.coverage is None or attention is None:
             return loss
-        again = torch.minimum(attention, attention.cumsum(1) - attention)  # See et al., 2017
-        return replace(loss, auxiliary={"coverage": (again.sum(-1) * targets.mask).sum()})
+        repeated = torch.minimum(attention, attention.cumsum(1) - attention)  # See et al., 2017
+        return replace(loss, auxiliary={"coverage": (repeated.sum(-1) * targets.mask).sum()})
 
     def start(self, memory: condgen.Memory) -> condgen.State:
         fixed = _Fixed(
@@ -134,7 +129,7 @@ class RecurrentDecoder(condgen.Decoder):
         )
         rows, positions = memory.mask.shape
         moving = _Moving(
-            tuple(tuple(part[:, None] for part in state) for state in self._first_states(memory)),
+            tuple(tuple(part[:, None] for part in state) for state in self._initial_states(memory)),
             memory.states.new_zeros(rows, 1, self.combine.out_features) if self.input_feeding else None,
             memory.states.new_zeros(rows, 1, positions) if self.coverage is not None else None,
             Pointer.recent(torch.zeros_like(fixed.slots.tokens[:, :1])) if fixed.slots else None,
@@ -143,92 +138,84 @@ class RecurrentDecoder(condgen.Decoder):
 
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
         fixed = state.fixed
-        readout, attention, moving = self._read_one(self._project(tokens, state.moving), fixed.keys, state.moving)
+        readout, attention, moving = self._decode_one(self._project(tokens, state.moving), fixed.keys, state.moving)
         if self.pointer is None or moving.recent is None:
             log_probs = fixed.shortlist.log_probs(readout) if fixed.shortlist else self.output(readout)
             return condgen.Step(log_probs, condgen.State(fixed, moving), attention=attention)
         recent = torch.cat([tokens.unsqueeze(-1), moving.recent[..., :-1]], dim=-1)
-        log_probs, pointed = self.output.with_copies(readout, self.pointer(readout, recent, fixed.slots))
+        log_probs, copy_probs = self.output.with_copies(readout, self.pointer(readout, recent, fixed.slots))
         state = condgen.State(fixed, replace(moving, recent=recent))
-        return condgen.Step(log_probs, state, attention=attention, copied=fixed.slots.by_position(pointed))
+        return condgen.Step(log_probs, state, attention=attention, copied=fixed.slots.by_position(copy_probs))
 
-    def _read_all(self, memory: condgen.Memory, tokens: Tensor) -> tuple[Tensor, Tensor | None, Copies | None]:
-        """For whole targets: the readouts [B, T, E], the attention [B, T, S] and the slots' scores."""
+    def _decode_all(self, memory: condgen.Memory, tokens: Tensor) -> tuple[Tensor, Tensor | None, Copies | None]:
+        """Teacher forcing on `tokens` [B, T]: the readouts [B, T, E], the attention [B, T, S] and the copy scores."""
         state, embedded = self.start(memory), self._embed(tokens)
-        keys, moving = state.fixed.keys, state.moving
+        keys, slots, moving = state.fixed.keys, state.fixed.slots, state.moving
         if self.input_feeding:
             steps = []
             with steady_weights():
                 for position in embedded.split(1, dim=1):
                     projected = self.layers.project(torch.cat([position, moving.readout], dim=-1))
-                    *step, moving = self._read_one(projected, keys, moving)
+                    *step, moving = self._decode_one(projected, keys, moving)
                     steps.append(step)
-            readouts, attention = _join(steps)
+            readouts, attention = _concatenate_steps(steps)
         else:
-            hidden, _ = self.layers(embedded, self._first_states(memory))
-            context, attention = self._attend_in_turn(hidden, keys, moving.covered)
-            readouts = self._read_out(hidden, context)
-        slots = state.fixed.slots
-        return (
-            readouts,
-            attention,
-            self.pointer(readouts, Pointer.recent(tokens), slots) if self.pointer and slots else None,
-        )
+            hidden, _ = self.layers(embedded, self._initial_states(memory))
+            context, attention = self._attend_all(hidden, keys, moving.coverage)
+            readouts = self._readout(hidden, context)
+        copies = self.pointer(readouts, Pointer.recent(tokens), slots) if self.pointer and slots else None
+        return readouts, attention, copies
 
     def _project(self, tokens: Tensor, moving: _Moving) -> Tensor:
+        """The first layer's projected input. Without input feeding, a search looks it up by token."""
         if moving.readout is not None:
             return self.layers.project(torch.cat([self._embed(tokens), moving.readout], dim=-1))
         table = cached_in_search(self, lambda: self.layers.project(self.embedding.scale * self.embedding.weight))
-        return (
-            self.layers.project(self._embed(tokens))
-            if table is None
-            else nn.functional.embedding(self.embedding.known(tokens), table)
-        )
+        if table is None:
+            return self.layers.project(self._embed(tokens))
+        return nn.functional.embedding(self.embedding.known(tokens), table)
 
-    def _read_one(self, projected: Tensor, keys: Keys | None, moving: _Moving) -> tuple[Tensor, Tensor | None, _Moving]:
-        hidden, layers = self.layers.step(projected, moving.layers)
-        context, attention = self._attend(hidden, keys, moving.covered)
-        readout = self._read_out(hidden, context)
-        covered = None if moving.covered is None else moving.covered + attention
-        return readout, attention, _Moving(layers, readout if self.input_feeding else None, covered, moving.recent)
+    def _decode_one(self, inputs: Tensor, keys: Keys | None, moving: _Moving) -> tuple[Tensor, Tensor | None, _Moving]:
+        hidden, layers = self.layers.step(inputs, moving.layers)
+        context, attention = self._attend(hidden, keys, moving.coverage)
+        readout = self._readout(hidden, context)
+        coverage = None if moving.coverage is None else moving.coverage + attention
+        return readout, attention, _Moving(layers, readout if self.input_feeding else None, coverage, moving.recent)
 
-    def _attend(self, hidden: Tensor, keys: Keys | None, covered: Tensor | None) -> tuple[Any, Any]:
+    def _attend(self, hidden: Tensor, keys: Keys | None, coverage: Tensor | None) -> tuple[Any, Any]:
         """The contexts, and the weights averaged over the heads; or None for both."""
         if self.attention is None:
             return None, None
-        bias = None if covered is None or self.coverage is None else self.coverage * covered.unsqueeze(1)
+        bias = None if coverage is None or self.coverage is None else self.coverage * coverage.unsqueeze(1)
         context, weights = self.attention(hidden, keys, bias)
         return context, weights.mean(1)
 
-    def _attend_in_turn(self, hidden: Tensor, keys: Keys | None, covered: Tensor | None) -> tuple[Any, Any]:
-        if covered is None:
+    def _attend_all(self, hidden: Tensor, keys: Keys | None, coverage: Tensor | None) -> tuple[Any, Any]:
+        if coverage is None:
             return self._attend(hidden, keys, None)
         steps = []
         with steady_weights():
             for position in hidden.split(1, dim=1):
-                steps.append(self._attend(position, keys, covered))
-                covered = covered + steps[-1][1]
-        return _join(steps)
+                steps.append(self._attend(position, keys, coverage))
+                coverage = coverage + steps[-1][1]
+        return _concatenate_steps(steps)
 
-    def _read_out(self, hidden: Tensor, context: Tensor | None) -> Tensor:
+    def _readout(self, hidden: Tensor, context: Tensor | None) -> Tensor:
         joined = hidden if context is None else torch.cat([context, hidden], dim=-1)
         return self.dropout(self.squash(self.combine(joined)))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(self.embedding(tokens))
 
-    def _first_states(self, memory: condgen.Memory) -> list[CellState]:
-        """Layer l starts where the encoder's layer l, or else its top one, ended; or from the summary."""
+    def _initial_states(self, memory: condgen.Memory) -> list[CellState]:
+        """Layer l starts from the final state of the encoder's layer l, or of its top layer, or from the summary."""
         final = memory.final or ((memory.summary.tanh(), memory.summary),)
-        states = []
-        for layer, cell in enumerate(self.layers.rightward):
-            handed = final[min(layer, len(final) - 1)]
-            states.append((handed[0], handed[-1])[: cell.parts])
-        return states
+        states = [final[min(layer, len(final) - 1)] for layer in range(len(self.layers.rightward))]
+        return [(state[0], state[-1])[: self.layers.rightward[0].parts] for state in states]
 
 
-def _join(steps: Sequence[Sequence[Any]]) -> tuple[Any, Any]:
-    """Pairs for single positions, as a pair for the whole sequence."""
+def _concatenate_steps(steps: Sequence[Sequence[Any]]) -> tuple[Any, Any]:
+    """Joins each step's pair of tensors [B, 1, ...], or Nones, into one pair [B, T, ...]."""
     first, second = (None if parts[0] is None else torch.cat(parts, dim=1) for parts in zip(*steps, strict=True))
     return first, second
 

@@ -1,4 +1,4 @@
-"""The table encoder, a reader for RotoWire, and metrics of how true a text is to its table."""
+"""The table encoder, a reader for RotoWire, and faithfulness metrics."""
 
 import condgen
 

@@ -1,4 +1,4 @@
-"""Reads any form of table as cells, in an order that the order of its fields cannot change."""
+"""Parses any form of table into cells, in a canonical order that does not depend on the order of its fields."""
 
 import json
 import math
@@ -37,16 +37,16 @@ class Cell:
         return self.field.rpartition(".")[2]
 
     def is_in(self, fields: Iterable[str]) -> bool:
-        return any(fold(field) in (self.field, self.name) for field in fields)
+        return any(normalize_field(field) in (self.field, self.name) for field in fields)
 
 
-def fold(name: object) -> str:
-    """A field's name without the differences that people do not mean: case, spaces and underscores."""
+def normalize_field(name: object) -> str:
+    """A field's name, or a key of any type, as text: casefolded, with single spaces for white space and underscores."""
     return " ".join(unicodedata.normalize("NFC", str(name)).replace("_", " ").casefold().split())
 
 
 def numbers_in(text: str) -> list[float]:
-    """1,234 and 1.234.567 and 1.234,5 have their thousands parted. Any other comma or dot is a decimal one."""
+    """The numbers in a text. 1,234 and 1.234.567 and 1.234,5 have thousands separators; other marks are decimal."""
     numbers = []
     for minus, dotted, grouped, plain, power in _NUMBER.findall(text):
         digits = (dotted.replace(".", "") + grouped.replace(",", "") + plain).replace(",", ".")
@@ -55,16 +55,15 @@ def numbers_in(text: str) -> list[float]:
 
 
 def read_cells(table: Any) -> list[Cell]:
-    """An empty cell, None and NaN all mean that the cell is absent."""
+    """The cells of a dict, a list, JSON or field[value] pairs. An empty value, None or NaN gives no cell."""
     if isinstance(table, list) and table and isinstance(table[0], Cell):
         return table
     if isinstance(table, str) and table.lstrip().startswith(("{", "[")):
         try:
             table = json.loads(table, parse_float=str)
         except (ValueError, RecursionError) as error:
-            raise condgen.CondgenError(
-                f"the table begins like JSON but is not valid JSON ({error}). Mend it."
-            ) from None
+            message = f"the table begins like JSON but is not valid JSON ({error}). Mend it."
+            raise condgen.CondgenError(message) from None
     return sorted(_walk(table, (), 0), key=lambda cell: (_sortable(cell.entity), cell.field, cell.row, cell.value))
 
 
@@ -80,12 +79,12 @@ def _walk(value: Any, path: tuple[str | int, ...], depth: int) -> Iterator[Cell]
         value = rows
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _walk(item, (*path, fold(key)), depth + 1)
+            yield from _walk(item, (*path, normalize_field(key)), depth + 1)
     elif isinstance(value, list | tuple):
         for row, item in enumerate(value):
             yield from _walk(item, (*path, row), depth + 1)
     elif isinstance(value, str) and len(attributes := _attributes(value)) > bool(path):  # "Paris[1]" in a cell is text
-        yield from (cell for name, text in attributes for cell in _cell(text, (*path[:-1], fold(name))))
+        yield from (cell for name, text in attributes for cell in _cell(text, (*path[:-1], normalize_field(name))))
     else:
         yield from _cell(value, path)
 

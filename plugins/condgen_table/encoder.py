@@ -14,9 +14,9 @@ _HEADS = 4
 
 
 class TableEncoder(condgen.Encoder):
-    """A position is the sum of its token, field, place and magnitude, and of a summary of its entity.
+    """Embeds each token with its field, its position in its value, its number's features and its entity's mean.
 
-    Layers of self-attention then let cells see one another. Nothing tells them the order of the fields.
+    Self-attention layers then let cells see one another. The result is invariant to the order of the fields.
     """
 
     class Options(condgen.Options):
@@ -59,16 +59,16 @@ class TableEncoder(condgen.Encoder):
         x = x + sum(embed(place) for embed, place in zip(self.places, batch["places"].unbind(-1), strict=True))
         x = self.dropout(x + self.magnitude(batch["magnitudes"].to(x.dtype)))
         mixed = self.mix(x)  # binds a value to its field, which a sum alone would not
-        x = x + mixed + self._entity_summaries(mixed, batch["entities"], batch.mask)
+        x = x + mixed + self._entity_means(mixed, batch["entities"], batch.mask)
         for layer in self.layers:
             x = layer(x, batch.mask)
         return condgen.Memory(self.norm(x), batch.mask)
 
-    def _entity_summaries(self, x: Tensor, entities: Tensor, mask: Tensor) -> Tensor:
-        """The mean over each position's entity. Padding has the entity of the empty end, and counts for nothing."""
-        weighed = torch.cat([x, torch.ones_like(x[..., :1])], -1).to(self.norm.weight.dtype) * mask.unsqueeze(-1)
-        index = entities.unsqueeze(-1).expand_as(weighed)
-        sums = torch.zeros_like(weighed).scatter_add(1, index, weighed).gather(1, index)
+    def _entity_means(self, x: Tensor, entities: Tensor, mask: Tensor) -> Tensor:
+        """The mean of `x` [B, S, D] over each position's entity. Padding shares the empty end's, with weight 0."""
+        masked = torch.cat([x, torch.ones_like(x[..., :1])], -1).to(self.norm.weight.dtype) * mask.unsqueeze(-1)
+        index = entities.unsqueeze(-1).expand_as(masked)
+        sums = torch.zeros_like(masked).scatter_add(1, index, masked).gather(1, index)
         return self.entity(sums[..., :-1] / sums[..., -1:])
 
 
@@ -82,5 +82,5 @@ class _SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         queries, keys, values = self.project(self.norm(x)).unflatten(-1, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        read = nn.functional.scaled_dot_product_attention(queries, keys, values, mask[:, None, None])
-        return x + self.dropout(self.combine(read.transpose(1, 2).flatten(2)))
+        context = nn.functional.scaled_dot_product_attention(queries, keys, values, mask[:, None, None])
+        return x + self.dropout(self.combine(context.transpose(1, 2).flatten(2)))

@@ -1,4 +1,4 @@
-"""From a table to arrays, with a position for each token of each value."""
+"""Turns a table into arrays, with a position for each token of each value."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import condgen
-from condgen_table.cells import Cell, fold, numbers_in, read_cells
+from condgen_table.cells import Cell, normalize_field, numbers_in, read_cells
 from condgen_table.substitution import substitute
 
 MAX_POSITIONS = 10_000
@@ -22,17 +22,23 @@ logger = logging.getLogger("condgen")
 
 
 class TableFeaturizer(condgen.Featurizer):
-    """Gives `tokens`, `fields` and `entities` [S], `places` [S, 3] and `magnitudes` [S, 5], with an empty end."""
+    """Gives `tokens`, `fields` and `entities` [S], `places` [S, 3] and `magnitudes` [S, 5]. The last row is empty."""
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
         self.text = condgen.TextFeaturizer(options)
         self.tokenizer = self.text.tokenizer
         self.fields: dict[str, int] = {}
-        self._scales: dict[str, list[float]] = {}  # by a field's last name: the mean and spread of its numbers
+        self._scales: dict[str, list[float]] = {}  # by a field's last name: the mean and std of its numbers
         self._words: list[str] = []
         self._ignored: set[str] = set()
-        self._split = lru_cache(2**16)(self._split_value)
+        self._tokenize = lru_cache(2**16)(self._tokenize_uncached)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tokenize": None}  # an lru_cache does not pickle
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _tokenize=lru_cache(2**16)(self._tokenize_uncached))
 
     @classmethod
     def recognizes(cls, value: Any) -> bool:
@@ -46,7 +52,7 @@ class TableFeaturizer(condgen.Featurizer):
         def texts() -> Iterator[str]:
             for cell in (cell for table in values for cell in read_cells(table)):
                 fields.add(cell.field)
-                if (number := _magnitude(cell)) is not None:
+                if (number := _number_of(cell)) is not None:
                     sums[cell.name] += (1, number, number**2)
                 if self.options.substitute and len(words) < 10_000:
                     words.update(filter(str.isalpha, cell.value.split()))
@@ -58,14 +64,14 @@ class TableFeaturizer(condgen.Featurizer):
             name: [total / count, math.sqrt(max(squares / count - (total / count) ** 2, 0)) or 1]
             for name, (count, total, squares) in sorted(sums.items())
         }
-        self._use({"fields": sorted(fields), "scales": scales, "words": sorted(words)})
+        self._restore({"fields": sorted(fields), "scales": scales, "words": sorted(words)})
 
     def featurize(self, value: Any) -> condgen.Arrays:
         cells = self._cells(value)
         entities = {entity: index for index, entity in enumerate(dict.fromkeys(cell.entity for cell in cells), 1)}
         rows, magnitudes = [], []
         for cell, features in zip(cells, self._magnitudes(cells), strict=True):
-            ids = self._split(cell.value)[0]
+            ids = self._tokenize(cell.value)[0]
             for index, id in enumerate(ids):
                 rows.append((id, self.fields[cell.field], entities[cell.entity], index, len(ids) - 1 - index, cell.row))
                 magnitudes.append(features)
@@ -83,13 +89,13 @@ class TableFeaturizer(condgen.Featurizer):
         }
 
     def texts(self, value: Any) -> list[str]:
-        return [text for cell in self._cells(value) for text in self._split(cell.value)[1]] + [""]
+        return [text for cell in self._cells(value) for text in self._tokenize(cell.value)[1]] + [""]
 
     def labels(self, value: Any) -> list[condgen.Label]:
         return [
             condgen.Label(text, cell=(" ".join(map(str, cell.entity)), cell.name))
             for cell in self._cells(value)
-            for text in self._split(cell.value)[1]
+            for text in self._tokenize(cell.value)[1]
         ] + [condgen.Label()]
 
     def phrases(self, value: Any, fields: Sequence[str]) -> list[str]:
@@ -110,22 +116,22 @@ class TableFeaturizer(condgen.Featurizer):
         return self.text.collate(batch)
 
     def save(self) -> Mapping[str, bytes]:
-        learnt = {"fields": list(self.fields), "scales": self._scales, "words": self._words}
-        return {**self.text.save(), "fields.json": json.dumps(learnt, ensure_ascii=False).encode()}
+        state = {"fields": list(self.fields), "scales": self._scales, "words": self._words}
+        return {**self.text.save(), "fields.json": json.dumps(state, ensure_ascii=False).encode()}
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self.text.load(files)
-        self._use(json.loads(files["fields.json"]))
+        self._restore(json.loads(files["fields.json"]))
 
     @staticmethod
     def _check_known(names: Iterable[str], fields: Collection[str], option: str) -> None:
         for name in names:
-            if fields and not any(fold(name) in (field, field.rpartition(".")[2]) for field in fields):
+            if fields and not any(normalize_field(name) in (field, field.rpartition(".")[2]) for field in fields):
                 raise condgen.CondgenError(f"{option}: there is no field '{name}'. {_listing(fields)}")
 
-    def _use(self, learnt: dict[str, Any]) -> None:
-        self.fields = {field: id for id, field in enumerate(learnt["fields"], 1)}
-        self._scales, self._words = learnt["scales"], learnt["words"]
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.fields = {field: id for id, field in enumerate(state["fields"], 1)}
+        self._scales, self._words = state["scales"], state["words"]
 
     def _cells(self, table: Any) -> list[Cell]:
         cells = read_cells(table)
@@ -140,29 +146,29 @@ class TableFeaturizer(condgen.Featurizer):
             logger.warning(f"The field '{field}' is ignored, since the training data never had a value for it.")
         return known
 
-    def _split_value(self, value: str) -> tuple[list[int], list[str]]:
+    def _tokenize_uncached(self, value: str) -> tuple[list[int], list[str]]:
         """The ids of a value's tokens, and the text of each."""
         *texts, _ = self.text.texts(value)
         return self.text.featurize(value)["tokens"][:-1].tolist(), [*texts[:-1], *(text + " " for text in texts[-1:])]
 
     def _magnitudes(self, cells: list[Cell]) -> Iterator[list[float]]:
-        """For a number: 1, its size, its size for its field, and its rank in its field and in the table."""
-        numbers = list(map(_magnitude, cells))
+        """For a number: 1, its signed logarithm, its z-score for its field, and its ranks in the field and table."""
+        numbers = list(map(_number_of, cells))
         peers: dict[str | None, list[float]] = defaultdict(list)
-        for size, name in sorted((n, cell.name) for n, cell in zip(numbers, cells, strict=True) if n is not None):
-            peers[name].append(size)
-            peers[None].append(size)
+        for value, name in sorted((n, cell.name) for n, cell in zip(numbers, cells, strict=True) if n is not None):
+            peers[name].append(value)
+            peers[None].append(value)
         for number, cell in zip(numbers, cells, strict=True):
             if number is None:
                 yield [0] * MAGNITUDES
                 continue
-            mean, spread = self._scales.get(cell.name, (number, 1))
-            size = math.copysign(math.log1p(abs(number)), number) / 3
+            mean, std = self._scales.get(cell.name, (number, 1))
+            log = math.copysign(math.log1p(abs(number)), number) / 3
             ranks = [_rank(number, peers[name]) for name in (cell.name, None)]
-            yield [1, size, min(max((number - mean) / spread, -5), 5), *ranks]
+            yield [1, log, min(max((number - mean) / std, -5), 5), *ranks]
 
 
-def _magnitude(cell: Cell) -> float | None:
+def _number_of(cell: Cell) -> float | None:
     numbers = numbers_in(cell.value)
     return min(max(numbers[0], -1e30), 1e30) if len(numbers) == 1 else None
 

@@ -1,4 +1,4 @@
-"""How true a text is to its table. Both metrics match spellings, so a paraphrase escapes them."""
+"""Faithfulness of a text to its table. Both metrics match strings, so they miss paraphrases."""
 
 import re
 from collections.abc import Sequence
@@ -25,10 +25,8 @@ class StatedValues(condgen.Metric):
         for sample in samples:
             text = " ".join(sample.output.casefold().split())
             values = [cell.value.casefold() for cell in _cells(sample) if not fields or cell.is_in(fields)]
-            stated = sum(
-                bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text)) for value in values if value in text
-            )
-            rows.append((stated, len(values)))
+            stated = [each for each in values if each in text and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text)]
+            rows.append((len(stated), len(values)))
         if fields and not any(total for _, total in rows):
             raise condgen.CondgenError(f"stated_values: no table has any of the fields {fields}. Check their names.")
         return rows

@@ -1,4 +1,4 @@
-"""Swaps values for invented ones, in the table and the text alike, so that a model must copy and cannot recite."""
+"""Data augmentation: swaps values for invented ones in table and text alike, so that a model must learn to copy."""
 
 import re
 import string

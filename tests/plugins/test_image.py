@@ -1,4 +1,5 @@
 import json
+import math
 import struct
 import zlib
 
@@ -154,6 +155,19 @@ def test_caption_metrics_on_a_worked_example():
     assert condgen.compute_metrics(outputs, outputs, ["cider", "rougeL_coco"]) == pytest.approx(
         {"cider": 1000, "rougeL_coco": 100}
     )
+
+
+def test_cider_equals_the_papers_equations_worked_out():
+    """Vedantam et al., 2015: CIDEr-D = 10/m Σ_refs exp(−Δlength² / 72) · min(g, r) · r / (|g| |r|), averaged over n."""
+    outputs, references = ["a b b", "e", "x y"], [["a b c", "b d"], ["a e"], ["f g"]]
+    # Of three images, two have "a" in a reference. Any other n-gram is in one, or counts as if it were.
+    a, u = math.log(3 / 2), math.log(3)
+    # "a b b" has the unigram vector (a, 2u), whose 2u is clipped to the reference's u.
+    against_abc = (a * a + u * u) / (math.hypot(a, 2 * u) * math.hypot(a, u, u)) + 1 / 2  # one of two bigrams
+    against_bd = math.exp(-1 / 72) * u * u / (math.hypot(a, 2 * u) * math.hypot(u, u))
+    against_ae = math.exp(-1 / 72) * u / math.hypot(a, u)
+    by_image = [10 * (against_abc + against_bd) / 2 / 4, 10 * against_ae / 4, 0]
+    assert condgen.compute_metrics(outputs, references, ["cider"])["cider"] == pytest.approx(100 * sum(by_image) / 3)
 
 
 def test_generate_skips_no_row_and_finds_a_decomposed_name(album, here, cli):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 
 import numpy as np
@@ -48,6 +49,26 @@ def test_batch_mates_change_nothing(describer):
     assert describer.score(tables, ["a", "b"]) == pytest.approx(
         [describer.score([t], [y])[0] for t, y in zip(tables, "ab", strict=True)]
     )
+
+
+def test_table_model_pickles_after_use(describer):
+    tables = [table for table, _ in ROWS]
+    expected = describer.score(tables, ["a", "b"])
+    assert pickle.loads(pickle.dumps(describer)).score(tables, ["a", "b"]) == expected
+
+
+def test_integer_keys_are_read_as_their_text(tmp_path):
+    def pairs(key):
+        return [({key(2020): n, key(2021): "x", key(7): {key(1999): n}}, f"a {n}") for n in range(6)]
+
+    mixed, found = [{2020: n, "2021": "x", 7: {"1999": n}} for n in range(6)], []
+    for key in (int, str):
+        config = table_config({"train": pairs(key), "dev": pairs(key)[:2]}, substitute=["2020"])
+        config["train"]["steps"] = 2
+        model = condgen.train(config | {"metrics": ["stated_values"]}, tmp_path / key.__name__, progress=False)
+        found.append(model.generate(mixed, max_length=4, require_fields=["2020"], details=True))
+    assert [(each.text, each.log_prob) for each in found[0]] == [(each.text, each.log_prob) for each in found[1]]
+    assert all(str(n) in each.text for n, each in enumerate(found[0]))
 
 
 def test_each_cell_knows_its_entity_and_field():
