@@ -61,7 +61,7 @@ class GraphEncoder(condgen.Encoder):
         adjacent = (tails.mT @ heads).clamp(max=1)  # [B, S, S]
         for layer in self.rounds:
             states = states + layer(torch.cat([states, adjacent @ states, adjacent.mT @ states], -1)).tanh()
-        odds = self.link(states) @ states.mT / self.width**0.5
-        errors = nn.functional.binary_cross_entropy_with_logits(odds, adjacent, reduction="none")
-        links = (errors * batch.mask[:, None] * batch.mask[:, :, None]).sum()
+        logits = self.link(states) @ states.mT / self.width**0.5
+        losses = nn.functional.binary_cross_entropy_with_logits(logits, adjacent, reduction="none")
+        links = (losses * batch.mask[:, None] * batch.mask[:, :, None]).sum()
         return condgen.Memory(states, batch.mask, losses={"links": links})

@@ -113,12 +113,19 @@ def test_reader_and_metric(here):
     assert condgen.compute_metrics(["a b", "c"], ["a b c", "d"], ["length_ratio"]) == {"length_ratio": 75}
 
 
-def test_study_runs(here):
-    for split, pairs in {"train": PAIRS[:40], "val": PAIRS[40:44], "test_2016_flickr": PAIRS[44:48]}.items():
+def test_study_tells_a_trained_design_from_an_untrained_one(here):
+    for split, pairs in {"train": PAIRS[:40], "val": PAIRS[:4], "test_2016_flickr": PAIRS[:4]}.items():
         for language, side in {"de": 0, "fr": 0, "en": 1}.items():
             (here / f"{split}.{language}.gz").write_bytes(gzip.compress("\n".join(p[side] for p in pairs).encode()))
     script = runpy.run_path(str(EXAMPLES / "low_resource.py"))
-    designs = {name: config | {"train": {"steps": 1}} for name, config in script["configs"](here, few=10).items()}
+    designs = script["configs"](here, few=10)
+    small = tiny_config(width=32, dropout=0)
+    for name, steps in {"alone": 1, "together": 100}.items():
+        designs[name] |= {"encoders": {"source": small["encoder"]}, "decoders": {"english": small["decoder"]}}
+        designs[name]["train"] = small["train"] | {"steps": steps}
     alone, together = script["study"](designs, here / "out", seeds=(1,))
     assert (alone.system, alone.p, together.system) == ("alone", None, "together")
-    assert together.p == pytest.approx(1, abs=0.9)
+    assert alone.score < 20
+    assert together.score == pytest.approx(100)
+    # Of the 16 ways to swap the outputs of 4 examples, only none and all keep the scores this far apart.
+    assert together.p == pytest.approx(2 / 16, abs=0.03)

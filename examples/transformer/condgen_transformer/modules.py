@@ -31,8 +31,8 @@ class Stack(nn.Module):
 
     def forward(self, tokens: Tensor, **arguments: Any) -> Tensor:
         x = self.embedding(tokens)  # [B, T, D]
-        rates = torch.logspace(0, -4, x.size(2) // 2, device=x.device)
-        angles = torch.arange(x.size(1), device=x.device)[:, None] * rates
+        frequencies = torch.logspace(0, -4, x.size(2) // 2, device=x.device)
+        angles = torch.arange(x.size(1), device=x.device)[:, None] * frequencies
         x = self.dropout(x + 0.3 * torch.cat([angles.sin(), angles.cos()], -1))
         for block in self.blocks:
             x = block(x, **arguments)
@@ -62,14 +62,14 @@ class TransformerDecoder(condgen.Decoder):
         self.output = OutputLayer(vocabulary, options.hidden, self.stack.embedding)
 
     def forward(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
-        return self.output(self._read(memory, tokens))
+        return self.output(self._decode(memory, tokens))
 
     def fit(self, targets: Iterable[condgen.Targets]) -> None:
         self.output.fit(targets)
 
     def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
-        return self.output.loss(self._read(memory, targets.inputs), targets, smoothing)
+        return self.output.loss(self._decode(memory, targets.inputs), targets, smoothing)
 
-    def _read(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
-        future = tokens.new_ones(tokens.size(1), tokens.size(1), dtype=torch.bool).triu(1)
-        return self.stack(tokens, memory=memory.states, tgt_mask=future, memory_key_padding_mask=~memory.mask)
+    def _decode(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
+        causal_mask = tokens.new_ones(tokens.size(1), tokens.size(1), dtype=torch.bool).triu(1)
+        return self.stack(tokens, memory=memory.states, tgt_mask=causal_mask, memory_key_padding_mask=~memory.mask)
