@@ -1,5 +1,6 @@
 # The public names. `__init__.py` imports each from here on first use.
 from . import nn as nn, testing as testing
+from .config.json_schema import config_schema as config_schema
 from .config.resolve import load_config as load_config
 from .config.schema import Config as Config
 from .data.codec import Batch as Batch
@@ -9,7 +10,6 @@ from .data.readers.reading import read_records as read_records
 from .data.readers.structured import read_json as read_json
 from .datasets.corpora import PublicCorpus as PublicCorpus, get_corpus as get_corpus, list_corpora as list_corpora
 from .datasets.draft import draft_config as draft_config
-from .datasets.schema import config_schema as config_schema
 from .errors import CondgenError as CondgenError, TooLong as TooLong
 from .evaluation.scores import Scores as Scores, compute_metrics as compute_metrics
 from .experiments.comparison import Comparison as Comparison, compare as compare
@@ -33,8 +33,8 @@ from .model.export import export as export
 from .model.task import Task as Task
 from .options import Options as Options
 from .registry import register as register
+from .report.html import write_report as write_report
 from .report.plot import plot_attention as plot_attention
-from .report.report import write_report as write_report
 from .search.rules import Hypotheses as Hypotheses
 from .serving.server import serve as serve
 from .textfile import read_lines as read_lines

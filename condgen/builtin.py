@@ -3,8 +3,8 @@
 from condgen.hookspecs import Offer, hookimpl
 
 _READERS = {
-    "csv": ("delimited:CsvReader", "Values apart by commas, semicolons or another delimiter."),
-    "tsv": ("delimited:TsvReader", "Values apart by tabs, quoted or not."),
+    "csv": ("delimited:CsvReader", "Values separated by commas, semicolons or another delimiter."),
+    "tsv": ("delimited:TsvReader", "Values separated by tabs, quoted or not."),
     "json": ("structured:JsonReader", "A JSON array of objects."),
     "jsonl": ("structured:JsonLinesReader", "One JSON object on each line."),
     "parquet": ("structured:ParquetReader", "A Parquet table. Needs the 'parquet' extra."),
@@ -16,10 +16,10 @@ _METRICS = {
     "rouge1": ("rouge:Rouge1", "ROUGE-1: the F-score of words."),
     "rouge2": ("rouge:Rouge2", "ROUGE-2: the F-score of word pairs."),
     "rougeL": ("rouge:RougeL", "ROUGE-L: the F-score of the longest common subsequence."),
-    "exact_match": ("matching:ExactMatch", "The share of outputs that equal a reference."),
-    "wer": ("matching:WordErrorRate", "Word error rate."),
-    "cer": ("matching:CharacterErrorRate", "Character error rate."),
-    "perplexity": ("perplexity:Perplexity", "The model's perplexity on the references, per token."),
+    "exact_match": ("metrics:ExactMatch", "The share of outputs that equal a reference."),
+    "wer": ("metrics:WordErrorRate", "Word error rate."),
+    "cer": ("metrics:CharacterErrorRate", "Character error rate."),
+    "perplexity": ("metrics:Perplexity", "The model's perplexity on the references, per token."),
 }
 
 

@@ -26,7 +26,7 @@ import condgen
 
 @condgen.hookimpl
 def condgen_components():
-    return [condgen.Offer("metric", "{}", "condgen.evaluation.matching:ExactMatch", "Another name.")]
+    return [condgen.Offer("metric", "{}", "condgen.evaluation.metrics:ExactMatch", "Another name.")]
 """
 
 

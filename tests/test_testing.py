@@ -135,3 +135,13 @@ def test_options_that_no_configuration_could_set_are_refused(options, message):
     for attempt in (lambda: check(encoder, TEXTS), lambda: condgen.load_config(tiny_config() | {"encoder": "odd"})):
         with pytest.raises(condgen.CondgenError, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_check_gives_the_same_verdicts_where_gradients_are_off(mode):
+    with mode():
+        check(registry.find("encoder", "text").load(), TEXTS, hidden=16)
+        check(registry.find("decoder", "lstm").load(), hidden=16)
+        with pytest.raises(ContractError, match="not finite"):
+            check(broken_encoder(lambda self, x: (x * 0).sqrt()), TEXTS)
+        assert not torch.is_grad_enabled()

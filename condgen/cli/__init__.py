@@ -24,10 +24,10 @@ COMMANDS = {
     "compare": "Compare models and output files, with intervals and significance.",
     "sweep": "Train a grid of settings under several seeds, and print a table.",
     "report": "Write an HTML page about a model.",
-    "attention": "Draw where a model looked, for one input.",
+    "attention": "Plot a model's attention for one input.",
     "serve": "Put a model behind an HTTP API.",
     "export": "Copy a model for someone else, without training state or local paths.",
-    "plugins": "List the components on offer, or the options of one.",
+    "plugins": "List the available components, or the options of one.",
     "schema": "Print a JSON Schema of the configuration, for editors.",
 }
 
@@ -37,10 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
     try:
-        with _warnings_shown():
+        with _log_warnings_to_stderr():
             _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+    except BrokenPipeError:  # the reader, such as `head`, closed the pipe
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (CondgenError, OSError) as error:
@@ -80,7 +80,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 
 @contextmanager
-def _warnings_shown() -> Iterator[None]:
+def _log_warnings_to_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("condgen"), logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logger.addHandler(handler)

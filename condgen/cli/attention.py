@@ -7,7 +7,7 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.printing import one_line
+from condgen.cli.output import one_line
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -7,17 +7,17 @@ import yaml
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.printing import as_json
+from condgen.cli.output import as_json
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("config", type=Path, metavar="CONFIG", help="a YAML file")
     parser.add_argument("--json", action="store_true", help="print JSON, not YAML")
-    flags.add_setup(parser)
+    flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:
-    report = condgen.check(args.config, **flags.setup(args))
+    report = condgen.check(args.config, **flags.overrides(args))
     if args.json:
         print(as_json(report))
     else:

@@ -6,27 +6,19 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.examples import check_data, chosen_examples
-from condgen.cli.printing import as_json
-from condgen.cli.tables import format_table
+from condgen.cli.output import as_json, format_table
 from condgen.errors import CondgenError
 from condgen.registry import registry
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "systems",
-        type=Path,
-        nargs="+",
-        metavar="SYSTEM",
-        help="a model or a file of outputs; the first is the baseline",
+        "systems", type=Path, nargs="+", metavar="SYSTEM", help="models or output files, baseline first"
     )
     parser.add_argument("--split", help="train, dev or test (the default) of the first model's data")
     parser.add_argument("--data", type=Path, metavar="FILE", help="a record file with sources and targets")
     parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs")
-    parser.add_argument(
-        "--target", "--ref", type=Path, nargs="+", action="extend", metavar="FILE", help="the references"
-    )
+    parser.add_argument("--target", "--ref", type=Path, nargs="+", action="extend", metavar="FILE", help="references")
     parser.add_argument("--trials", type=int, default=1000, metavar="N", help="resamplings; by default 1,000")
     flags.add_metrics(parser, "the first model's, or bleu and chrf")
     flags.add_table(parser)
@@ -37,14 +29,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    check_data(args)
+    flags.check_data(args)
     registry.load_plugins(args.plugin)
     folders = [path for path in args.systems if path.is_dir()]
-    models = {path: condgen.load(path, device=args.device, **flags.setup(args)) for path in folders}
-    if models:
-        outputs, references, sources, metrics = _with_models(models, args)
-    else:
-        outputs, references, sources, metrics = _files_alone(args)
+    models = {path: condgen.load(path, device=args.device, **flags.overrides(args)) for path in folders}
+    outputs, references, sources, metrics = _from_models(models, args) if models else _from_files(args)
     systems = {}
     for number, path in enumerate(args.systems, 1):
         systems[f"{path} ({number})" if str(path) in systems else str(path)] = outputs[path]
@@ -52,15 +41,17 @@ def run(args: Namespace) -> None:
     if args.json:
         print(as_json(list(map(vars, results))))
     else:
-        print(format_table([vars(row) if args.table == "csv" else _worded(row) for row in results], args.table), end="")
+        print(
+            format_table([vars(row) if args.table == "csv" else _formatted(row) for row in results], args.table), end=""
+        )
 
 
-def _with_models(models: dict[Path, "condgen.Model"], args: Namespace) -> tuple[dict[Path, Any], Any, Any, Any]:
+def _from_models(models: dict[Path, "condgen.Model"], args: Namespace) -> tuple[dict[Path, Any], Any, Any, Any]:
     from condgen.evaluation.files import read_outputs_for
 
     first = next(iter(models.values()))
     task = first.task(args.task if len(first.config.tasks) > 1 else None).name
-    examples, metrics = chosen_examples(first, task, args), flags.metrics(args, first.config.tasks[task].metrics)
+    examples, metrics = flags.examples(first, task, args), flags.metrics(args, first.config.tasks[task].metrics)
     sources = [example.source for example in examples]
     outputs: dict[Path, Any] = {
         path: read_outputs_for(path, sources, args.hyp_field, args.key, args.encoding or "utf-8")
@@ -68,35 +59,27 @@ def _with_models(models: dict[Path, "condgen.Model"], args: Namespace) -> tuple[
         if path not in models
     }
     for path, model in models.items():
-        own = args.task if len(model.config.tasks) > 1 else None
-        outputs[path] = model.evaluate(examples, metrics=metrics, task=own, **flags.search(args))
+        model_task = args.task if len(model.config.tasks) > 1 else None
+        outputs[path] = model.evaluate(examples, metrics=metrics, task=model_task, **flags.search(args))
     return outputs, [example.references for example in examples], sources, metrics
 
 
-def _files_alone(args: Namespace) -> tuple[dict[Path, Any], Any, Any, Any]:
+def _from_files(args: Namespace) -> tuple[dict[Path, Any], Any, Any, Any]:
     from condgen.evaluation.files import read_outputs, read_outputs_for
 
     if not (args.target or args.data):
         raise CondgenError("No system is a model's folder, so the references must be named. Pass --target.")
+    files, options = args.target or [args.data], flags.reading(args)
     fields = {"output_field": args.hyp_field, "reference_field": args.ref_field, "key": args.key}
-    outputs, read = {}, None
-    for path in args.systems:
-        found = read_outputs(
-            path, args.target or [args.data], sources=args.source, options=flags.reading(args), **fields
-        )
-        read = read or found
-        outputs[path] = found[0]
-        if args.key and found[2] != read[2]:  # the same keys in another order
-            outputs[path] = read_outputs_for(path, read[2] or [], args.hyp_field, args.key, args.encoding or "utf-8")
-    assert read is not None
-    return outputs, read[1], read[2], flags.metrics(args, ["bleu", "chrf"])
+    first, references, sources = read_outputs(args.systems[0], files, sources=args.source, options=options, **fields)
+    outputs = {args.systems[0]: first}
+    for path in args.systems[1:]:
+        outputs[path], _, keys = read_outputs(path, files, sources=args.source, options=options, **fields)
+        if args.key and keys != sources:  # the same keys in another order
+            outputs[path] = read_outputs_for(path, sources or [], args.hyp_field, args.key, args.encoding or "utf-8")
+    return outputs, references, sources, flags.metrics(args, ["bleu", "chrf"])
 
 
-def _worded(row: "condgen.Comparison") -> dict[str, str]:
-    return {
-        "system": row.system,
-        "metric": row.metric,
-        "score": f"{row.score:.2f}",
-        "95% interval": f"{row.low:.2f}–{row.high:.2f}",
-        "p": "" if row.p is None else f"{row.p:.3f}",
-    }
+def _formatted(row: "condgen.Comparison") -> dict[str, str]:
+    interval, p = f"{row.low:.2f}–{row.high:.2f}", "" if row.p is None else f"{row.p:.3f}"
+    return {"system": row.system, "metric": row.metric, "score": f"{row.score:.2f}", "95% interval": interval, "p": p}

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import condgen
-from condgen.cli.printing import one_line
+from condgen.cli.output import one_line
 
 _SHOWN = 4
 

@@ -7,32 +7,23 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.examples import add_data, check_data, chosen_examples
-from condgen.cli.printing import as_json, print_scores
-from condgen.cli.tables import write_rows
+from condgen.cli.output import as_json, print_scores, write_rows
 from condgen.errors import CondgenError
 
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    add_data(parser)
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="keep source, output and references: .tsv, .csv, .json, else JSON Lines",
-    )
+    flags.add_data(parser)
+    parser.add_argument("--output", type=Path, metavar="FILE", help="save each example: .tsv, .csv, .json or .jsonl")
     flags.add_metrics(parser, "the task's own")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
-    parser.add_argument(
-        "--search-errors", action="store_true", help="tell search errors from model errors, by exact search"
-    )
+    parser.add_argument("--search-errors", action="store_true", help="count search errors, by exact search")
     flags.add_reading(parser)
     flags.add_search(parser, best_only=True)
 
 
 def run(args: Namespace) -> None:
-    check_data(args)
+    flags.check_data(args)
     if args.output and (args.output.is_dir() or not args.output.parent.is_dir()):
         raise CondgenError(f"--output {args.output} must name a file in a folder that exists.")
     if args.output and args.output.exists() and args.output.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl"):
@@ -40,14 +31,14 @@ def run(args: Namespace) -> None:
     from condgen.model.folder import ModelFolder
 
     model = flags.model(args)
-    own = [path for task in model.config.tasks.values() for path in task.data.files()]
-    read = filter(None, [args.data, args.source, *(args.target or []), *own, *ModelFolder(args.model).files()])
-    if args.output and args.output.resolve() in [path.resolve() for path in read]:
+    data_files = [path for task in model.config.tasks.values() for path in task.data.files()]
+    inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *ModelFolder(args.model).files()])
+    if args.output and args.output.resolve() in [path.resolve() for path in inputs]:
         raise CondgenError(f"--output {args.output} is an input, or part of the model. Choose another file.")
     tasks = [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)
     results = {
         task: model.evaluate(
-            chosen_examples(model, task, args),
+            flags.examples(model, task, args),
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
             search_errors=args.search_errors,

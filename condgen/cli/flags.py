@@ -1,12 +1,13 @@
 """Flags that several commands share, each group beside the function that reads it."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace, _ArgumentGroup
 from pathlib import Path
 from typing import Any
 
 import condgen
 from condgen.config.document import parse_override, parse_value
 from condgen.config.search import SearchOptions
+from condgen.data.examples import Example, group_by_source
 from condgen.errors import CondgenError
 from condgen.textfile import read_lines
 
@@ -23,26 +24,17 @@ _VERBATIM = {  # the search's flags whose values are not read as YAML
 
 
 def add_plugins(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--plugin",
-        action="append",
-        default=[],
-        help="a module or .py file that offers components; repeatable",
-    )
+    parser.add_argument("--plugin", action="append", default=[], help="a plugin's module or .py file; repeatable")
 
 
-def add_setup(parser: ArgumentParser) -> None:
+def add_overrides(parser: ArgumentParser) -> None:
     add_plugins(parser)
     parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change a key, as in train.epochs=3; repeatable",
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a key, as in train.epochs=3; repeatable"
     )
 
 
-def setup(args: Namespace) -> dict[str, Any]:
+def overrides(args: Namespace) -> dict[str, Any]:
     return {"plugins": args.plugin, "overrides": dict(map(parse_override, args.set))}
 
 
@@ -54,7 +46,7 @@ def add_model(parser: ArgumentParser) -> None:
 def add_loading(parser: ArgumentParser) -> None:
     parser.add_argument("--task", help="which task, if the model has several")
     add_device(parser)
-    add_setup(parser)
+    add_overrides(parser)
 
 
 def add_device(parser: ArgumentParser) -> None:
@@ -62,20 +54,18 @@ def add_device(parser: ArgumentParser) -> None:
 
 
 def model(args: Namespace) -> "condgen.Model":
-    return condgen.load(args.model, device=args.device, **setup(args))
+    return condgen.load(args.model, device=args.device, **overrides(args))
 
 
 def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:
-    """A command that uses the `best_only`, and none of its details, has no flags for more."""
+    """Adds a flag for each search option. `best_only` leaves out --n-best and --details."""
     group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
     for name, field in SearchOptions.model_fields.items():
         flag, about = "--" + name.replace("_", "-"), (field.description or "").replace("%", "%%")
         if best_only and name in ("n_best", "details"):
             parser.set_defaults(**{name: None})
         elif name == "require":
-            group.add_argument(
-                flag, type=Path, metavar="FILE", help="A line for each input, with its phrases apart by tabs."
-            )
+            group.add_argument(flag, type=Path, metavar="FILE", help="Tab-separated phrases, a line for each input.")
         elif isinstance(field.default, bool):
             group.add_argument(flag, action=BooleanOptionalAction, help=about)
         elif isinstance(field.default, list):
@@ -102,25 +92,19 @@ def add_encoding(parser: ArgumentParser) -> None:
 def add_reading(parser: ArgumentParser, default: str = "By default, read as the model's training data was.") -> None:
     add_encoding(parser)
     group = parser.add_argument_group("record files", default)
-    group.add_argument("--format", help="a reader, or 'lines'; by default the file's extension")
+    add_reader_options(group)
     group.add_argument("--source-field", action="append", metavar="FIELD", help="repeatable")
     group.add_argument("--target-field", action="append", metavar="FIELD", help="repeatable")
-    group.add_argument(
-        "--read",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a reader's option, as in header=false",
-    )
+
+
+def add_reader_options(group: _ArgumentGroup) -> None:
+    group.add_argument("--format", help="a reader, or 'lines'; by default the file's extension")
+    group.add_argument("--read", action="append", default=[], metavar="KEY=VALUE", help="an option, as in header=false")
 
 
 def reading(args: Namespace) -> dict[str, Any]:
-    given = {
-        "encoding": args.encoding,
-        "format": args.format,
-        "source": _one_or_all(args.source_field),
-        "target": _one_or_all(args.target_field),
-    }
+    source, target = _one_or_all(args.source_field), _one_or_all(args.target_field)
+    given = {"encoding": args.encoding, "format": args.format, "source": source, "target": target}
     return dict(map(parse_override, args.read)) | {key: value for key, value in given.items() if value}
 
 
@@ -160,3 +144,28 @@ def metrics(args: Namespace, default: list[Any]) -> list[Any]:
 
 def _one_or_all(fields: list[str] | None) -> str | list[str] | None:
     return fields[0] if fields and len(fields) == 1 else fields
+
+
+def add_data(parser: ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets")
+    parser.add_argument("--split", help="train, dev or test (the default) of the model's own data")
+    parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs")
+    parser.add_argument(
+        "--target", type=Path, nargs="+", action="extend", metavar="FILE", help="line-aligned references"
+    )
+
+
+def check_data(args: Namespace) -> None:
+    if sum(map(bool, (args.data, args.split, args.target))) > 1 or (args.source and not args.target):
+        raise CondgenError("Give one of: a record file, --split, or --source with --target.")
+
+
+def examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example]:
+    """The examples, with references, that the flags of `add_data` name."""
+    if args.target:
+        return list(model.read(args.source, references=args.target, task=task, **reading(args)))
+    if args.data:
+        rows = model.read(args.data, references=True, task=task, **reading(args))
+        return group_by_source(rows) if model.task(task).encoders else list(rows)
+    refuse_reading(args)
+    return model.examples(args.split or "test", task=task)

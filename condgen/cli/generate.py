@@ -1,6 +1,8 @@
 """condgen generate"""
 
+import queue
 import sys
+import threading
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,9 +10,8 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.chunks import as_they_come
-from condgen.cli.printing import as_json, generation_fields, one_line
-from condgen.data.batching import in_chunks
+from condgen.cli.output import as_json, generation_fields, one_line
+from condgen.data.batching import CHUNK, in_chunks
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.textfile import decode_lines
@@ -37,15 +38,15 @@ def run(args: Namespace) -> None:
     args.with_input |= any(path.is_dir() for path in args.inputs)
     if args.details and not args.json:
         raise CondgenError("--details are printed only as JSON. Add --json.")
-    waiting: list[list[Example]] = []
+    pending: list[list[Example]] = []
 
-    def remembered() -> Iterator[list[Example]]:
+    def recorded_chunks() -> Iterator[list[Example]]:
         for chunk in _chunks(model, args):
-            waiting.append(chunk)
+            pending.append(chunk)
             yield chunk
 
-    for outputs in model.stream(remembered(), task=args.task, **flags.search(args)):
-        for example, output in zip(waiting.pop(), outputs, strict=True):
+    for outputs in model.stream(recorded_chunks(), task=args.task, **flags.search(args)):
+        for example, output in zip(pending.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
         sys.stdout.flush()
 
@@ -62,10 +63,10 @@ def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:
         return in_chunks(example for file in files for example in file)
     if reading.keys() - {"encoding"}:
         raise CondgenError("Standard input is read as lines. Give records as a file.")
-    return as_they_come(_typed(args.encoding or "utf-8"))
+    return _chunks_as_available(_read_stdin(args.encoding or "utf-8"))
 
 
-def _typed(encoding: str) -> Iterator[Example]:
+def _read_stdin(encoding: str) -> Iterator[Example]:
     name = "standard input"
     # Unbuffered: a thread that waits on a buffered stream holds a lock that Python needs at exit.
     stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
@@ -78,3 +79,28 @@ def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
         return as_json({"input": source, **generation_fields(output)})
     cells = [source] * args.with_input + [each.text for each in output.n_best or [output]]
     return "\t".join(one_line(cell).replace("\t", " ") for cell in cells) if len(cells) > 1 else one_line(cells[0])
+
+
+def _chunks_as_available(values: Iterable[Example]) -> Iterator[list[Example]]:
+    """Chunks of the lines read so far, so that a typed line is answered at once and a piped file in bulk."""
+    arrived: queue.Queue[Example | Exception] = queue.Queue(CHUNK)
+
+    def receive() -> None:
+        try:
+            for value in values:
+                arrived.put(value)
+            arrived.put(StopIteration())
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=receive, daemon=True).start()
+    chunk: list[Example] = []
+    while not isinstance(value := arrived.get(), Exception):
+        chunk.append(value)
+        if arrived.empty() or len(chunk) == CHUNK:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk
+    if not isinstance(value, StopIteration):
+        raise value

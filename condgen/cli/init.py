@@ -12,13 +12,7 @@ from condgen.errors import CondgenError
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        type=Path,
-        nargs="+",
-        metavar="FILE",
-        help="record files; or files of lines, each source before its target",
-    )
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="records, or line files as SOURCE TARGET")
     parser.add_argument("--out", type=Path, default=Path("task.yaml"), metavar="FILE", help="by default task.yaml")
     flags.add_plugins(parser)
     flags.add_reading(parser, "By default, guessed from the first file.")
@@ -32,6 +26,5 @@ def run(args: Namespace) -> None:
         raise CondgenError(f"--read {key}: no reader has that option. 'condgen plugins csv' lists one's options.")
     draft = condgen.draft_config(args.files, args.out.parent, plugins=args.plugin, **keys)
     write_atomically(args.out, draft.encode())
-    print(
-        f"{draft}\nThis is in {args.out}. Next: condgen train {shlex.quote(str(args.out))} --out model", file=sys.stderr
-    )
+    command = f"condgen train {shlex.quote(str(args.out))} --out model"
+    print(f"{draft}\nThis is in {args.out}. Next: {command}", file=sys.stderr)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.printing import as_json, print_scores
+from condgen.cli.output import as_json, print_scores
 from condgen.config.document import parse_override
 from condgen.registry import registry
 
@@ -19,15 +19,7 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_plugins(parser)
     parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs, for metrics that read them")
     flags.add_output_fields(parser)
-    group = parser.add_argument_group("record files")
-    group.add_argument("--format", help="a reader, or 'lines'; by default each file's extension")
-    group.add_argument(
-        "--read",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="a reader's option, as in quoting=true",
-    )
+    flags.add_reader_options(parser.add_argument_group("record files"))
 
 
 def run(args: Namespace) -> None:

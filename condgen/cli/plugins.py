@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from condgen.cli import flags
-from condgen.cli.printing import as_json
+from condgen.cli.output import as_json
 from condgen.errors import CondgenError, suggest
 from condgen.options import Options
 from condgen.registry import Entry, registry
@@ -42,12 +42,7 @@ def run(args: Namespace) -> None:
 
 def _describe(entry: Entry, with_options: bool) -> dict[str, Any]:
     offer = entry.offer
-    row: dict[str, Any] = {
-        "kind": offer.kind,
-        "name": offer.name,
-        "origin": entry.origin,
-        "summary": offer.summary,
-    }
+    row: dict[str, Any] = {"kind": offer.kind, "name": offer.name, "origin": entry.origin, "summary": offer.summary}
     if with_options:
         row["options"] = list(describe_options(entry.load().Options))
     return row

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.examples import add_data, check_data, chosen_examples
 
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    add_data(parser)
+    flags.add_data(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="by default MODEL/report.html")
     parser.add_argument("--shown", type=int, default=5, metavar="N", help="best and worst outputs; by default 5")
     flags.add_reading(parser)
@@ -19,11 +18,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    check_data(args)
+    flags.check_data(args)
     from condgen.model.folder import ModelFolder
 
     model, out = flags.model(args), args.out or ModelFolder(args.model).report_path
-    examples = chosen_examples(model, model.task(args.task).name, args) if args.data or args.target else None
+    examples = flags.examples(model, model.task(args.task).name, args) if args.data or args.target else None
     if examples is None:
         flags.refuse_reading(args)
     condgen.write_report(model, out, examples, split=args.split, task=args.task, shown=args.shown, **flags.search(args))

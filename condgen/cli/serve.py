@@ -12,7 +12,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="by default only this machine can connect")
     parser.add_argument("--port", type=int, default=8000, help="by default 8000; 0 takes a free one")
     flags.add_device(parser)
-    flags.add_setup(parser)
+    flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:

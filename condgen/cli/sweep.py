@@ -7,8 +7,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.printing import as_json, one_line
-from condgen.cli.tables import format_table
+from condgen.cli.output import as_json, format_table, one_line
 from condgen.config.document import parse_value
 from condgen.errors import CondgenError
 
@@ -23,23 +22,29 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--split", default="dev", help="what to score on; by default dev")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     flags.add_table(parser)
-    flags.add_setup(parser)
+    flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:
-    grid = dict(map(_values, args.vary))
+    grid = dict(map(_parse_vary, args.vary))
     if len(grid) < len(args.vary):
-        raise CondgenError("A key stands in two --vary flags. Give all its values in one.")
+        raise CondgenError("A key appears in two --vary flags. Give all its values in one.")
     results = condgen.sweep(
-        args.config, args.out, grid, seeds=args.seeds, split=args.split, progress=not args.quiet, **flags.setup(args)
+        args.config,
+        args.out,
+        grid,
+        seeds=args.seeds,
+        split=args.split,
+        progress=not args.quiet,
+        **flags.overrides(args),
     )
     if args.json:
         print(as_json([vars(result) | {"mean": result.mean, "spread": result.spread} for result in results]))
     else:
-        print(format_table(_rows(results, apart=args.table == "csv"), args.table), end="")
+        print(format_table(_rows(results, numeric=args.table == "csv"), args.table), end="")
 
 
-def _values(setting: str) -> tuple[str, Any]:
+def _parse_vary(setting: str) -> tuple[str, Any]:
     key, equals, text = setting.partition("=")
     if not equals:
         raise CondgenError(f"--vary {setting}: write KEY=A,B, as in decoder.hidden=128,256.")
@@ -47,15 +52,15 @@ def _values(setting: str) -> tuple[str, Any]:
     return key.strip(), values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
 
-def _rows(results: list["condgen.SweepResult"], apart: bool) -> list[dict[str, Any]]:
-    """A row for each point of the grid. For a spreadsheet, mean and spread stand `apart`."""
+def _rows(results: list["condgen.SweepResult"], numeric: bool) -> list[dict[str, Any]]:
+    """A row for each point of the grid. If `numeric`, the mean and the standard deviation get a column each."""
     rows: dict[str, dict[str, Any]] = {}
     several = len({result.task for result in results}) > 1
     for result in results:
-        shown = {key: value if apart else one_line(value) for key, value in result.settings.items()}
+        shown = {key: value if numeric else one_line(value) for key, value in result.settings.items()}
         row = rows.setdefault(as_json(result.settings), shown)
         name = f"{result.task} " * several + result.metric
-        if apart:
+        if numeric:
             row |= {name: result.mean, f"{name} spread": result.spread}
         elif math.isnan(result.mean):
             row[name] = "failed"

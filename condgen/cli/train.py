@@ -16,11 +16,11 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in DIR")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
-    flags.add_setup(parser)
+    flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:
-    config = condgen.load_config(args.config, **flags.setup(args))
+    config = condgen.load_config(args.config, **flags.overrides(args))
     callbacks = [condgen.TensorBoard(args.out / "tensorboard")] if args.tensorboard else []
     condgen.train(
         config, args.out, resume=args.resume, overwrite=args.overwrite, callbacks=callbacks, progress=not args.quiet

@@ -39,7 +39,8 @@ def describe_file(
 ) -> SplitFiles | None:
     """How to read a record file that no configuration names, or None if it is a file of lines.
 
-    A file like the `trained` one takes over its reader and options, and one beside it its root. `options` win over all.
+    It inherits the reader and its options from the `trained` split if the format is the same, and the root if the
+    folder is the same. `options` override both.
     """
     format = options.get("format") or guess_format(path)
     inherited: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""A configuration as the user wrote it: plain values, and the place where each key stands."""
+"""A configuration as the user wrote it: plain values, and the file and line of each key."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from condgen.textfile import read_text
 MAX_SIZE = 100_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
-_ELSEWHERE = "Keep data in files of its own."
+_SIZE_ADVICE = "Keep data in files of its own."
 _OVERRIDE = "override"
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 
@@ -30,9 +30,8 @@ class Document:
     @classmethod
     def from_file(cls, path: Path) -> "Document":
         builder = _Builder(str(path))
-        values = builder.parse(
-            read_text(path, "utf-8", limit=MAX_SIZE, advice=_ELSEWHERE, remedy="Save it as UTF-8."), ()
-        )
+        text = read_text(path, "utf-8", limit=MAX_SIZE, advice=_SIZE_ADVICE, remedy="Save it as UTF-8.")
+        values = builder.parse(text)
         if not isinstance(values, dict):
             raise CondgenError(f"{path}: expected keys such as 'data', 'encoder' and 'decoder'.")
         return cls(values, path.absolute().parent, {**builder.places, (): str(path)})
@@ -42,7 +41,7 @@ class Document:
         return ": ".join(part for part in (self._place(path), dotted(path)) if part)
 
     def locate(self, path: KeyPath, file: str | os.PathLike[str]) -> Path:
-        """Where a file named under `path` lies: beside the YAML file, or here if an override named it."""
+        """Resolves a file name against the YAML file's folder; if an override gave it, against the current one."""
         folder = Path.cwd() if self._place(path) == _OVERRIDE else self.folder
         return folder / Path(file).expanduser()
 
@@ -77,11 +76,11 @@ def parse_override(setting: str) -> tuple[str, Any]:
 
 def parse_value(text: str, name: str) -> Any:
     """Reads one value of the command line as YAML. `name` is for messages."""
-    return _Builder(name).parse(text, ())
+    return _Builder(name).parse(text)
 
 
 class _Loader(yaml.BaseLoader):
-    """PyYAML looks at every open bracket for every token, so too many are refused as they are read."""
+    """Refuses deep brackets while scanning, since PyYAML's time per token grows with the number of open ones."""
 
     def fetch_flow_collection_start(self, TokenClass: type[yaml.Token]) -> None:
         if self.flow_level > MAX_DEPTH:
@@ -97,7 +96,7 @@ class _Builder:
         self.places: dict[KeyPath, str] = {}
         self.count = 0
 
-    def parse(self, text: str, path: KeyPath) -> Any:
+    def parse(self, text: str) -> Any:
         try:
             node = yaml.compose(text, Loader=_Loader)
         except yaml.MarkedYAMLError as error:
@@ -110,7 +109,7 @@ class _Builder:
             raise CondgenError(f"{self.name}: not valid YAML: {error}") from None
         except RecursionError:
             raise CondgenError(f"{self.name}: nested more than {MAX_DEPTH} deep.") from None
-        return None if node is None else self._build(node, path)
+        return None if node is None else self._build(node, ())
 
     def _place(self, node: yaml.Node) -> str:
         return f"{self.name}:{node.start_mark.line + 1}"
@@ -120,7 +119,7 @@ class _Builder:
         if self.count > MAX_VALUES or len(path) > MAX_DEPTH:
             raise CondgenError(
                 f"{self._place(node)}: with its aliases written out, this holds more than {MAX_VALUES:,} "
-                f"values or is nested more than {MAX_DEPTH} deep. {_ELSEWHERE}"
+                f"values or is nested more than {MAX_DEPTH} deep. {_SIZE_ADVICE}"
             )
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)

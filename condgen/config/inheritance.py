@@ -1,4 +1,4 @@
-"""Fills in what a configuration takes over from a saved model, under the key `from`."""
+"""Fills in what a configuration inherits from a saved model, under the key `from`."""
 
 import logging
 from collections.abc import Mapping
@@ -31,13 +31,8 @@ def inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str, 
             f"{document.describe(path)}: {folder} needs the {kind} '{modules[chosen].type}'. Name its plugin under "
             "'plugins', or with --plugin."
         )
-    return {
-        "type": modules[chosen].type,
-        **(modules[chosen].model_extra or {}),
-        **raw,
-        "from": folder,
-        "from_module": chosen,
-    }
+    options = modules[chosen].model_extra or {}
+    return {"type": modules[chosen].type, **options, **raw, "from": folder, "from_module": chosen}
 
 
 def check_inherited(document: Document, kind: Kind, module: Module, path: KeyPath) -> None:
@@ -52,7 +47,7 @@ def check_inherited(document: Document, kind: Kind, module: Module, path: KeyPat
 
 
 def inherit_model(document: Document) -> None:
-    """Under a `from` at the top, each task takes what it does not name from the saved one."""
+    """Applies a top-level `from`: each task inherits what it does not set from the saved model's task."""
     values = document.values = dict(document.values)
     folder, saved = _saved(document, values.pop("from"), ("from",))
     values["search"] = saved.search.model_dump() | _mapping(values.get("search"))
@@ -71,7 +66,7 @@ def inherit_model(document: Document) -> None:
 def _inherit_task(values: dict[str, Any], task: dict[str, Any], old: TaskConfig, folder: Path) -> None:
     task.setdefault("metrics", [metric.model_dump() for metric in old.metrics])
     task.setdefault("lexicon", old.lexicon)
-    whole = True
+    inherits_all = True
     for kind, names in (("encoder", old.encoders), ("decoder", {"": old.decoder})):
         given = task.get(kind)
         if given is None:
@@ -86,10 +81,10 @@ def _inherit_task(values: dict[str, Any], task: dict[str, Any], old: TaskConfig,
             modules |= {source: modules.get(source, {}) | changes for source, changes in own.items()}
             task[kind] = modules[""] if modules.keys() == {""} else {"sources": modules}
         else:
-            whole = False
+            inherits_all = False
             if isinstance(given, Mapping) and "type" in given and "from" not in given:
                 logger.warning(f"The {kind} has a 'type', so it starts afresh. To keep the saved one, leave that out.")
-    if whole:
+    if inherits_all:
         task["losses"] = old.losses | _mapping(task.get("losses"))
 
 

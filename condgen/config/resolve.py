@@ -26,9 +26,10 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> Config:
-    """Reads and checks a YAML file, a dict of the same shape, or a Config.
+    """Reads and validates a YAML file, a dict of the same shape, or a `Config`, and fills in every default.
 
     `overrides` sets dotted keys, as in {"train.epochs": 3}. `plugins` are modules or .py files to load first.
+    Paths in a file are relative to it. A mistake raises a `CondgenError` that names the line and the key.
     """
     if isinstance(source, Config):
         document = Document(source.model_dump())

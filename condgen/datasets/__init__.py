@@ -1,1 +1,1 @@
-"""What a new project begins with: public corpora, a first configuration, and a schema for editors."""
+"""Downloads public corpora, and drafts a configuration for a user's own files."""

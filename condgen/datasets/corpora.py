@@ -1,5 +1,6 @@
-"""Fetches public corpora from their makers, and lays them out as the recipes expect."""
+"""Fetches public corpora from their publishers, and lays them out as the recipes expect."""
 
+import errno
 import gzip
 import hashlib
 import logging
@@ -22,13 +23,22 @@ logger = logging.getLogger("condgen")
 
 
 class _File(Options):
-    place: str = Field(default="", alias="from")
+    url_path: str = Field(default="", alias="from")
     member: str | None = None
     sha256: str | None = None
 
 
 class PublicCorpus(Options):
-    """A corpus that there are recipes for. Without a `url`, its `note` says how to get it."""
+    """A public corpus that `get_corpus` can fetch, as `list_corpora` describes it.
+
+    Attributes:
+        about: What it holds.
+        credit: Whom to cite.
+        licence: Its terms of use.
+        recipes: The names of the configurations that train on it.
+        url: Where it is downloaded from, or None if you must fetch it yourself.
+        note: How to get it, or what else to know.
+    """
 
     about: str
     credit: str
@@ -40,7 +50,7 @@ class PublicCorpus(Options):
 
 
 def list_corpora() -> dict[str, PublicCorpus]:
-    """Those that `get_corpus` knows, by name."""
+    """The public corpora that `get_corpus` knows, by name."""
     listed = tomllib.loads(resources.files(__package__).joinpath("corpora.toml").read_text(encoding="utf-8"))
     return {name: PublicCorpus.model_validate(values) for name, values in listed.items()}
 
@@ -48,9 +58,9 @@ def list_corpora() -> dict[str, PublicCorpus]:
 def get_corpus(
     name: str, out: str | os.PathLike[str] = "data", *, mirror: str | os.PathLike[str] | None = None
 ) -> list[Path]:
-    """Puts the corpus in `out`/`name`, and returns its recipes, which it writes to `out`. No file is replaced.
+    """Downloads a corpus to `out`/`name`, writes its recipes (YAML files) to `out`, and returns their paths.
 
-    `mirror` is a local folder or an address to take the files from in place of their makers.
+    `mirror` is a local folder or a URL to use in place of the publisher's. No existing file is replaced.
     """
     corpora = list_corpora()
     if name not in corpora:
@@ -61,16 +71,16 @@ def get_corpus(
         target = folder / stored
         if target.exists():
             if file.sha256:
-                _contents(target, file)
-        elif origin.startswith(("http://", "https://")) and file.place:
+                _read_verified(target, file)
+        elif origin.startswith(("http://", "https://")) and file.url_path:
             with tempfile.TemporaryDirectory() as scratch:
-                _put(_download(f"{origin.rstrip('/')}/{file.place}", Path(scratch)), file, target)
+                _install(_download(f"{origin.rstrip('/')}/{file.url_path}", Path(scratch)), file, target)
         elif mirror is None or "://" in origin:
             raise CondgenError(
                 f"{name} cannot be fetched as it is. {corpus.note} Put that in {folder}, or pass its folder as --from."
             )
         else:
-            _put(_find(Path(origin), name, stored, file), file, target)
+            _install(_find(Path(origin), name, stored, file), file, target)
     return [_write_recipe(recipe, Path(out)) for recipe in corpus.recipes]
 
 
@@ -83,6 +93,8 @@ def _download(url: str, scratch: Path) -> Path:
     try:
         return Path(pooch.retrieve(url, None, url.rpartition("/")[2], scratch))  # checked once it is uncompressed
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise CondgenError(f"{url} could not be saved in {scratch}: {error.strerror}. Make room there.") from None
         raise CondgenError(
             f"{url} could not be fetched ({error!s:.200}). Download it yourself, and pass its folder as --from."
         ) from None
@@ -91,22 +103,29 @@ def _download(url: str, scratch: Path) -> Path:
 
 
 def _find(folder: Path, corpus: str, stored: str, file: _File) -> Path:
-    for name in filter(None, (stored, file.place, file.member, stored.removesuffix(".gz"))):
+    for name in filter(None, (stored, file.url_path, file.member, stored.removesuffix(".gz"))):
         for path in (folder / corpus / name, folder / name):
             if path.exists():
                 return path
-    raise CondgenError(f"{folder} holds no {' or '.join(dict.fromkeys(filter(None, (stored, file.place))))}. Add it.")
+    raise CondgenError(
+        f"{folder} holds no {' or '.join(dict.fromkeys(filter(None, (stored, file.url_path))))}. Add it."
+    )
 
 
-def _put(path: Path, file: _File, target: Path) -> None:
+def _install(path: Path, file: _File, target: Path) -> None:
     if path.is_dir():
-        Path(shutil.copytree(path, partial_path(target), dirs_exist_ok=True)).rename(target)
+        try:
+            Path(shutil.copytree(path, partial_path(target), dirs_exist_ok=True)).rename(target)
+        except OSError as error:
+            shutil.rmtree(partial_path(target), ignore_errors=True)
+            cause = error.args[0][0][2] if isinstance(error, shutil.Error) else error  # copytree lists every failure
+            raise CondgenError(f"{target} could not be written: {cause}. Mend that, and try again.") from None
     else:
-        data = _contents(path, file)
+        data = _read_verified(path, file)
         write_atomically(target, gzip.compress(data, 6, mtime=0) if target.suffix == ".gz" else data)
 
 
-def _contents(path: Path, file: _File) -> bytes:
+def _read_verified(path: Path, file: _File) -> bytes:
     try:
         if path.suffix == ".zip":
             with zipfile.ZipFile(path) as archive:

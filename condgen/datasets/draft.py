@@ -1,19 +1,36 @@
-"""Drafts a configuration for a user's files. Each guess is written down in it, for the user to check."""
+"""Drafts a configuration for a user's files, by guessing their format, splits and fields and a model to suit them."""
 
 import json
+import logging
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from condgen.config.data_section import guess_format
 from condgen.config.resolve import load_config
-from condgen.data.readers.reading import read_examples
-from condgen.datasets import guesses
-from condgen.datasets.guesses import SAMPLE
+from condgen.config.schema import SPLITS
+from condgen.data.examples import Example
+from condgen.data.readers.fields import has, normalize_name
+from condgen.data.readers.reading import read_examples, read_records
 from condgen.errors import CondgenError
+from condgen.hookspecs import Kind
 from condgen.registry import registry
+from condgen.textfile import read_lines
+
+logger = logging.getLogger("condgen")
+_SAMPLE = 50  # rows that the guesses look at
+_SPLIT_WORDS = {"train": "train(ing)?", "dev": "dev(elopment)?|val(id(ation)?)?", "test": "test(ing)?"}
+_TARGET_NAMES = [
+    "target", "tgt", "ref", "reference", "caption", "summary", "highlights", "headline", "output", "answer",
+]  # fmt: skip
+_SOURCE_NAMES = ["source", "src", "input"]
+_PROSE_NAMES = ["article", "document", "text", "question"]  # the source, if nothing else is called one
+_ID_COLUMN = re.compile(r"(.* )?id|index|url|column 1|unnamed: 0")  # identifiers, which are neither source nor target
+_COLUMN_NAME = re.compile(r"(\S+( \S+){0,4}(?<![.!?。]))?")
 
 
 def draft_config(
@@ -23,27 +40,30 @@ def draft_config(
     plugins: Sequence[str] = (),
     **keys: Any,
 ) -> str:
-    """Commented YAML for a file in `folder`. `keys` are those of a split, such as `source`, where a guess is wrong.
+    """Drafts a commented YAML configuration for `files`, with paths relative to `folder`, and returns its text.
 
-    `files` are record files, one for each split; or files of lines, as a source and a target for each.
+    `files` are record files, one for each split; or line-aligned files, each source before its target.
+    `keys` are options of a split, such as `source` or `encoding`, and take the place of a guess.
     """
     paths = list(map(Path, files))
     registry.load_plugins(plugins)
     if not paths:
         raise CondgenError("Name at least one file.")
-    format = keys.pop("format", None) or guesses.format_of(paths, keys.get("encoding", "utf-8"))
+    format = keys.pop("format", None) or _detect_format(paths, keys.get("encoding", "utf-8"))
     if format == "lines":
-        splits: dict[str, Any] = guesses.line_splits(paths)
+        splits: dict[str, Any] = _line_splits(paths)
     else:
-        keys = ({} if format == guess_format(paths[0]) else {"format": format}) | guesses.fields(paths[0], format, keys)
-        splits = {name: path for name, (path,) in guesses.by_split([[path] for path in paths]).items()}
+        keys = ({} if format == guess_format(paths[0]) else {"format": format}) | _guess_fields(paths[0], format, keys)
+        splits = {name: path for name, (path,) in _assign_splits([[path] for path in paths]).items()}
     is_plain = format == "lines" and "source" not in splits["train"]
     config = load_config({"data": keys | splits, "encoder": "none" if is_plain else "text", "decoder": "lstm"})
     task = config.tasks["main"]
-    examples = [each for each in islice(read_examples(task.data.train, list(task.encoders)), SAMPLE) if each.references]
+    examples = [
+        each for each in islice(read_examples(task.data.train, list(task.encoders)), _SAMPLE) if each.references
+    ]
     if not examples:
         raise CondgenError(
-            f"{paths[0]} has no example with a target among its first {SAMPLE}. Check the file and its fields."
+            f"{paths[0]} has no example with a target among its first {_SAMPLE}. Check the file and its fields."
         )
     lines = [
         "# The first example, as it is read. If it is wrong, mend 'source' and 'target' below.",
@@ -54,14 +74,129 @@ def draft_config(
         "data:",
         *(f"  {key}: {_as_yaml(value, Path(folder))}" for key, value in (keys | splits).items()),
         *([] if "test" in splits else ["  split: {test: 0.05}    # held out for 'condgen evaluate'"]),
-        f"encoder: {'none' if is_plain else guesses.encoder(examples)}    # 'condgen plugins' lists the choices",
+        f"encoder: {'none' if is_plain else _guess_encoder(examples)}    # 'condgen plugins' lists the choices",
         "decoder:",
         "  type: lstm",
-        f"  copy: {json.dumps(guesses.copies(examples))}    # lets names and numbers of the input come out exactly",
+        f"  copy: {json.dumps(_should_copy(examples))}    # lets names and numbers of the input come out exactly",
         *([] if is_plain else ["metrics: [chrf, bleu]    # the first picks the best model"]),
         "# train: {minutes: 5}    # or epochs, or steps; by default it follows from the data's size",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _detect_format(paths: Sequence[Path], encoding: str) -> str:
+    """The reader whose default fields the file has; else the extension's; else tsv or lines, by tabs."""
+    for name, reader in _components("reader"):
+        own = [*([reader.source] if isinstance(reader.source, str) else reader.source), reader.target]
+        with suppress(CondgenError):
+            records = read_records(paths[0], name, own, encoding=encoding) if reader.target != "target" else iter(())
+            if any(all(has(record.fields, field) for field in own) for record in islice(records, 1)):
+                return name
+    heads = (islice(read_lines(path, encoding), _SAMPLE) for path in paths)
+    tabbed = ("\t" in line for head in heads for line in head if line.strip())
+    return guess_format(paths[0]) or ("tsv" if all(tabbed) else "lines")
+
+
+def _line_splits(paths: list[Path]) -> dict[str, Any]:
+    """Pairs line files as source and target. If each file names a different split, they are targets alone."""
+    if len(paths) == 1 or len({split for path in paths for split in _splits_in_names([path])}) == len(paths):
+        return {name: {"target": path} for name, (path,) in _assign_splits([[path] for path in paths]).items()}
+    if len(paths) % 2:
+        raise CondgenError("Give files of lines in pairs: a source, then its target.")
+    pairs = [paths[start : start + 2] for start in range(0, len(paths), 2)]
+    return {name: {"source": source, "target": target} for name, (source, target) in _assign_splits(pairs).items()}
+
+
+def _assign_splits(groups: list[list[Path]]) -> dict[str, list[Path]]:
+    """Assigns each group of files a split: by file or folder name, or else in the order train, dev, test."""
+    hints = list(map(_splits_in_names, groups))
+    if len(groups) == 1 or (not any(hints) and len(groups) <= len(SPLITS)):
+        return dict(zip(SPLITS, groups, strict=False))
+    named = {min(names, default="train"): group for names, group in zip(hints, groups, strict=True) if len(names) < 2}
+    if len(named) < len(groups) or "train" not in named:
+        raise CondgenError(
+            "These files do not form splits. Give train, and any dev and test; each source before its target."
+        )
+    return {split: named[split] for split in SPLITS if split in named}
+
+
+def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, Any]:
+    """`keys`, with `source`, `target` and `header` added where they are needed."""
+    reader = registry.find("reader", format).load()
+    if reader.target != "target" or {"source", "target"} <= keys.keys():
+        return keys
+    options = {key: value for key, value in keys.items() if key in reader.Options.model_fields}
+    row = next((record.fields for record in read_records(path, format, **options)), {})
+    if "header" in reader.Options.model_fields and "header" not in keys and not _is_header(path, row):
+        keys = keys | {"header": False}
+    if keys.get("header") is False:
+        return {"source": 1, "target": 2} | keys
+    names = [name for name in row if not _ID_COLUMN.fullmatch(normalize_name(name))]
+    if len(names) < 2:
+        raise CondgenError(f"{path} has the fields {list(row)}. Name a --source-field and a --target-field.")
+    numbered = [name for name in names if re.fullmatch(r"(ref|reference|caption|target) ?\d+", normalize_name(name))]
+    target = keys.get("target") or numbered or _named(names, _TARGET_NAMES) or names[-1]
+    targets = [normalize_name(name) for name in (target if isinstance(target, list) else [target])]
+    others = [name for name in names if normalize_name(name) not in targets]
+    files = [name for name in others if _names_file(row[name])]
+    source = _named(others, _SOURCE_NAMES) or files or _named(others, _PROSE_NAMES) or others
+    return {"source": source[0] if isinstance(source, list) and len(source) == 1 else source, "target": target} | keys
+
+
+def _guess_encoder(examples: Sequence[Example]) -> str:
+    """The first encoder whose featurizer recognizes every source."""
+    for name, component in _components("encoder"):
+        if all(component.featurizer.recognizes(each.source) for each in examples):
+            return name
+    return "text"
+
+
+def _should_copy(examples: Sequence[Example]) -> bool:
+    """Whether to turn on the copy mechanism: for tables, or if a fifth of the target words occur in the source."""
+    shared = [
+        word in set(re.findall(r"\w+", str(each.source)))
+        for each in examples
+        for word in re.findall(r"\w+", each.references[0])
+    ]
+    return isinstance(examples[0].source, Mapping) or sum(shared) > len(shared) / 5
+
+
+def _splits_in_names(group: list[Path]) -> set[str]:
+    for names in ([path.name for path in group], [path.parent.name for path in group]):
+        text = " ".join(names).lower()
+        found = {
+            split for split, word in _SPLIT_WORDS.items() if re.search(rf"(?<![a-z])({word})(set)?(?![a-z])", text)
+        }
+        if found:
+            return found
+    return set()
+
+
+def _is_header(path: Path, row: Mapping[str, Any]) -> bool:
+    """Whether the first row is a header. Warns of the guess if no cell is a familiar column name."""
+    names = list(map(normalize_name, row))
+    if any(name in (*_TARGET_NAMES, *_SOURCE_NAMES, *_PROSE_NAMES, "id") for name in names):
+        return True
+    guess = all(map(_COLUMN_NAME.fullmatch, names)) and not any(map(str.isdecimal, names))
+    logger.warning(
+        f"{path}: the first row, {list(row)!s:.100}, is taken as {'the header' if guess else 'data'}. "
+        f"If it is not, pass --read header={str(not guess).lower()}."
+    )
+    return guess
+
+
+def _named(names: Sequence[str], likely: Sequence[str]) -> str | None:
+    return next((name for wanted in likely for name in names if normalize_name(name) == wanted), None)
+
+
+def _names_file(value: Any) -> bool:
+    return any(each.featurizer.extensions and each.featurizer.recognizes(value) for _, each in _components("encoder"))
+
+
+def _components(kind: Kind) -> Iterator[tuple[str, Any]]:
+    for name in registry.names(kind):
+        with suppress(CondgenError):  # a plugin that cannot be loaded
+            yield name, registry.find(kind, name).load()
 
 
 def _as_yaml(value: Any, folder: Path) -> str:

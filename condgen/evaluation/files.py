@@ -23,7 +23,7 @@ def read_outputs(
 ) -> tuple[list[str], list[list[str]], list[Any] | None]:
     """The outputs, the references of each, and the source of each: a line of `sources`, or else its key.
 
-    Under a key, a file of lines is taken to follow the order in which the keys first appear.
+    When records are joined on `key`, a file of lines must follow the order in which the keys first appear.
     """
     encoding = options.get("encoding", "utf-8")
     paths, fields = [outputs, *references], [output_field, *[reference_field] * len(references)]

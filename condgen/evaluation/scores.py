@@ -18,7 +18,11 @@ MetricSpec = str | Mapping[str, Any] | Choice
 
 
 class Scores(dict[str, float]):
-    """Each metric's value by name. `signatures` says how those that have settings were computed."""
+    """A dict of each metric's value by name, as in `scores["bleu"]`.
+
+    Attributes:
+        signatures: The settings needed to reproduce a score, such as sacreBLEU's signature, for metrics that have any.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +48,7 @@ def ignoring_case(spec: MetricSpec) -> Choice:
 
 
 def statistics(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]:
-    """The metric's row for each sample."""
+    """The metric's sufficient statistics, [samples, columns]."""
     rows = metric.statistics(samples)
     if len(rows) != len(samples) or len({np.shape(row) for row in rows}) != 1 or np.ndim(rows[0]) != 1:
         raise CondgenError(f"{type(metric).__name__}.statistics must give each sample one row of numbers.")
@@ -76,7 +80,8 @@ def compute_metrics(
 ) -> Scores:
     """Scores existing outputs, as texts or `Generation`s. `references[i]` is one text or several, for `outputs[i]`.
 
-    A metric is a name, or a dict such as {"type": "bleu", "lowercase": True}.
+    A metric is a name, or a dict such as {"type": "bleu", "lowercase": True}. `sources` are the inputs, for metrics
+    that read them. A metric that needs a model, such as perplexity, is refused: use `Model.evaluate`.
     """
     built = make_metrics(metrics)
     for name, metric in built.items():
@@ -101,6 +106,5 @@ def make_samples(
 
 
 def as_references(given: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(
-        filter(None, map(as_text, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]))
-    )
+    texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return tuple(filter(None, map(as_text, texts)))

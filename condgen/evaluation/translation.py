@@ -18,12 +18,12 @@ _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]")  # Thai, kan
 
 
 class _Sacrebleu(Metric):
-    """sacrebleu offers statistics for each example only under private names; a test holds them to its API."""
+    """sacrebleu offers statistics for each example only under private names; a test checks them against its API."""
 
     scorer: Any
 
     def statistics(self, samples: Sequence[Sample]) -> Sequence[Sequence[float]]:
-        references = list(zip_longest(*(sample.references for sample in samples)))  # None, where one lacks
+        references = list(zip_longest(*(sample.references for sample in samples)))  # padded with None
         return self.scorer._extract_corpus_statistics([sample.output for sample in samples], references)
 
     def score(self, totals: Sequence[float]) -> float:

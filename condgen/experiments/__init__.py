@@ -1,1 +1,1 @@
-"""Many runs, and what can be said of the differences between them."""
+"""Hyperparameter sweeps, and significance tests between systems."""

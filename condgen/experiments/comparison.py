@@ -19,16 +19,23 @@ System = Evaluation | Sequence[Evaluation] | Sequence[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """One system under one metric."""
+    """One system's score under one metric: a row of what `compare` returns.
+
+    Attributes:
+        system: The name that the system was given.
+        metric: The metric's name.
+        score: The corpus score; for several runs, the mean of theirs.
+        low: The lower end of the 95% bootstrap confidence interval over the examples.
+        high: Its upper end.
+        p: The two-sided p-value of the difference from the first system; None for that system itself.
+    """
 
     system: str
     metric: str
     score: float
     low: float
     high: float
-    """With `low`, the 95% bootstrap interval over the examples."""
     p: float | None
-    """Of the difference from the first system, by paired randomization; None for that system itself."""
 
 
 def compare(
@@ -39,10 +46,11 @@ def compare(
     sources: Sequence[Any] | None = None,
     trials: int = TRIALS,
 ) -> list[Comparison]:
-    """Tests each system against the first.
+    """Scores each named system, and tests it against the first by paired approximate randomization.
 
-    A system is an `Evaluation`; or one for each of several seeds, whose scores are averaged; or a list of
-    outputs, which needs `references`.
+    A system is an `Evaluation`; a list of them, one for each seed, whose scores are averaged; or a list of outputs.
+    Systems may have different numbers of seeds, but must share their examples. Lists of outputs need `references`, and
+    `sources` for metrics that read them. The `trials` resample examples, so variance between seeds is not tested.
     """
     if not isinstance(systems, Mapping):
         raise CondgenError('Give the systems by name, as in {"base": first, "wide": second}.')
@@ -50,25 +58,23 @@ def compare(
     for name, system in systems.items():
         with at(name):
             runs[name] = _runs(system, references, sources, not all(each.needs_model for each in built.values()))
-    every = [run for system in runs.values() for run in system]
-    if not every or not every[0] or trials < 1:
+    all_runs = [run for system in runs.values() for run in system]
+    if not all_runs or not all_runs[0] or trials < 1:
         raise CondgenError("There is nothing to compare. Give systems with examples, and at least one trial.")
-    if len({tuple(sample.references for sample in run) for run in every}) > 1 or len(set(map(len, runs.values()))) > 1:
-        raise CondgenError("The systems must have as many runs as one another, all on the same examples.")
+    if len({tuple(sample.references for sample in run) for run in all_runs}) > 1:
+        raise CondgenError("The systems' references differ. Evaluate all of them on the same examples, in one order.")
     rows = []
     for label, metric in built.items():
-        if metric.needs_model and not all(any(sample.reference_tokens for sample in run) for run in every):
+        if metric.needs_model and not all(any(sample.reference_tokens for sample in run) for run in all_runs):
             raise CondgenError(f"{label} needs every system to be a model, evaluated with that metric.")
-        if metric.needs_model and len({sum(sample.reference_tokens for sample in run) for run in every}) > 1:
+        if metric.needs_model and len({sum(sample.reference_tokens for sample in run) for run in all_runs}) > 1:
             logger.warning(f"The models split the references into different tokens, so {label} does not compare them.")
         tables = {name: np.stack([statistics(metric, run) for run in system]) for name, system in runs.items()}
         first = next(iter(tables.values()))
         for name, table in tables.items():
-            low, high = interval(metric, table, trials)
+            score, (low, high) = mean_score(metric, table.sum(1)), interval(metric, table, trials)
             p = None if table is first else p_value(metric, first, table, trials)
-            rows.append(
-                Comparison(system=name, metric=label, score=mean_score(metric, table.sum(1)), low=low, high=high, p=p)
-            )
+            rows.append(Comparison(system=name, metric=label, score=score, low=low, high=high, p=p))
     return rows
 
 

@@ -22,7 +22,7 @@ from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
 from condgen.evaluation.scores import make_metrics
-from condgen.inference.model import Model, load
+from condgen.inference.model import load
 from condgen.model.folder import ModelFolder
 from condgen.training.run import train
 
@@ -32,23 +32,30 @@ TaskScores = dict[str, dict[str, float]]
 
 @dataclass(frozen=True, kw_only=True)
 class SweepResult:
-    """One task's metric at one point of the grid."""
+    """One task's metric at one point of a sweep's grid, over all seeds.
+
+    Attributes:
+        settings: The value of each key of the grid at this point.
+        task: The task's name.
+        metric: The metric's name.
+        values: The score for each seed; NaN for a run that diverged.
+        folders: The model folder for each seed.
+    """
 
     settings: Mapping[str, Any]
     task: str
     metric: str
     values: tuple[float, ...]
-    """For each seed. NaN for a run that diverged."""
     folders: tuple[Path, ...]
-    """Each seed's model."""
 
     @property
     def mean(self) -> float:
+        """The mean score over the seeds."""
         return sum(self.values) / len(self.values)
 
     @property
     def spread(self) -> float | None:
-        """The sample standard deviation, if there are several seeds."""
+        """The sample standard deviation over the seeds, or None for one seed."""
         return float(np.std(self.values, ddof=1)) if len(self.values) > 1 else None
 
 
@@ -65,8 +72,9 @@ def sweep(
 ) -> list[SweepResult]:
     """Trains each combination of the values in `grid`, such as {"decoder.hidden": [128, 256]}, and scores it.
 
-    Each run has a folder in `out`, named for its settings and data. Calling again does only what is left.
-    Without `seeds`, the configuration's own is the only one.
+    Each run has a folder in `out`, named for its settings and data. Calling again skips finished runs and
+    resumes the rest. `seeds` defaults to the configuration's. `overrides` and `plugins` are as for `load_config`.
+    Returns a result for each combination, task and metric, on `split`.
     """
     grid = grid or {}
     if seeds is None:
@@ -80,52 +88,41 @@ def sweep(
         [load_config(config, overrides={**(overrides or {}), **point, "seed": seed}, plugins=plugins) for seed in seeds]
         for point in points
     ]
-    for task in (task for runs in configs for task in runs[0].tasks.values()):
-        if split not in task.data.splits:
-            raise CondgenError(f"The data has no split '{split}'. {suggest(split, task.data.splits)}")
+    for splits in (task.data.splits for runs in configs for task in runs[0].tasks.values()):
+        if split not in splits:
+            raise CondgenError(f"The data has no split '{split}'. {suggest(split, splits)}")
     results = []
     for point, runs in zip(points, configs, strict=True):
         folders = tuple(Path(out) / _folder_name(point, run) for run in runs)
         scores = [_scores(run, folder, split, progress) for run, folder in zip(runs, folders, strict=True)]
-        results += [
-            SweepResult(
-                settings=point,
-                task=task,
-                metric=metric,
-                values=tuple(run[task][metric] for run in scores),
-                folders=folders,
-            )
-            for task, metrics in scores[0].items()
-            for metric in metrics
-        ]
+        for task, metrics in scores[0].items():
+            for metric in metrics:
+                by_seed = tuple(run[task][metric] for run in scores)
+                results.append(SweepResult(settings=point, task=task, metric=metric, values=by_seed, folders=folders))
     return results
 
 
 def _scores(config: Config, folder: Path, split: str, progress: bool) -> TaskScores:
-    """`scores.json` stands in the folder of a finished run, and holds its scores by split and search."""
+    """Trains and scores one run. Its `scores.json` caches the scores by split and search settings."""
     others = _digest(ModelFolder(folder_and_task(model)[0]).weights_path for model in config.search.other_models)
     path, key = folder / "scores.json", f"{split} {config.search.model_dump_json(exclude_defaults=True)} {others[:8]}"
     try:
-        known: dict[str, TaskScores] = json.loads(path.read_bytes())
+        cached: dict[str, TaskScores] = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
-        known = {}
-    if key not in known:
+        cached = {}
+    if key not in cached:
         device = config.train.device
         if progress:
-            print(f"{'Scoring' if known else 'Training'} {folder}", file=sys.stderr)
+            print(f"{'Scoring' if cached else 'Training'} {folder}", file=sys.stderr)
         try:
-            trained = load(folder, device=device) if known else train(config, folder, resume=True, progress=progress)
+            trained = load(folder, device=device) if cached else train(config, folder, resume=True, progress=progress)
         except Diverged:
             logger.warning(f"{folder} has no scores, because its loss was not finite. The sweep goes on.")
             return {name: dict.fromkeys(make_metrics(task.metrics), math.nan) for name, task in config.tasks.items()}
         trained.network.config = config  # with its data in memory, and its search
-        known[key] = _evaluate(trained, split)
-        write_atomically(path, json.dumps(known).encode())
-    return known[key]
-
-
-def _evaluate(model: Model, split: str) -> TaskScores:
-    return {task: dict(model.evaluate(split=split, task=task).scores) for task in model.config.tasks}
+        cached[key] = {task: dict(trained.evaluate(split=split, task=task).scores) for task in config.tasks}
+        write_atomically(path, json.dumps(cached).encode())
+    return cached[key]
 
 
 def _folder_name(point: Mapping[str, Any], config: Config) -> str:

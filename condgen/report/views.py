@@ -1,4 +1,4 @@
-"""An input as a person would see it, with a label for each position of the memory."""
+"""Lays out an input for display, as text, a table or a picture, with a label for each memory position."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ from condgen.model.task import Task
 
 @dataclass(frozen=True)
 class View:
-    """One source. Each label stands under the number of its position."""
+    """One source's labels, by memory position."""
 
     labels: dict[int, Label]
     picture: NDArray[np.uint8] | None = None
 
     @property
-    def running(self) -> dict[int, Label]:
+    def text_labels(self) -> dict[int, Label]:
         return {number: label for number, label in self.labels.items() if not (label.cell or label.box)}
 
     @property
@@ -36,7 +36,7 @@ class View:
 
 
 def views_of(task: Task, example: Example, positions: int | None) -> list[View]:
-    """If the featurizers' labels do not number `positions`, the positions are shown by their numbers."""
+    """A view of each source. If there is not one label for each of the `positions`, they are numbered instead."""
     views, count = [], 0
     sources = task.codec.sources
     for source, raw in zip(sources.values(), source_values(example, list(sources)), strict=True):

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The routes of the HTTP API, and the checks on a request's body."""
 
 import asyncio
 import json
@@ -21,17 +21,11 @@ from condgen.inference.model import Model
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
+from condgen.serving.messages import MAX_BODY
 from condgen.serving.uploads import as_examples
 
-_REFUSALS: dict[int | str, dict[str, Any]] = {
-    status: {"model": messages.Refusal, "description": about}
-    for status, about in {
-        400: "Not JSON",
-        413: "The body is too large",
-        422: "Bad input",
-        503: "The queue is full",
-    }.items()
-}
+_ERRORS = {400: "Not JSON", 413: "The body is too large", 422: "Bad input", 503: "The queue is full"}
+_RESPONSES: Any = {status: {"model": messages.Refusal, "description": about} for status, about in _ERRORS.items()}
 
 
 def make_app(model: Model) -> FastAPI:
@@ -50,17 +44,16 @@ def make_app(model: Model) -> FastAPI:
     app.router.route_class = _Route
     app.add_middleware(_BodyLimit)
     for kind in (CondgenError, RequestValidationError):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
 
     async def run(job: Job) -> Sequence[Any]:
         try:
             return await asyncio.wrap_future(app.state.batcher.submit(job))
         except queue.Full:
-            raise HTTPException(
-                503, f"{MAX_WAITING} requests are waiting. Try again shortly.", {"Retry-After": "1"}
-            ) from None
+            message = f"{MAX_WAITING} requests are waiting. Try again shortly."
+            raise HTTPException(503, message, {"Retry-After": "1"}) from None
 
-    @app.post("/generate", responses=_REFUSALS)
+    @app.post("/generate", responses=_RESPONSES)
     async def generate(request: messages.GenerateRequest) -> messages.GenerateResponse:
         """One output for each input, as `condgen generate` gives it."""
         task, search = model.task(request.task), request.search.model_dump(exclude_none=True)
@@ -70,20 +63,18 @@ def make_app(model: Model) -> FastAPI:
             outputs = await run(Job(key, lambda values: model.generate(values, task=task.name, **search), examples))
         return messages.GenerateResponse.model_validate({"outputs": list(map(asdict, outputs))})
 
-    @app.post("/score", responses=_REFUSALS)
+    @app.post("/score", responses=_RESPONSES)
     async def score(request: messages.ScoreRequest) -> messages.ScoreResponse:
         """The natural log of each target's probability, given its input."""
-        task = model.task(request.task)
-        if len(request.inputs) != len(request.targets):
-            raise CondgenError(
-                f"There are {len(request.inputs)} inputs but {len(request.targets)} targets. They must match."
-            )
+        task, inputs, targets = model.task(request.task), request.inputs, request.targets
+        if len(inputs) != len(targets):
+            raise CondgenError(f"There are {len(inputs)} inputs but {len(targets)} targets. They must match.")
 
         def score_pairs(pairs: list[Any]) -> list[float]:
             return model.score(*zip(*pairs, strict=True), task=task.name)
 
-        with as_examples(task, request.inputs) as examples:
-            log_probs = await run(Job(task.name, score_pairs, list(zip(examples, request.targets, strict=True))))
+        with as_examples(task, inputs) as examples:
+            log_probs = await run(Job(task.name, score_pairs, list(zip(examples, targets, strict=True))))
         return messages.ScoreResponse(log_probs=list(log_probs))
 
     @app.get("/health")
@@ -102,7 +93,7 @@ def make_app(model: Model) -> FastAPI:
     return app
 
 
-def _refuse(request: Request, error: Exception) -> Response:
+def _error_response(request: Request, error: Exception) -> Response:
     faults = error.errors()[:5] if isinstance(error, RequestValidationError) else []
     detail = " ".join(f"{dotted(fault['loc'][1:]) or 'The body'}: {fault['msg']}." for fault in faults) or str(error)
     return Response(json.dumps({"detail": detail[:2000]}), 422, media_type="application/json")
@@ -110,7 +101,7 @@ def _refuse(request: Request, error: Exception) -> Response:
 
 class _Request(Request):
     async def json(self) -> Any:
-        """As a file is read, so that a number such as 3.50 stays as it is written."""
+        """Parses the body as a data file is parsed, so that a number such as 3.50 stays as it is written."""
         try:
             return parse_json((await self.body()).decode("utf-8-sig"), "The body")
         except (CondgenError, UnicodeError) as error:
@@ -130,7 +121,7 @@ class _Route(APIRoute):
 
 
 class _BodyLimit:
-    """Counts the bytes as they come, since a body need not declare its length."""
+    """Limits the body's size by counting bytes as they arrive, since a body need not declare its length."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
@@ -142,10 +133,8 @@ class _BodyLimit:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
-            if size > messages.MAX_BODY:
-                raise HTTPException(
-                    413, f"The body is over the limit of {messages.MAX_BODY:,} bytes. Send less at once."
-                )
+            if size > MAX_BODY:
+                raise HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes. Send less at once.")
             return message
 
         await self.app(scope, counted, send)

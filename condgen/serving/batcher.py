@@ -1,4 +1,4 @@
-"""Runs the model for many requests at once, on a thread of its own."""
+"""Dynamic batching: one worker thread runs the model for many requests at once."""
 
 import queue
 import threading
@@ -23,7 +23,7 @@ class Job:
 
 
 class Batcher:
-    """Whatever arrived during one batch forms the next, so a lone request never waits."""
+    """Requests that arrive during one batch form the next, so a single request never waits for others."""
 
     def __init__(self) -> None:
         self._waiting: queue.Queue[Job | None] = queue.Queue(MAX_WAITING)
@@ -36,7 +36,7 @@ class Batcher:
         return self._waiting.qsize()
 
     def submit(self, job: Job) -> Future[Sequence[Any]]:
-        """Raises queue.Full."""
+        """Queues a job, or raises queue.Full."""
         self._waiting.put_nowait(job)
         return job.future
 
@@ -60,7 +60,7 @@ class Batcher:
 
 
 def _run(jobs: list[Job]) -> None:
-    """A bad request fails alone: a batch that fails is halved until it is found."""
+    """Runs jobs as one batch. A batch that fails is bisected, so that only the bad request gets the error."""
     try:
         results = iter(jobs[0].run([value for job in jobs for value in job.values]))
     except Exception as error:

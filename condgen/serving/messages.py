@@ -1,4 +1,4 @@
-"""What clients may send, with its limits, and what they get back."""
+"""The request and response bodies of the HTTP API, with their size limits."""
 
 from typing import Annotated, Any, Literal
 

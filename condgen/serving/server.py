@@ -1,4 +1,4 @@
-"""Puts a model on a port."""
+"""Runs the HTTP server. Imports the `serve` extra only when it is called."""
 
 import socket
 import sys
@@ -12,14 +12,16 @@ _MAX_CONNECTIONS = 512
 
 
 def serve(model: Model, *, host: str = "127.0.0.1", port: int = 8000) -> None:
-    """Serves until it is stopped. Port 0 takes a free one. Needs the `serve` extra."""
+    """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
+
+    The routes are POST /generate, POST /score and GET /health, with a page to try them at /. Port 0 takes a free one.
+    """
     uvicorn, app = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve").make_app(model)
     for task in model.config.tasks:
         model.generate([], task=task)  # refuses search settings that no request could use
-    if host in _LOOPBACK:  # so that no web page can reach it under a name of its own
-        app.add_middleware(
-            import_extra("starlette.middleware.trustedhost", "serve").TrustedHostMiddleware, allowed_hosts=_LOOPBACK
-        )
+    if host in _LOOPBACK:  # checking the Host header stops DNS rebinding
+        hosts = import_extra("starlette.middleware.trustedhost", "serve")
+        app.add_middleware(hosts.TrustedHostMiddleware, allowed_hosts=_LOOPBACK)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:

@@ -1,4 +1,4 @@
-"""Turns clients' inputs into examples. No text of a client's ever becomes a path."""
+"""Turns clients' inputs into examples. Client text is never used as a path."""
 
 import base64
 import json
@@ -19,7 +19,7 @@ from condgen.serving.messages import MAX_TEXT
 
 @contextmanager
 def as_examples(task: Task, inputs: Sequence[Any]) -> Iterator[list[Example]]:
-    """Uploaded files last as long as the context."""
+    """The inputs as examples. Uploaded files are kept in a temporary folder until the context ends."""
     sources, examples = task.codec.sources, []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if task.codec.extensions else None
@@ -28,10 +28,8 @@ def as_examples(task: Task, inputs: Sequence[Any]) -> Iterator[list[Example]]:
                 with at(f"input {number}"):
                     values = source_values(Example(input), list(sources))
                     for index, source in enumerate(sources.values()):
-                        if folder and source.featurizer.extensions:
-                            values[index] = _store(
-                                values[index], folder / f"upload-{number}-{index}", source.featurizer.extensions
-                            )
+                        if folder and (extensions := source.featurizer.extensions):
+                            values[index] = _store(values[index], folder / f"upload-{number}-{index}", extensions)
                         else:
                             _check_size(values[index])
                 examples.append(Example(join_sources(list(sources), values), place=f"input {number}"))

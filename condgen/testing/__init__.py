@@ -18,14 +18,16 @@ __all__ = ["ContractError", "check"]
 
 
 def check(component: type[Encoder] | type[Decoder], samples: Sequence[Any] = (), /, **options: Any) -> None:
-    """Raises ContractError, saying what to fix, unless the class keeps the contract under these `options`.
+    """Builds an encoder or decoder class with `options`, and raises `ContractError` if it breaks the contract.
 
+    It checks shapes, masking, independence within a batch, gradients, and saving and loading; for a decoder, also
+    causality and that `step` and `loss` agree with `forward`.
     An encoder needs `samples`: a few raw inputs, of different sizes if sizes can differ.
     """
     if not isinstance(component, type) or not issubclass(component, Encoder | Decoder):
         raise CondgenError(f"Expected a subclass of condgen.Encoder or condgen.Decoder, not {component!r:.60}.")
     checked = validate(options_of(component), options, owner=component.__name__)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(0)
         if issubclass(component, Decoder):
             check_decoder(component, checked)

@@ -10,7 +10,7 @@ from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Memory, Slots
 from condgen.interfaces.language_model import Survivors, map_tensors
 from condgen.interfaces.tokens import PAD, STOP, Vocabulary
-from condgen.testing.expectations import UNSAVED, UNSTEADY, copy_weights, expect, expect_gradients, expect_same
+from condgen.testing.expectations import RANDOM_IN_EVAL, UNSAVED, copy_weights, expect, expect_gradients, expect_same
 
 _START = 11
 _VOCABULARY = Vocabulary(_START + 1, (PAD, _START))
@@ -23,10 +23,10 @@ def check_decoder(component: Any, options: Any) -> None:
     decoder.fit([targets, targets])
     decoder.eval()
     memory, tokens = _memory(decoder), targets.inputs
-    whole = decoder(memory, tokens)
-    _check_distribution(whole, tokens)
-    expect_same([whole], [decoder(memory, tokens)], UNSTEADY)
-    _check_independence(decoder, memory, tokens, whole)
+    log_probs = decoder(memory, tokens)
+    _check_distribution(log_probs, tokens)
+    expect_same([log_probs], [decoder(memory, tokens)], RANDOM_IN_EVAL)
+    _check_independence(decoder, memory, tokens, log_probs)
     _check_stepping(decoder, memory, tokens)
     loss, plain = decoder.loss(memory, targets, 0.0), Decoder.loss(decoder, memory, targets, 0.0)
     expect_same(
@@ -36,7 +36,7 @@ def check_decoder(component: Any, options: Any) -> None:
     )
     rebuilt = component(options, _VOCABULARY).eval()
     copy_weights(decoder, rebuilt)
-    expect_same([whole], [rebuilt(memory, tokens)], UNSAVED)
+    expect_same([log_probs], [rebuilt(memory, tokens)], UNSAVED)
     loss = decoder.train().loss(memory, targets, 0.1)
     expect_gradients(decoder, sum(loss.auxiliary.values(), loss.total))
 
@@ -47,42 +47,41 @@ def _memory(decoder: Decoder) -> Memory:
     return Memory(torch.randn(3, 5, decoder.memory_width), mask, slots=slots if decoder.copies else None)
 
 
-def _check_distribution(whole: Tensor, tokens: Tensor) -> None:
+def _check_distribution(log_probs: Tensor, tokens: Tensor) -> None:
     wanted = (*tokens.shape, _VOCABULARY.size)
     expect(
-        whole.shape == wanted, f"'forward' gave the shape {tuple(whole.shape)}, not [B, T, vocabulary.size] = {wanted}."
+        log_probs.shape == wanted,
+        f"'forward' gave the shape {tuple(log_probs.shape)}, not [B, T, vocabulary.size] = {wanted}.",
     )
     expect_same(
-        [whole.exp().sum(-1)],
+        [log_probs.exp().sum(-1)],
         [torch.ones(tokens.shape)],
         "'forward' must give log-probabilities. End it with log_softmax.",
     )
     expect(
-        whole[..., list(_VOCABULARY.banned)].isneginf().all(),
+        log_probs[..., list(_VOCABULARY.banned)].isneginf().all(),
         "Padding or START has some probability. Give vocabulary.banned logits of -inf, as condgen.nn.OutputLayer does.",
     )
 
 
-def _check_independence(decoder: Decoder, memory: Memory, tokens: Tensor, whole: Tensor) -> None:
+def _check_independence(decoder: Decoder, memory: Memory, tokens: Tensor, log_probs: Tensor) -> None:
     for length in range(1, tokens.size(1)):
         other = torch.cat([tokens[:, :length], 3 + tokens[:, length:] % 7], dim=1)
         expect_same(
-            [whole[:, :length]],
+            [log_probs[:, :length]],
             [decoder(memory, other)[:, :length]],
             "The decoder peeks: a later token changes an earlier prediction. Use a causal mask, or one direction.",
         )
-    noisy = replace(
-        memory, states=torch.where(memory.mask.unsqueeze(-1), memory.states, 9 * torch.randn_like(memory.states))
-    )
+    noisy = torch.where(memory.mask.unsqueeze(-1), memory.states, 9 * torch.randn_like(memory.states))
     expect_same(
-        [whole],
-        [decoder(noisy, tokens)],
+        [log_probs],
+        [decoder(replace(memory, states=noisy), tokens)],
         "The memory's padding changes the output. Attend only where memory.mask is true.",
     )
     for row in range(len(tokens)):
         own, prefix = map_tensors(lambda tensor: tensor[row : row + 1], (memory, tokens))  # noqa: B023
         expect_same(
-            [whole[row]],
+            [log_probs[row]],
             [decoder(own, prefix)[0]],
             "Batch mates change the output. Take no statistic over dimension 0, and check batch_first.",
         )

@@ -13,7 +13,7 @@ from condgen.data.sources import located
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer
 from condgen.interfaces.language_model import map_tensors
-from condgen.testing.expectations import UNSAVED, UNSTEADY, copy_weights, expect, expect_gradients, expect_same
+from condgen.testing.expectations import RANDOM_IN_EVAL, UNSAVED, copy_weights, expect, expect_gradients, expect_same
 
 logger = logging.getLogger("condgen")
 
@@ -32,20 +32,20 @@ def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
         logger.warning("The samples are all of one size, so padding goes unchecked. If sizes can differ, vary them.")
     memory = _encode(encoder, batch)
     _check_shapes(memory, len(values), encoder.width)
-    expect_same([memory.states[memory.mask]], [_encode(encoder, batch).states[memory.mask]], UNSTEADY)
+    expect_same([memory.states[memory.mask]], [_encode(encoder, batch).states[memory.mask]], RANDOM_IN_EVAL)
     for row, own in enumerate(arrays):
-        alone = _seen(_encode(encoder, featurizer.collate([own])), 0)
+        alone = _visible(_encode(encoder, featurizer.collate([own])), 0)
         if all(len(tensor) == len(arrays) for tensor in batch.tensors.values()):
             padded = _encode(encoder, map_tensors(lambda tensor: tensor[row : row + 1], batch))  # noqa: B023
             expect_same(
                 alone,
-                _seen(padded, 0),
+                _visible(padded, 0),
                 f"Padding changes the memory of sample {row + 1}. Pass batch.mask on as the memory's mask, and "
                 "keep padded positions out of attention, pooling, convolutions and backward recurrences.",
             )
         expect_same(
             alone,
-            _seen(memory, row),
+            _visible(memory, row),
             f"Batch mates change the memory of sample {row + 1}. Mix nothing along dimension 0; check batch_first.",
         )
         texts = featurizer.texts(values[row])
@@ -55,7 +55,7 @@ def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
         )
     _check_loading(component, options, featurizer, encoder, values)
     trained = _encode(encoder.train(), batch)
-    outputs = [*(tensor for row in range(len(values)) for tensor in _seen(trained, row)), *trained.losses.values()]
+    outputs = [*(tensor for row in range(len(values)) for tensor in _visible(trained, row)), *trained.losses.values()]
     expect_gradients(encoder, torch.stack([(each * torch.rand_like(each)).sum() for each in outputs]).sum())
 
 
@@ -101,13 +101,10 @@ def _check_shapes(memory: Memory, rows: int, width: int) -> None:
     )
 
 
-def _seen(memory: Memory, row: int) -> list[Tensor]:
-    """All that a decoder can see of one input."""
-    return [
-        memory.states[row][memory.mask[row]],
-        memory.summary[row],
-        *(p[row] for layer in memory.final for p in layer),
-    ]
+def _visible(memory: Memory, row: int) -> list[Tensor]:
+    """The tensors that a decoder reads for one input: unpadded states, summary and final states."""
+    final = [part[row] for layer in memory.final for part in layer]
+    return [memory.states[row][memory.mask[row]], memory.summary[row], *final]
 
 
 def _check_loading(component: Any, options: Any, featurizer: Featurizer, encoder: Any, values: Sequence[Any]) -> None:
@@ -127,4 +124,4 @@ def _check_loading(component: Any, options: Any, featurizer: Featurizer, encoder
     expect_same(list(before.tensors.values()), list(after.tensors.values()), advice)
     rebuilt = component(options, loaded).eval()
     copy_weights(encoder, rebuilt)
-    expect_same(_seen(_encode(encoder, before), 0), _seen(_encode(rebuilt, after), 0), UNSAVED)
+    expect_same(_visible(_encode(encoder, before), 0), _visible(_encode(rebuilt, after), 0), UNSAVED)

@@ -1,4 +1,4 @@
-"""What is expected of encoders and decoders alike."""
+"""Assertions that the encoder and decoder checks share."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class ContractError(AssertionError):
-    """A component would give wrong results in training or in search."""
+    """Raised by `check` for a component that would give wrong results. The message says what to fix."""
 
 
 def expect(holds: object, advice: str) -> None:
@@ -37,7 +37,7 @@ def expect_gradients(module: nn.Module, value: Tensor) -> None:
 
 
 def copy_weights(source: nn.Module, target: nn.Module) -> None:
-    """As saving and loading do."""
+    """Copies the state dict, as saving and loading a model would."""
     saved, own = source.state_dict(), target.state_dict(keep_vars=True)
     for name in saved.keys() | own.keys():
         expect(
@@ -52,7 +52,7 @@ UNSAVED = (
     "The outputs change after saving and loading. Keep every tensor as a parameter or a buffer, and every "
     "layer as an attribute or in an nn.ModuleList."
 )
-UNSTEADY = (
+RANDOM_IN_EVAL = (
     "Two calls in eval mode give different outputs. Keep no state on the module, and apply dropout or noise "
     "only if self.training."
 )

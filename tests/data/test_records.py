@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import condgen
+from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Splits
 from toy import tiny_config, write_lines
 
@@ -68,7 +69,7 @@ def test_dots_reach_into_nested_records(tmp_path):
         ("a.csv", 'source,target\na,"b\nc,d\n', r"a.csv:2: a quoted cell is not closed"),
         ("a.csv", "source,target,target\na,b,c\n", "2 columns are called 'target'"),
         ("a.jsonl", '{"source": "a", "target": "b"}\n{"source": }', r"a.jsonl:2: not valid JSON"),
-        ("a.jsonl", '{"source": "a", "source": "b"}', "'source' stands twice"),
+        ("a.jsonl", '{"source": "a", "source": "b"}', "'source' appears twice"),
         ("a.json", '{"source": "a"}\n{"source": "b"}', "format: jsonl"),
         ("a.jsonl", '{"source": "a", "target": ["b", "c"]}', "lists: tokens"),
         ("a.txt", "a\tb\n", "Add 'format'"),
@@ -153,3 +154,28 @@ def test_a_file_that_would_yield_too_few_rows_is_refused(name, text, message, he
     (here / name).write_bytes(text.encode())
     with pytest.raises(condgen.CondgenError, match=message):
         list(condgen.read_records(here / name, name[2:], ["source"]))
+
+
+def read_rows(rows, **keys):
+    files = condgen.load_config(tiny_config(data={"train": rows, **keys})).tasks["main"].data.train
+    return [(row.source, *row.references) for row in read_examples(files, [""])]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"source": 1, "target": "name"}, ("a", "b")),
+        ({"source": "name", "target": 0}, ("b", "c")),
+        ({"source": [0, "name"], "target": 1}, ({"0": "c", "name": "b"}, "a")),
+        ({"source": "*", "target": 0}, ({1: "a", "name": "b", 7: {2: "d"}}, "c")),
+        ({"source": 0, "target": "7.2"}, ("c", "d")),
+    ],
+)
+def test_integer_keys_are_names_in_any_order(keys, expected):
+    row = {"name": "b", 0: "c", 1: "a", 7: {2: "d"}}
+    assert read_rows([row, dict(reversed(row.items()))], **keys) == [expected] * 2
+
+
+def test_a_missing_integer_key_is_not_read_as_a_position():
+    with pytest.raises(condgen.CondgenError, match="memory:2: field 1 would be 0 here"):
+        read_rows([{0: "a", 1: "b"}, {0: "c"}], source=0, target=1)

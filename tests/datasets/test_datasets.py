@@ -1,8 +1,10 @@
+import errno
 import gzip
 import hashlib
 import http.server
 import json
 import os
+import tempfile
 import threading
 import zipfile
 from functools import partial
@@ -27,7 +29,7 @@ def mirror(here, monkeypatch):
     (here / "site").mkdir()
     known = corpora.list_corpora()
     for name, file in known["e2e"].files.items():
-        (here / "site" / file.place).write_text(TABLE)
+        (here / "site" / file.url_path).write_text(TABLE)
         known["e2e"].files[name] = file.model_copy(update={"sha256": hashlib.sha256(TABLE.encode()).hexdigest()})
     for language in ("kor", "fra"):
         with zipfile.ZipFile(here / f"site/{language}-eng.zip", "w") as archive:
@@ -65,6 +67,14 @@ def test_changed_or_missing_download_is_refused_and_an_edited_recipe_is_kept(mir
     assert "checksum differs" in cli("data", "get", "e2e", "--from", mirror, "--out", "again", status=2)
     assert not (here / "again/e2e/devset.csv.gz").exists()
     assert "could not be fetched" in cli("data", "get", "multi30k", "--from", mirror, status=2)
+
+
+def test_download_to_a_full_disk_names_the_folder(mirror, cli, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("pooch.retrieve", full)
+    assert f"could not be saved in {tempfile.gettempdir()}" in cli("data", "get", "e2e", "--from", mirror, status=2)
 
 
 def test_list_and_corpora_that_cannot_be_fetched(here, cli):

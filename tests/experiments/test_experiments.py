@@ -2,16 +2,17 @@ import csv
 import json
 import math
 import random
+from itertools import product
 
 import pytest
 
 import condgen
-from condgen.cli.tables import format_table
+from condgen.cli.output import format_table
 from condgen.experiments import sweeping
 from toy import PAIRS, tiny_config, write_lines
 
 
-def test_sweep_resumes_and_reports_mean_and_spread(here, cli, monkeypatch):
+def test_sweep_resumes_and_reports_mean_and_std(here, cli, monkeypatch):
     config = tiny_config(steps=2) | {"metrics": ["perplexity"]}
     (here / "task.yaml").write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
     trained, train = [], sweeping.train
@@ -51,6 +52,40 @@ def test_interval_and_p_value_match_the_binomial():
     base, other = condgen.compare({"a": first, "b": second}, references, ["exact_match"], trials=4000)
     assert (base.score, base.low, base.high) == pytest.approx((50, 50 - 4.9, 50 + 4.9), abs=0.4)
     assert other.p == pytest.approx(2 * sum(math.comb(12, k) for k in range(4)) / 2**12, abs=0.02)  # 9 wins, 3 losses
+
+
+def evaluation(outputs):
+    samples = [condgen.Sample(output, ("y",)) for output in outputs]
+    generation = condgen.Generation("", tokens=(), log_prob=0, score=0, finished=True)
+    return condgen.Evaluation(condgen.Scores(), samples, generations=(generation,) * len(samples))
+
+
+@pytest.mark.parametrize("counts", [(3, 1), (1, 3), (2, 3)])
+def test_p_value_for_unequal_numbers_of_seeds_matches_every_possible_swap(counts):
+    rng = random.Random(1)
+    first, second = (
+        [rng.choices("yn", [right, 1 - right], k=12) for _ in range(count)]
+        for count, right in zip(counts, (0.7, 0.45), strict=True)
+    )
+    means = [[column.count("y") / len(runs) for column in zip(*runs, strict=True)] for runs in (first, second)]
+    gaps = [a - b for a, b in zip(*means, strict=True)]
+    swapped = [abs(sum(signed)) for signed in product(*((gap, -gap) for gap in gaps))]
+    exact = sum(gap >= abs(sum(gaps)) - 1e-9 for gap in swapped) / len(swapped)
+    systems = {"a": list(map(evaluation, first)), "b": list(map(evaluation, second))}
+    rows = condgen.compare(systems, metrics=["exact_match"], trials=20_000)
+    assert [row.score for row in rows] == pytest.approx([100 * sum(mean) / 12 for mean in means])
+    assert 0.02 < exact < 0.9
+    assert rows[1].p == pytest.approx(exact, abs=0.015)
+
+
+def test_identical_seeds_are_no_more_evidence_against_a_published_output_than_one(model):
+    ours = model.evaluate(split="dev")
+    references = [sample.references for sample in ours.samples]
+    published = ["one"] * 3 + [sample.output for sample in ours.samples[3:]]
+    one, three = (condgen.compare({"ours": [ours] * n, "theirs": published}, references)[1] for n in (1, 3))
+    assert three.p == one.p == pytest.approx(2 / 2**3, abs=0.05)
+    with pytest.raises(condgen.CondgenError, match="same examples"):
+        condgen.compare({"ours": [ours] * 3, "theirs": published}, references[::-1])
 
 
 def test_command_compares_models_and_files(trained, here, cli):

@@ -1,3 +1,4 @@
+import io
 import math
 import shutil
 from xml.etree import ElementTree
@@ -57,6 +58,16 @@ def test_attention_as_svg_and_png(here, cli):
     cli("attention", STORED / "image", STORED / "red.png", "--out", "a.png")
     with Image.open("a.png") as picture:
         assert any(red > 200 and green < 50 for _, (red, green, *_) in picture.getcolors(2**20))
+
+
+def test_attention_plot_is_a_generation_with_a_figure_that_a_notebook_shows(here):
+    model, text = condgen.load(STORED / "text"), "eins zwei"
+    plot, (output,) = condgen.plot_attention(model, text), model.generate([text], details=True)
+    assert isinstance(plot, condgen.Generation)
+    assert (plot.text, plot.details) == (output.text, output.details)
+    assert plot.figure.axes[0].images[0].get_array().tolist() == [list(token.attention) for token in output.details]
+    assert Image.open(io.BytesIO(plot._repr_png_())).format == "PNG"
+    assert not list(here.glob("*.*"))
 
 
 def test_tensorboard_gets_losses_and_scores(here):

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from condgen.data.readers.fields import fold, has
+from condgen.data.readers.fields import has, normalize_name
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import MAX_LINE, read_lines
@@ -32,7 +32,7 @@ class _Layout:
 
 
 class CsvReader(Reader):
-    """Every cell stays the text it is. Title rows above the header, and empty rows, are passed over."""
+    """Reads every cell as text. Skips empty rows, and title rows above the header."""
 
     class Options(Reader.Options):
         header: bool | None = None
@@ -106,7 +106,7 @@ class CsvReader(Reader):
 
         def fit(delimiter: str) -> tuple[bool, float]:
             rows = first_rows(delimiter, self.options.quoting is not False)
-            named = _naming_row(rows, wanted)
+            named = _row_with_names(rows, wanted)
             widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
             if delimiter == self.delimiters[0] == "\t" and widths:  # prose has commas by chance, but no tabs
                 return bool(named), 1
@@ -114,9 +114,9 @@ class CsvReader(Reader):
 
         fits = {delimiter: fit(delimiter) for delimiter in self.options.delimiter or self.delimiters}
         delimiter = max(fits, key=fits.__getitem__)
-        rivals = [other for other in fits if other != delimiter and fits[other] == fits[delimiter] == (False, 1)]
-        if rivals and delimiter != "\t" and all(name.isdecimal() for name in wanted):  # no name tells them apart
-            raise CondgenError(f"{path}: both {delimiter!r} and {rivals[0]!r} part every row. Set 'delimiter'.")
+        ties = [other for other in fits if other != delimiter and fits[other] == fits[delimiter] == (False, 1)]
+        if ties and delimiter != "\t" and all(name.isdecimal() for name in wanted):  # no name tells them apart
+            raise CondgenError(f"{path}: both {delimiter!r} and {ties[0]!r} separate every row. Set 'delimiter'.")
         quoted = self.options.quoting
         if quoted is None:
             quoted = delimiter != "\t" or self._tabs_are_quoted(path)
@@ -132,7 +132,7 @@ class CsvReader(Reader):
         if by_position and self.options.header is None:
             logger.warning(f"{path}: fields are given by number, so line 1 is read as data. 'header' settles this.")
             return None
-        if not by_position and (named := _naming_row(rows, wanted)):
+        if not by_position and (named := _row_with_names(rows, wanted)):
             return named
         least = max([2, *map(int, wanted)]) if by_position else 2  # a title fills fewer cells than that
         return next((row for row in rows if sum(bool(cell.strip()) for cell in row[1]) >= least), rows[0])
@@ -190,7 +190,7 @@ def _quoted_rows(lines: Iterable[str], delimiter: str, path: Path, strict: bool)
             size += len(text) + 1
             if size > MAX_LINE + 2:
                 raise csv.Error(f"its row is over the limit of {MAX_LINE:,} characters")
-            yield text.replace("\r", "\0") + "\n"  # csv ends a row at a stray CR. NUL, which no line holds, stands in.
+            yield text.replace("\r", "\0") + "\n"  # csv ends a row at a stray CR. NUL, which no line holds, hides it.
 
     rows = csv.reader(counted(), delimiter=delimiter, strict=strict, skipinitialspace=delimiter not in "\t ")
     try:
@@ -204,9 +204,9 @@ def _quoted_rows(lines: Iterable[str], delimiter: str, path: Path, strict: bool)
         ) from None
 
 
-def _naming_row(rows: Sequence[Row], wanted: Sequence[str]) -> Row | None:
-    names = {fold(name) for name in wanted}
-    return next((row for row in rows if names and names <= set(map(fold, row[1]))), None)
+def _row_with_names(rows: Sequence[Row], wanted: Sequence[str]) -> Row | None:
+    names = {normalize_name(name) for name in wanted}
+    return next((row for row in rows if names and names <= set(map(normalize_name, row[1]))), None)
 
 
 def _column_names(header: Sequence[str], place: str) -> list[str]:

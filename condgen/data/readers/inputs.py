@@ -40,7 +40,7 @@ def read_inputs(
 
 
 def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
-    """If `path` is itself an input, such as a picture, or a folder of them: those, sorted. Else None."""
+    """The examples for an input file, such as a picture, or for a folder of them, sorted. None for any other file."""
     if not path.is_dir():
         return [Example(str(path), place=str(path))] if path.suffix.lower() in extensions else None
     files = sorted(file for file in path.iterdir() if file.name[0] != ".")

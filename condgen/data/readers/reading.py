@@ -14,7 +14,7 @@ from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import read_lines
 
-_SURELY_TOKENS = 20  # no one gives this many references of one word each
+_MIN_TOKENS = 20  # a list of this many single words is a tokenized text, not references
 
 
 def aligned_lines(paths: Sequence[Path], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
@@ -41,16 +41,19 @@ def _count_lines(path: Path, encoding: str) -> int:
 
 
 def read_examples(files: SplitFiles, sources: Sequence[str], *, targets: bool = True) -> Iterable[Example]:
-    """The split's examples, read afresh on each pass, so that a corpus need not fit in memory.
+    """The split's examples, read again on each pass, so that a corpus need not fit in memory.
 
     `sources` are the names of the task's sources: [""] for one, and none for a plain language model.
     """
     examples = _LineExamples(files, sources) if files.line_aligned else _RecordExamples(files, sources, targets)
-    return examples if files.only is None else _Listed(examples, files.only)
+    return examples if files.only is None else _FilteredExamples(examples, files.only)
 
 
 def read_records(path: Path, format: str, wanted: Sequence[str] = (), **options: Any) -> Iterator[Record]:
-    """The records of a file, by the reader called `format`. For a reader that builds on another."""
+    """Yields the records of a file, read by the reader called `format` with its `options`.
+
+    `wanted` names the fields that you will ask for, which helps a reader to find the header or the rows.
+    """
     reader, checked = Choice(type=format, **options).load("reader")
     return reader(checked).read(path, wanted)
 
@@ -62,18 +65,18 @@ def join_sources(names: Sequence[str], values: Sequence[Any]) -> Any:
     return values[0] if list(names) == [""] else dict(zip(names, values, strict=True))
 
 
-def _by_source(files: SplitFiles, names: Sequence[str], default: Fields) -> list[Fields]:
+def _source_fields(files: SplitFiles, names: Sequence[str], default: Fields) -> list[Fields]:
     if isinstance(files.source, dict):
         return [files.source[name] for name in names]
     return [name or files.source or default for name in names]
 
 
-def _listed(fields: Fields | None) -> list[str]:
+def _as_list(fields: Fields | None) -> list[str]:
     return [fields] if isinstance(fields, str) else fields or []
 
 
-class _Listed:
-    """The examples whose source stands in a list."""
+class _FilteredExamples:
+    """The examples whose source is listed in the file that `only` names."""
 
     def __init__(self, examples: Iterable[Example], path: Path) -> None:
         self.examples, self.path = examples, path
@@ -97,7 +100,7 @@ class _Listed:
 class _LineExamples:
     def __init__(self, files: SplitFiles, sources: Sequence[str]) -> None:
         self.sources = sources
-        self.paths = [Path(str(name)) for name in [*_by_source(files, sources, ""), *_listed(files.target)]]
+        self.paths = [Path(str(name)) for name in [*_source_fields(files, sources, ""), *_as_list(files.target)]]
         self.encoding = Reader.Options.model_validate(files.model_extra).encoding
         self.folder = files.root or self.paths[0].parent
 
@@ -105,9 +108,8 @@ class _LineExamples:
         count, name = len(self.sources), str(self.paths[0])
         for number, lines in enumerate(aligned_lines(self.paths, self.encoding), 1):
             references = tuple(filter(None, map(str.strip, lines[count:])))
-            yield Example(
-                join_sources(self.sources, lines[:count]), references, place=f"{name}:{number}", folder=self.folder
-            )
+            source = join_sources(self.sources, lines[:count])
+            yield Example(source, references, place=f"{name}:{number}", folder=self.folder)
 
 
 class _RecordExamples:
@@ -117,20 +119,24 @@ class _RecordExamples:
         if files.path is not None:
             defaults, options = Choice(type=files.format or "", **(files.model_extra or {})).load("reader")
             self.reader: Reader = defaults(options)
-        self.source_fields = _by_source(files, sources, defaults.source)
-        self.target_fields = _listed(files.target or defaults.target)
+        self.source_fields = _source_fields(files, sources, defaults.source)
+        self.target_fields = _as_list(files.target or defaults.target)
 
     def __iter__(self) -> Iterator[Example]:
         name = self.files.path or "the data in memory"
         folder = self.files.root or (self.files.path.parent if self.files.path else None)
         unseen = {field for fields in self.source_fields if isinstance(fields, list) for field in fields}
-        by_number = any(field.isdecimal() for field in self._wanted())
-        record = order = None
+        numbered = [field for field in self._wanted() if field.isdecimal()]
+        keys: dict[str, Any] = {}  # a number names a key or a position, and must mean the same field in every row
+        record = None
         for record in self._records():
-            place, keys = f"{name}:{record.line}", list(record.fields)
-            order = order or keys
-            if by_number and keys[: len(order)] != order[: len(keys)]:
-                raise CondgenError(f"{place}: the fields are not in the first row's order. Give them by name.")
+            place = f"{name}:{record.line}"
+            for field in numbered:
+                if (key := find_key(record.fields, field)) is not None and keys.setdefault(field, key) != key:
+                    raise CondgenError(
+                        f"{place}: field {field} would be {key!r} here, but is {keys[field]!r} in earlier rows. "
+                        "Give every row the same fields in the same order, or give them by name."
+                    )
             unseen = {field for field in unseen if not has(record.fields, field)}
             with at(place):
                 values = [self._select(record.fields, fields) for fields in self.source_fields]
@@ -142,7 +148,7 @@ class _RecordExamples:
                 pick(record.fields if record else {}, field)
 
     def _wanted(self) -> list[str]:
-        sources = [name for fields in self.source_fields for name in _listed(fields) if name != "*"]
+        sources = [name for fields in self.source_fields for name in _as_list(fields) if name != "*"]
         return sources + self.target_fields * self.read_targets
 
     def _records(self) -> Iterator[Record]:
@@ -178,7 +184,7 @@ class _RecordExamples:
         texts = [as_text(item) for item in target]
         spaced = sum(len(text.split()) > 1 for text in texts)
         if self.files.lists is None and len(texts) > 1 and spaced < len(texts) / 4:
-            if len(texts) >= _SURELY_TOKENS:
+            if len(texts) >= _MIN_TOKENS:
                 return [" ".join(texts)]
             raise CondgenError("the target is a list of words. Set 'lists: tokens' or 'lists: references'.")
         return texts

@@ -46,7 +46,7 @@ def parse_json(text: str, name: object, first_line: int = 1) -> Any:
 
 
 def read_json(path: Path, encoding: str = "utf-8") -> Any:
-    """The contents of a JSON file, plain or compressed."""
+    """Parses a JSON file, plain or compressed. Bad JSON or a repeated key raises a `CondgenError` with the place."""
     return parse_json(read_text(path, encoding, limit=MAX_JSON, advice="Save it as JSON Lines."), path)
 
 
@@ -76,7 +76,7 @@ class JsonReader(Reader):
 
 
 class JsonLinesReader(Reader):
-    """One object on each line. Blank lines are passed over."""
+    """One object on each line. Blank lines are skipped."""
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         for number, line in enumerate(read_lines(path, self.options.encoding), 1):
@@ -85,7 +85,7 @@ class JsonLinesReader(Reader):
 
 
 class ParquetReader(Reader):
-    """A Parquet table, read a part at a time."""
+    """A Parquet table, read in batches of rows."""
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         pyarrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
@@ -142,6 +142,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: set[str] = set()
         for key, _ in pairs:
             if key in seen:
-                raise ValueError(f"the key '{key}' stands twice in one object. Keep one.")
+                raise ValueError(f"the key '{key}' appears twice in one object. Keep one.")
             seen.add(key)
     return fields

@@ -1,5 +1,6 @@
-"""Exact match, and error rates by edit distance."""
+"""Exact match, word and character error rates, and perplexity."""
 
+import math
 from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
@@ -17,7 +18,7 @@ class _WordMetric(Metric):
 
 
 class ExactMatch(_WordMetric):
-    """The percentage of outputs that equal one of their references, but for the amount of white space."""
+    """The percentage of outputs that equal one of their references, ignoring the amount of white space."""
 
     def statistics(self, samples: Sequence[Sample]) -> list[tuple[int, int]]:
         return [(self.words(sample.output) in map(self.words, sample.references), 1) for sample in samples]
@@ -49,3 +50,16 @@ class CharacterErrorRate(WordErrorRate):
 
     def units(self, text: str) -> Sequence[str]:
         return " ".join(self.words(text))
+
+
+class Perplexity(Metric):
+    """exp(−Σ log p / tokens) over all references, counting STOP. Comparable only under one tokenizer."""
+
+    higher_is_better = False
+    needs_model = True
+
+    def statistics(self, samples: Sequence[Sample]) -> list[tuple[float, int]]:
+        return [(sample.reference_log_prob, sample.reference_tokens) for sample in samples]
+
+    def score(self, totals: Sequence[float]) -> float:
+        return math.exp(min(-totals[0] / max(totals[1], 1), 700))

@@ -1,4 +1,4 @@
-"""A JSON Schema of the YAML file as people write it, short forms included."""
+"""Generates the JSON Schema of the YAML file, short forms included."""
 
 import os
 from collections.abc import Iterable
@@ -19,7 +19,10 @@ _TEXT: Schema = {"type": "string"}
 
 
 def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
-    """For editors. It covers the installed plugins and `plugins`; `condgen check` is stricter."""
+    """The JSON Schema of the configuration file, for completion and validation in editors.
+
+    It covers the installed plugins and `plugins`, which are modules or .py files. `load_config` is stricter.
+    """
     registry.load_plugins(plugins)
     metric, encoder, decoder = ({"$ref": f"#/definitions/{kind}"} for kind in ("metric", "encoder", "decoder"))
     split = _keys(SplitFiles, skip="records")
@@ -53,12 +56,8 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
         "encoder": _component("encoder", Module),
         "decoder": _component("decoder", Module),
     }
-    return {
-        "$schema": "http://json-schema.org/draft-07/schema#",
-        "title": "condgen",
-        **_object(top),
-        "definitions": definitions,
-    }
+    dialect = "http://json-schema.org/draft-07/schema#"
+    return {"$schema": dialect, "title": "condgen", **_object(top), "definitions": definitions}
 
 
 def _component(kind: Kind, common: type[Choice]) -> Schema:
