@@ -3,7 +3,6 @@ from . import nn as nn, testing as testing
 from .config.json_schema import config_schema as config_schema
 from .config.resolve import load_config as load_config
 from .config.schema import Config as Config
-from .data.codec import Batch as Batch
 from .data.examples import Example as Example
 from .data.featurizers import ArrayFeaturizer as ArrayFeaturizer, TextFeaturizer as TextFeaturizer
 from .data.readers.reading import read_records as read_records
@@ -22,6 +21,7 @@ from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as S
 from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label
 from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
 from .interfaces.metric import Metric as Metric, Sample as Sample
+from .interfaces.module import ParameterGroup as ParameterGroup
 from .interfaces.preset import Preset as Preset
 from .interfaces.reader import Reader as Reader, Record as Record
 from .interfaces.tokens import (
@@ -30,7 +30,7 @@ from .interfaces.tokens import (
     Vocabulary as Vocabulary,
 )
 from .model.export import export as export
-from .model.task import Task as Task
+from .model.task import Batch as Batch, Task as Task
 from .options import Options as Options
 from .registry import register as register
 from .report.html import write_report as write_report
@@ -38,7 +38,10 @@ from .report.plot import plot_attention as plot_attention
 from .search.rules import Hypotheses as Hypotheses
 from .serving.server import serve as serve
 from .textfile import read_lines as read_lines
-from .training.callbacks import Callback as Callback, Update as Update, Validation as Validation
-from .training.run import check as check, train as train
-from .training.tensorboard import TensorBoard as TensorBoard
-from .training.workbench import Workbench as Workbench, prepare as prepare
+from .training.callbacks import (
+    Callback as Callback,
+    TensorBoard as TensorBoard,
+    Update as Update,
+    Validation as Validation,
+)
+from .training.run import Workbench as Workbench, check as check, prepare as prepare, train as train

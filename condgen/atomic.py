@@ -1,25 +1,43 @@
-"""Writes a file so that a crash or a full disk leaves all of its old contents or all of the new."""
+"""Writes files so that a crash or a full disk leaves all of their old contents or all of the new."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from condgen.errors import CondgenError
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    partial = partial_path(path)
+@contextmanager
+def writing(path: object, remedy: str = "What was saved before is intact. Mend that, and try again.") -> Iterator[None]:
+    """Turns an OSError into a message that names `path`, which that of a full disk does not."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield
     except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise CondgenError(f"{path} could not be written: {error.strerror}. What was saved before is intact.") from None
+        raise CondgenError(f"{path} could not be written: {error.strerror or error}. {remedy}") from None
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    write_all_atomically({path: data})
+
+
+def write_all_atomically(files: Mapping[Path, bytes]) -> None:
+    """No file is replaced until all have been written."""
+    try:
+        for path, data in files.items():
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with partial_path(path).open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+        for path in files:
+            with writing(path):
+                partial_path(path).replace(path)
+    finally:
+        for path in files:
+            with suppress(OSError):
+                partial_path(path).unlink()
 
 
 def partial_path(path: Path) -> Path:

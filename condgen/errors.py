@@ -23,10 +23,11 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def at(place: object) -> Iterator[None]:
-    """Puts `place`, unless it is empty, in front of any CondgenError raised inside."""
+    """Puts `place`, or what it returns if it is a function, in front of any CondgenError raised inside."""
     try:
         yield
     except CondgenError as error:
+        place = place() if callable(place) else place
         raise type(error)(f"{place}: {error}" if place else str(error)) from None
 
 

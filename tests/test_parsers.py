@@ -10,7 +10,7 @@ import condgen
 from condgen.config.document import parse_value
 from condgen.data.readers.structured import parse_json
 from condgen.datasets.draft import _as_yaml
-from condgen.training.vectors import read_vectors
+from condgen.training.transfer import read_vectors
 from condgen_table.cells import read_cells
 
 noise = st.text(st.sampled_from([*"ab1 ,;\t\n\r\"'[]{}:#&*!|>$-.é\\\0", "\ufeff", "\u2028"]), max_size=40)

@@ -50,8 +50,8 @@ def test_checkpoint_of_format_1_resumes(tmp_path):
 
 # Users receive these objects and never build them, so neither their constructors nor their workings are promised.
 INTERNAL = re.compile(
-    r"condgen\.(Model|Task|Workbench|ConditionalLM)\(|condgen\.Task\.(anchor|spellings|is_blank|is_trainable|collate)"
-    r"|condgen\.(Batch\.shortlist|PublicCorpus\.files|nn\.Shortlist\.(rows|closed|of))"
+    r"condgen\.(Model|Task|Workbench|ConditionalLM)\(|condgen\.Task\.(anchor|spellings|is_trainable|collate)"
+    r"|condgen\.(PublicCorpus\.files|nn\.Shortlist\.(rows|closed|of))"
 )
 
 

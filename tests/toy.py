@@ -43,7 +43,7 @@ def untrained(config, *, spread=0.3, seed=0):
 
 def batch_of(task, pairs):
     codec = task.codec
-    return codec.collate([codec.with_target(codec.encode([Example(source)])[0], target) for source, target in pairs])
+    return task.collate([codec.with_target(codec.encode([Example(source)])[0], target) for source, target in pairs])
 
 
 def same_weights(first, second):

@@ -40,7 +40,7 @@ class Module(Choice):
     freeze: bool = False
     """Leave the weights as they start."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate for this module, in place of `train.learning_rate`."""
+    """The peak learning rate for this module, in place of `train.learning_rate`."""
     vectors: Path | None = None
     """A word2vec or GloVe text file to start the word embeddings from."""
 

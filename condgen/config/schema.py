@@ -71,7 +71,7 @@ class Cut(Options):
     dev: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
     """A number of distinct sources, or a share of them."""
     test: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
-    """Likewise."""
+    """A number of distinct sources, or a share of them."""
     seed: NonNegativeInt = 0
     """Apart from the run's seed, so that runs with different seeds are tested on the same examples."""
     share_targets: bool = False
@@ -143,15 +143,15 @@ class TrainOptions(Options):
     accumulate: PositiveInt = 1
     """Batches in each update, for each process."""
     temperature: PositiveFloat = 1.0
-    """Each update takes one task, with odds of weight × batches ** (1 / this). Higher evens the tasks out."""
+    """Tasks are sampled in proportion to weight × batches ** (1 / this). Higher evens them out."""
     optimizer: Literal["muon", "adamw", "sgd"] = "muon"
     """muon uses Muon for matrices, and AdamW for embeddings and vectors."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate. By default 0.01 for muon, 0.005 for adamw and 1 for sgd; and less in a run of over 800 steps."""
+    """The peak learning rate. By default 0.01 (muon), 0.005 (adamw) or 1 (sgd); less in a run of over 800 steps."""
     warmup: NonNegativeInt = 30
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the learning rate rises to its peak."""
     decay: float = Field(default=0.7, ge=0, le=1)
-    """The last share of the budget, over which the rate falls linearly to zero."""
+    """The last share of the budget, over which the learning rate decays linearly to zero."""
     weight_decay: NonNegativeFloat = 0.15
     """Decoupled weight decay, for muon and adamw."""
     clip: NonNegativeFloat = 1.0

@@ -70,7 +70,7 @@ class SearchOptions(Options):
     max_nodes: int = Field(default=5000, ge=1, le=100_000)
     """The most hypotheses that exact search may extend for one input."""
     mbr: Choice | None = None
-    """A metric. Returns the candidate that scores best, on average, against all the candidates."""
+    """A metric, for minimum Bayes risk: returns the candidate with the best expected score against all of them."""
     reverse: Any = None
     """A model of the opposite direction. Candidates are reranked with its log p(input | output) added."""
     reverse_weight: NonNegativeFloat = 0.5
@@ -94,7 +94,7 @@ class SearchOptions(Options):
     """int8 and bf16 are faster on processors that have them, and change some outputs. auto is bf16 or else fp32."""
 
     @property
-    def wanted(self) -> int:
+    def n_candidates(self) -> int:
         """How many outputs the search itself must find for an input."""
         if self.mbr is None and self.reverse is None:
             return self.n_best
@@ -108,8 +108,22 @@ class SearchOptions(Options):
     def other_models(self) -> list[Any]:
         return [model for model in (*self.ensemble, self.reverse, self.fusion) if model is not None]
 
+    @property
+    def ineffective(self) -> list[str]:
+        """A message for each setting that was given without the feature that it belongs to."""
+        features = {
+            "fusion_weight": ("fusion", self.fusion is not None),
+            "reverse_weight": ("reverse", self.reverse is not None),
+            "max_nodes": ("method: exact", self.method == "exact"),
+        }
+        return [
+            f"{name} has no effect without '{feature}'. Set that too, or leave it out."
+            for name, (feature, is_on) in features.items()
+            if not is_on and getattr(self, name) != SearchOptions.model_fields[name].default
+        ]
+
     def changed(self, changes: Mapping[str, Any]) -> "SearchOptions":
-        """None restores a key's default. A change of method lets go of the settings that belonged to the old one."""
+        """None restores a key's default. A change of method drops the old method's settings."""
         dropped = SETTINGS_OF.get(self.method, ()) if changes.get("method", self.method) != self.method else ()
         values = {name: value for name, value in self if name not in dropped} | dict(changes)
         return validate(SearchOptions, {name: value for name, value in values.items() if value is not None})
@@ -127,9 +141,9 @@ class SearchOptions(Options):
                     raise ValueError(
                         f"{name} is a setting of the method '{method}', not of '{self.method}'. Set 'method'"
                     )
-        if self.method == "beam" and self.wanted > self.beam:
+        if self.method == "beam" and self.n_candidates > self.beam:
             name = "n_best" if self.n_best > self.beam else "candidates"
-            raise ValueError(f"{name} is {self.wanted} but the beam is {self.beam}. Widen the beam")
+            raise ValueError(f"{name} is {self.n_candidates} but the beam is {self.beam}. Widen the beam")
         if self.min_length > (self.max_length or self.min_length):
             raise ValueError("min_length is more than max_length")
         if self.mbr is not None and self.reverse is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,3 +41,18 @@ def in_chunks(values: Iterable[T], size: int = CHUNK) -> Iterator[list[T]]:
     remaining = iter(values)
     while chunk := list(islice(remaining, size)):
         yield chunk
+
+
+def lazy_generator(*seed: int) -> np.random.Generator:
+    """A generator that is seeded at its first draw. Seeding costs more than an example, and few featurizers draw."""
+    return cast(np.random.Generator, _Lazy(seed))
+
+
+class _Lazy:
+    def __init__(self, seed: tuple[int, ...]) -> None:
+        self._seed = seed
+        self._generator: np.random.Generator | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        self._generator = self._generator or np.random.default_rng(self._seed)
+        return getattr(self._generator, name)

@@ -1,27 +1,26 @@
-"""One task's passage between raw examples and tensors: its sources and its target tokenizer together."""
+"""Turns one task's raw examples into arrays and token ids, and output ids back into text."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from rapidfuzz.distance import Prefix
 
 from condgen.data.copying import make_slots, perturb_together
-from condgen.data.examples import Example, as_text
-from condgen.data.featurizers import TextFeaturizer
+from condgen.data.examples import Example, as_text, is_blank
+from condgen.data.readers.fields import pick
 from condgen.data.readers.reading import join_sources
-from condgen.data.sources import Source, located, source_values
 from condgen.errors import CondgenError, at
-from condgen.interfaces.decoder import Targets
-from condgen.interfaces.encoder import Slots
-from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
-from condgen.interfaces.language_model import map_tensors
-from condgen.interfaces.tokens import STOP
+from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
+from condgen.interfaces.tokens import Tokenizer
 
-_AT_ONCE = 16  # sources in a pass through a frozen stage
+_FROZEN_BATCH = 16  # sources in a pass through a frozen stage
 
 
 @dataclass(frozen=True)
@@ -29,45 +28,41 @@ class Item:
     """One featurized input, with one target if there is any."""
 
     sources: tuple[Arrays, ...]
-    slots: tuple[Arrays, ...] = ()
-    """For each source, if the decoder copies."""
-    target: Sequence[int] = (STOP,)
-    unseen: Mapping[str, int] = field(default_factory=dict)
-    """The ids of this input's words that the target vocabulary lacks."""
+    slots: tuple[Arrays, ...]  # for each source, if the decoder copies
+    target: Sequence[int]  # ends in STOP
+    unseen: Mapping[str, int] = field(default_factory=dict)  # the ids of its copyable out-of-vocabulary words
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Padded tensors for some examples of one task."""
+class Source:
+    """One source of a task: its featurizer, followed by its encoder's frozen stage if there is one."""
 
-    sources: tuple[Features, ...]
-    slots: tuple[Slots, ...]
-    targets: Targets
-    shortlist: int | None = None
-    """The search's setting."""
+    featurizer: Featurizer
+    frozen: Callable[[Sequence[Arrays], bool], list[Arrays]] | None = None
 
-    def __len__(self) -> int:
-        return len(self.targets.mask)
+    def size(self, arrays: Arrays) -> int:
+        return len(next(iter(arrays.values()))) if self.frozen else self.featurizer.size(arrays)
 
-    def to(self, device: torch.device) -> "Batch":
-        if device.type == "cuda":  # from pinned memory, the copy does not wait for the work before it
-            return map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), self)
-        return self if device.type == "cpu" else map_tensors(lambda tensor: tensor.to(device), self)
+    def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
+        return arrays if self.frozen else self.featurizer.perturb(arrays, rng)
+
+    def collate(self, batch: Sequence[Arrays]) -> Features:
+        return pad_arrays(batch) if self.frozen else self.featurizer.collate(batch)
 
 
 @dataclass(frozen=True)
 class Codec:
+    """A task's featurizers together with its target tokenizer."""
+
     sources: Mapping[str, Source]
-    target: TextFeaturizer
-    start: int
-    """The id of this task's START."""
-    size: int
-    """That of the decoder's vocabulary."""
+    tokenizer: Tokenizer
+    start: int  # the id of this task's START
+    size: int  # of the decoder's vocabulary
     copies: bool
 
     @property
     def extensions(self) -> tuple[str, ...]:
-        """Those of the files that a source may name."""
+        """The extensions of the files that a source may name."""
         return tuple(extension for source in self.sources.values() for extension in source.featurizer.extensions)
 
     def encode(self, examples: Sequence[Example]) -> list[Item]:
@@ -81,13 +76,20 @@ class Codec:
 
     def try_encode(self, examples: Sequence[Example], *, keep: bool = False) -> Iterator[Item | CondgenError]:
         """As `encode`, with an error in place of each bad example. `keep` fills the frozen stages' cache."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for start in range(0, len(examples), _AT_ONCE):
-                results = list(
-                    (pool.map if self.extensions else map)(self._featurize, examples[start : start + _AT_ONCE])
-                )
-                items = iter(self._freeze([result for result in results if isinstance(result, Item)], keep))
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            featurize_all = pool.map if self.extensions else map
+            for start in range(0, len(examples), _FROZEN_BATCH):
+                results = list(featurize_all(self._featurize, examples[start : start + _FROZEN_BATCH]))
+                items = iter(self._run_frozen([result for result in results if isinstance(result, Item)], keep))
                 yield from (next(items) if isinstance(result, Item) else result for result in results)
+
+    def values(self, example: Example) -> list[tuple[Featurizer, Any]]:
+        """Each source's featurizer, with the value that it takes from the example."""
+        pairs = zip(self.sources.values(), source_values(example, list(self.sources)), strict=True)
+        return [(source.featurizer, located(value, example, source.featurizer)) for source, value in pairs]
+
+    def is_blank(self, example: Example) -> bool:
+        return bool(self.sources) and is_blank(example.source)
 
     def vary(self, example: Example, target: str, rng: np.random.Generator) -> Example:
         """The pair to train on, for one of the example's references."""
@@ -98,7 +100,7 @@ class Codec:
 
     def with_target(self, item: Item, target: str | tuple[int, ...]) -> Item:
         """`item` with a target, given as text or as ids without STOP."""
-        tokenizer = self.target.tokenizer
+        tokenizer = self.tokenizer
         if isinstance(target, tuple):
             ids = list(target)
             if not all(0 <= id < self.size + len(item.unseen) for id in ids):
@@ -107,7 +109,7 @@ class Codec:
             ids = tokenizer.encode(as_text(target))
             if item.unseen:
                 ids = [item.unseen.get(token.spelling, token.id) for token in tokenizer.locate(as_text(target))]
-        return replace(item, target=[*ids, STOP])
+        return replace(item, target=[*ids, tokenizer.stop])
 
     def pairs(self, item: Item, example: Example) -> list[Item]:
         """The example's `item` with each of its references."""
@@ -115,7 +117,7 @@ class Codec:
             return [self.with_target(item, reference) for reference in example.references]
 
     def decode(self, item: Item, ids: Sequence[int]) -> str:
-        return self.target.tokenizer.decode(ids, {id: word for word, id in item.unseen.items()})
+        return self.tokenizer.decode(ids, {id: word for word, id in item.unseen.items()})
 
     def pieces(self, item: Item, ids: Sequence[int]) -> list[str]:
         """What each token adds to the decoded text. A character that several tokens spell goes to the last."""
@@ -135,48 +137,53 @@ class Codec:
             changed = source.perturb(arrays, rng)
             moves_slots = self.copies and source.size(changed) != source.size(arrays)
             sources.append(arrays if moves_slots else changed)
-        tokenizer = self.target.tokenizer
+        tokenizer = self.tokenizer
         if item.slots:
             return Item(tuple(sources), *perturb_together(item.slots, list(item.target), tokenizer, self.size, rng))
         return Item(tuple(sources), item.slots, tokenizer.perturb(list(item.target), rng))
-
-    def collate(self, items: Sequence[Item]) -> Batch:
-        sources = zip(self.sources.values(), zip(*(item.sources for item in items), strict=True), strict=True)
-        slots = map(pad_arrays, zip(*(item.slots for item in items), strict=True))
-        return Batch(
-            tuple(source.collate(arrays) for source, arrays in sources),
-            tuple(Slots(part["tokens"], part["positions"]) for part in slots),
-            self.collate_targets([item.target for item in items]),
-        )
-
-    def collate_targets(self, targets: Sequence[Sequence[int]]) -> Targets:
-        padded = pad_arrays([{"tokens": np.array(target, np.int64)} for target in targets])
-        outputs = padded["tokens"]
-        inputs = torch.cat([torch.full_like(outputs[:, :1], self.start), outputs[:, :-1]], dim=1)
-        return Targets(inputs * padded.mask, outputs, padded.mask)
 
     def _featurize(self, example: Example) -> Item | CondgenError:
         arrays, slots = [], []
         unseen: dict[str, int] = {}
         try:
             with at(example.place):
-                for source, raw in zip(self.sources.values(), source_values(example, list(self.sources)), strict=True):
-                    value = located(raw, example, source.featurizer)
-                    arrays.append(source.featurizer.featurize(value))
+                for featurizer, value in self.values(example):
+                    arrays.append(featurizer.featurize(value))
                     if self.copies:
-                        slots.append(
-                            make_slots(source.featurizer.texts(value), self.target.tokenizer, unseen, self.size)
-                        )
+                        slots.append(make_slots(featurizer.texts(value), self.tokenizer, unseen, self.size))
         except CondgenError as error:
             return error
-        return Item(tuple(arrays), tuple(slots), unseen=unseen)
+        except OSError as error:  # a featurizer that opens its file unguarded
+            return CondgenError(f"{example.place}: {error}.")
+        return Item(tuple(arrays), tuple(slots), (self.tokenizer.stop,), unseen)
 
-    def _freeze(self, items: list[Item], keep: bool) -> list[Item]:
+    def _run_frozen(self, items: list[Item], keep: bool) -> list[Item]:
         for index, source in enumerate(self.sources.values()):
             if source.frozen:
-                outputs = source.frozen.apply([item.sources[index] for item in items], keep)
+                outputs = source.frozen([item.sources[index] for item in items], keep)
                 items = [
                     replace(item, sources=(*item.sources[:index], arrays, *item.sources[index + 1 :]))
                     for item, arrays in zip(items, outputs, strict=True)
                 ]
         return items
+
+
+def source_values(example: Example, names: Sequence[str]) -> list[Any]:
+    """The example's value for each of the task's sources."""
+    if list(names) in ([], [""]):
+        return [example.source] * len(names)
+    source = example.source
+    if isinstance(source, str) and source.count("\t") == len(names) - 1:
+        return source.split("\t")
+    if not isinstance(source, Mapping):
+        raise CondgenError(f"this task has the sources {', '.join(names)}. Give a dict of them, or put tabs between.")
+    return [pick(source, name) for name in names]
+
+
+def located(value: Any, example: Example, featurizer: Featurizer) -> Any:
+    """The value as the featurizer takes it: for one that reads files, a name becomes a path."""
+    if featurizer.extensions and isinstance(value, str | os.PathLike):
+        folder, name = example.folder or Path(), os.fspath(value).strip()
+        decomposed = folder / unicodedata.normalize("NFD", name)  # as macOS names files, while text is read as NFC
+        return decomposed if not name.isascii() and os.access(decomposed, os.F_OK) else folder / name
+    return value

@@ -6,9 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from condgen.data.tokenizers.words import Tokenizer
 from condgen.interfaces.featurizer import Arrays
-from condgen.interfaces.tokens import PAD, UNKNOWN
+from condgen.interfaces.tokens import PAD, UNKNOWN, Tokenizer
 
 _SPELLING_RATE = 0.1  # of the training pairs
 

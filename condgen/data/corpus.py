@@ -4,18 +4,16 @@ import hashlib
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from condgen.data.batching import in_chunks
+from condgen.data.batching import in_chunks, lazy_generator
 from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example, fingerprint
-from condgen.data.seeding import lazy_generator
-from condgen.data.skipping import UNREADABLE, Skipped, readable
 from condgen.data.splits import Splits
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
@@ -23,6 +21,7 @@ from condgen.errors import CondgenError, TooLong, at
 logger = logging.getLogger("condgen")
 Progress = Callable[[str], None]
 _CHUNK = 256
+_UNREADABLE = "whose file is missing or damaged"
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,9 @@ class Corpus:
     """One task's training pairs as arrays, and its held-out examples."""
 
     items: ItemStore
-    lengths: NDArray[np.int32]
-    """[N, (source, target)]"""
+    lengths: NDArray[np.int32]  # [N, (source, target)]
     held_out: Mapping[str, list[Example]]
-    digest: str
-    """Tells whether a resumed run has the data that it began with."""
+    digest: str  # tells whether a resumed run has the data that it began with
 
 
 def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int, progress: Progress) -> Corpus:
@@ -70,9 +67,8 @@ def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int
     builder.digest.update(builder.lengths.tobytes())
     for example in held_out["dev"]:  # the best model so far was chosen on these
         builder.digest.update(repr((example.references, 0 if codec.extensions else builder.identity(example))).encode())
-    return Corpus(
-        builder.items, np.asarray(builder.lengths, np.int32).reshape(-1, 2), held_out, builder.digest.hexdigest()
-    )
+    lengths = np.asarray(builder.lengths, np.int32).reshape(-1, 2)
+    return Corpus(builder.items, lengths, held_out, builder.digest.hexdigest())
 
 
 def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:
@@ -136,7 +132,7 @@ class _Builder:
             return self._too_long
         if isinstance(result, CondgenError):
             if self.data.skip_unreadable and self.codec.extensions:
-                return UNREADABLE
+                return _UNREADABLE
             raise _with_remedy(result, self.codec)
         size = self.codec.lengths(result)[0]
         if size > self.data.max_length:
@@ -154,3 +150,43 @@ class _Builder:
         self.items.add_target(input.number, target)
         self.lengths.extend((input.size, len(target)))
         return None
+
+
+class Skipped:
+    """Counts the examples that are left out, by reason, so that none goes silently."""
+
+    def __init__(self, noun: str) -> None:
+        self.noun = noun
+        self.counts: Counter[str] = Counter()
+        self.first: dict[str, str] = {}
+
+    def add(self, reason: str, example: Example) -> None:
+        self.counts[reason] += 1
+        self.first.setdefault(reason, example.place)
+
+    def messages(self) -> list[str]:
+        return [
+            f"Skipped {count:,} {self.noun}{'s' * (count > 1)} {reason}; the first is at {self.first[reason]}."
+            for reason, count in self.counts.items()
+        ]
+
+    def warn(self) -> None:
+        for message in self.messages():
+            logger.warning(message)
+
+
+def readable(examples: Iterable[Example], codec: Codec) -> Iterator[Example]:
+    """The examples whose files can be read. A warning counts the others."""
+    skipped = Skipped("example")
+    for example in examples:
+        with at(example.place):
+            values = codec.values(example)
+        try:
+            for featurizer, value in values:
+                if featurizer.extensions:
+                    featurizer.featurize(value)
+        except (CondgenError, OSError):
+            skipped.add(_UNREADABLE, example)
+        else:
+            yield example
+    skipped.warn()

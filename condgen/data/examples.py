@@ -14,15 +14,20 @@ from condgen.errors import CondgenError
 
 @dataclass(frozen=True)
 class Example:
-    """One input with its references, and where it was read."""
+    """One input with its references.
+
+    Attributes:
+        source: What the featurizer takes: a dict by name for several sources, and None under `encoder: none`.
+        references: Its correct outputs, if any are known.
+        place: The file and line that it was read from, for messages.
+        folder: Where a file that the source names lies. By default the current folder.
+    """
 
     source: Any
-    """What the featurizer takes: a dict by name for several sources, and None under `encoder: none`."""
     references: tuple[str, ...] = ()
     _: KW_ONLY
     place: str = ""
     folder: Path | None = None
-    """Where a file that the source names lies. By default the current folder."""
 
 
 def is_blank(value: Any) -> bool:
@@ -63,8 +68,15 @@ def fingerprint(value: Any) -> int:
     if isinstance(value, str):
         text = unicodedata.normalize("NFC", value).strip()
     else:
-        text = json.dumps(value, sort_keys=True, default=_content, skipkeys=True)
+        text = json.dumps(_with_sortable_keys(value), sort_keys=True, default=_content)
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def _with_sortable_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        as_is = all(isinstance(key, int | float) for key in value)  # stored digests depend on their numeric order
+        return {key if as_is else str(key): _with_sortable_keys(item) for key, item in value.items()}
+    return list(map(_with_sortable_keys, value)) if isinstance(value, list | tuple) else value
 
 
 def _content(value: Any) -> str:

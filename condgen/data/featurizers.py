@@ -11,24 +11,22 @@ from numpy.typing import NDArray
 
 from condgen.data.examples import as_text
 from condgen.data.tokenizers.subwords import SubwordTokenizer
-from condgen.data.tokenizers.words import CharacterTokenizer, Tokenizer, WordTokenizer
+from condgen.data.tokenizers.words import CharacterTokenizer, WordTokenizer
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
-from condgen.interfaces.tokens import STOP, UNKNOWN, TokenizerOptions
+from condgen.interfaces.tokens import UNKNOWN, Tokenizer, TokenizerOptions
 
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
     """A tokenizer that is yet to be fitted or loaded."""
-    types: dict[str, type[Tokenizer]] = {
-        "subwords": SubwordTokenizer,
-        "words": WordTokenizer,
-        "chars": CharacterTokenizer,
-    }
+    types: Any = {"subwords": SubwordTokenizer, "words": WordTokenizer, "chars": CharacterTokenizer}
     return types[options.type](options)
 
 
 class TextFeaturizer(Featurizer):
     """Text to `tokens` [S], ending in STOP. Derive the encoder's options from `TextOptions` to offer a choice."""
+
+    tokenizer: Tokenizer
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
@@ -42,7 +40,7 @@ class TextFeaturizer(Featurizer):
         self.tokenizer.fit(map(as_text, values))
 
     def featurize(self, value: Any) -> Arrays:
-        return {"tokens": np.array([*self.tokenizer.encode(as_text(value)), STOP], np.int32)}
+        return {"tokens": np.array([*self.tokenizer.encode(as_text(value)), self.tokenizer.stop], np.int32)}
 
     def texts(self, value: Any) -> list[str]:
         text = as_text(value)
@@ -72,7 +70,7 @@ class ArrayFeaturizer(Featurizer):
     """
 
     extensions = (".npy",)
-    _moments: NDArray[np.float32]  # [(mean, spread), width]
+    _moments: NDArray[np.float32]  # [(mean, std), width]
 
     @property
     def width(self) -> int:
@@ -85,8 +83,8 @@ class ArrayFeaturizer(Featurizer):
             sums = np.stack([array.sum(0), np.square(array).sum(0)]) + (sums if rows else 0)
             rows += len(array)
         mean, square = sums / max(rows, 1)
-        spread = np.sqrt(np.maximum(square - mean**2, 0))
-        self._moments = np.stack([mean, np.where(spread > 1e-6, spread, 1)]).astype(np.float32)
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        self._moments = np.stack([mean, np.where(std > 1e-6, std, 1)]).astype(np.float32)
 
     def featurize(self, value: Any) -> Arrays:
         return {"values": (_as_array(value, self.width) - self._moments[0]) / self._moments[1]}

@@ -1,36 +1,58 @@
 """Fits featurizers on the training data of every task that shares them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from condgen.data.sources import located, source_values
+from condgen.data.codec import located, source_values
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
 
+Use = tuple[Splits, str | None]  # a task's data, and the name of a source or None for the target
 
-class TrainingValues:
-    """What one featurizer is fitted on: one side of the training pairs of each task that uses it."""
 
-    def __init__(self, featurizer: Featurizer) -> None:
-        self.featurizer = featurizer
-        self.uses: list[tuple[Splits, str | None]] = []  # a source's name, or None for the target
-        self._place = ""
+def fit_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> Featurizer:
+    """The featurizer, fitted on one side of each task's training pairs. Under `skip_unreadable`, the readable ones."""
+    values = _TrainingValues(featurizer, uses)
+    if featurizer.extensions and any(splits.data.skip_unreadable for splits, _ in uses):
+        with suppress(Exception):  # a fault that is no file's is raised again below
+            featurizer.fit(values)
+            return featurizer
+        # Screening reads every file twice, so it is done only once one has failed.
+        featurizer, values.screened = type(featurizer)(featurizer.options), True
+    with at(lambda: values.place):
+        try:
+            featurizer.fit(values)
+        except OSError as error:  # a featurizer that opens its file unguarded
+            raise CondgenError(f"{error}. To go on without it, set data.skip_unreadable.") from None
+    return featurizer
+
+
+class _TrainingValues:
+    """Can be iterated many times, and knows the place of the value that it last gave."""
+
+    def __init__(self, featurizer: Featurizer, uses: Sequence[Use]) -> None:
+        self.featurizer, self.uses = featurizer, uses
+        self.place, self.screened = "", False
 
     def __iter__(self) -> Iterator[Any]:
         for splits, source in self.uses:
             for example in filter(splits.is_pair, splits.train()):
-                self._place = example.place
+                self.place = example.place
                 if source is None:
                     yield from example.references
                 else:
                     value = source_values(example, splits.sources)[splits.sources.index(source)]
-                    yield located(value, example, self.featurizer)
-                self._place = ""
+                    value = located(value, example, self.featurizer)
+                    if not (self.screened and splits.data.skip_unreadable) or self._is_readable(value):
+                        yield value
+                self.place = ""
 
-    def fit(self) -> None:
+    def _is_readable(self, value: Any) -> bool:
+        """A new featurizer is fitted on the value alone, since an unfitted one cannot featurize."""
         try:
-            self.featurizer.fit(self)
-        except CondgenError:
-            with at(self._place):
-                raise
+            type(self.featurizer)(self.featurizer.options).fit([value])
+        except Exception:  # libraries raise all kinds for a damaged file
+            return False
+        return True

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from condgen.data.codec import Item
 from condgen.errors import CondgenError
-from condgen.interfaces.featurizer import Arrays
+from condgen.interfaces.featurizer import Arrays, common_dtype
 
 
 class _Column:
     """Arrays of one type that differ only in their first dimension, end to end in a nameless file."""
 
     def __init__(self, first: NDArray[Any], folder: Path | None) -> None:
-        self.dtype, self.row_shape = first.dtype, first.shape[1:]
+        self.dtype, self.row_shape, self.folder = first.dtype, first.shape[1:], folder
         self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  # closed by `seal`
         self.offsets = array("q", [0])
 
@@ -28,8 +28,20 @@ class _Column:
                 f"the featurizer gave an array of shape {values.shape} after one of shape "
                 f"{('n', *self.row_shape)}. Arrays need a first dimension, and may differ only in that."
             )
+        dtype = common_dtype(self.dtype, values.dtype) if self.offsets[-1] else values.dtype
+        if len(values) and dtype != self.dtype:
+            self._widen(dtype)
         self.file.write(values.astype(self.dtype, copy=False).tobytes())
         self.offsets.append(self.offsets[-1] + len(values))
+
+    def _widen(self, dtype: np.dtype[Any]) -> None:
+        """Rewrites what is stored in a type that also holds the next array, such as floats after integers."""
+        with self.file as narrow:
+            self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+            narrow.seek(0)
+            while block := narrow.read(2**20 * self.dtype.itemsize):
+                self.file.write(np.frombuffer(block, self.dtype).astype(dtype).tobytes())
+        self.dtype = dtype
 
     def seal(self) -> None:
         shape = (self.offsets[-1], *self.row_shape)
@@ -61,6 +73,10 @@ class ItemStore:
         if not self._parts:
             self._parts = [{name: _Column(first, self._folder) for name, first in part.items()} for part in parts]
         for columns, part in zip(self._parts, parts, strict=True):
+            if part.keys() != columns.keys():
+                raise CondgenError(
+                    f"the featurizer gave {list(part)} after {list(columns)}. Keep to one set of arrays."
+                )
             for name, column in columns.items():
                 column.append(part[name])
         self._inputs += 1

@@ -8,8 +8,8 @@ import regex
 from nltk.stem.porter import PorterStemmer
 from rouge_score.rouge_scorer import RougeScorer
 
-from condgen.data.tokenizers.words import UNSPACED
 from condgen.interfaces.metric import Metric, Sample
+from condgen.interfaces.tokens import UNSPACED
 
 _WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|(?:(?!{UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])+")
 _stem = lru_cache(2**16)(PorterStemmer().stem)

@@ -10,33 +10,35 @@ import torch
 
 from condgen.data.batching import plan_batches
 from condgen.data.codec import Item
+from condgen.model.device import out_of_memory
 from condgen.model.task import Task
 
 T = TypeVar("T")
 _WORKERS = 2  # more would wait for Python's lock
 
 
-def in_batches(
+def run_batched(
     task: Task,
     items: Sequence[Item],
     run: Callable[[list[int]], Iterable[T]],
     tokens: int,
     rows: int | None = None,
     *,
-    side_by_side: bool = False,
+    parallel: bool = False,
 ) -> list[T]:
     """Calls `run` with the indices of each batch, and returns what it yields for each item, in the items' order."""
     results: list[Any] = [None] * len(items)
     lengths = np.array([task.codec.lengths(item) for item in items], np.int32).reshape(-1, 2)
     batches = [planned.tolist() for planned in plan_batches(lengths, tokens, rows=rows)]
-    found = _on_own_cores(run, batches) if side_by_side and task.device.type == "cpu" else map(run, batches)
+    with out_of_memory("Use shorter inputs, a smaller batch_size, or a narrower beam."):
+        found = _map_on_threads(run, batches) if parallel and task.device.type == "cpu" else list(map(run, batches))
     for indices, values in zip(batches, found, strict=True):
         for index, value in zip(indices, values, strict=True):
             results[index] = value
     return results
 
 
-def _on_own_cores(run: Callable[[list[int]], T], batches: list[list[int]]) -> list[T]:
+def _map_on_threads(run: Callable[[list[int]], T], batches: list[list[int]]) -> list[T]:
     """A search's operations are too small to share out well, so each core takes whole batches."""
     threads = torch.get_num_threads()
     workers = min(threads, _WORKERS)
@@ -51,12 +53,13 @@ def _on_own_cores(run: Callable[[list[int]], T], batches: list[list[int]]) -> li
 
 
 @contextmanager
-def inference(*tasks: Task) -> Iterator[None]:
+def eval_mode(*tasks: Task) -> Iterator[None]:
+    """Inside, there is no dropout and there are no gradients."""
     were_training = [task for task in tasks if task.training]
     for task in tasks:
         task.eval()
     try:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # what is cached here may later meet autograd
             yield
     finally:
         for task in were_training:

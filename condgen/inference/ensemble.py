@@ -1,77 +1,86 @@
-"""The tasks that write an output together: the model's own, any ensemble, and any language model to fuse."""
+"""Several models decoding as one: an ensemble, and shallow fusion with a language model."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor, nn
 
 from condgen.data.codec import Item
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
-from condgen.interfaces.language_model import ConditionalLM
-from condgen.model.task import Task
-from condgen.nn._cpu.products import Prepared
-from condgen.search.mixtures import Ensemble, Fusion, WithinVocabulary
-
-_LAST_PREPARED: WeakKeyDictionary[Task, tuple[object, Prepared]] = WeakKeyDictionary()
+from condgen.interfaces.language_model import ConditionalLM, State, Step, Survivors
+from condgen.interfaces.tokens import UNKNOWN
+from condgen.model.task import Batch, Task
 
 
-class Panel:
-    def __init__(self, task: Task, others: Sequence[Task], fused: Task | None, weight: float) -> None:
-        self.tasks = [task, *others, *([fused] if fused else [])]
-        self._members, tokens = 1 + len(others), task.codec.target.tokenizer.tokens
-        if any(other.codec.target.tokenizer.tokens != tokens for other in self.tasks):
-            raise CondgenError(
-                "These models have different target vocabularies, so their probabilities cannot be combined. "
-                "Train them on the same targets, or start one decoder 'from' the other."
-            )
-        if fused and fused.encoders:
-            raise CondgenError("fusion takes a model with 'encoder: none'. For one that reads the input, use ensemble.")
-        self._copies_words = any(_copies_words(member) for member in self.tasks[: self._members])
-        if self._copies_words and not (
-            _copies_words(task) and all(other.codec.size == task.codec.size for other in others)
-        ):
-            raise CondgenError(
-                "To ensemble a model that copies whole words, put it first; and all must have as many tasks."
-            )
-        members: list[ConditionalLM] = [
-            each if each.codec.copies else WithinVocabulary(each, len(tokens)) for each in self.tasks
-        ]
-        self.lm: ConditionalLM = Ensemble(members[: self._members]) if others else task
-        if fused:
-            self.lm = Fusion(self.lm, members[-1], weight, len(tokens))
+@dataclass(frozen=True)
+class _MemberStates(State):
+    """`moving` lists the members' states. Each reorders itself, since it may be of any subclass."""
 
-    def prepared(self, precision: str) -> Prepared:
-        """The weights as laid out for the last search, unless they have changed since."""
-        weights = [weight.detach() for task in self.tasks for weight in task.parameters()]
-        stamp = (
-            precision,
-            [(weight.data_ptr(), weight._version) for weight in weights],
-            torch.stack([w.sum() for w in weights] or [torch.zeros(())]).tolist(),
-        )
-        if _LAST_PREPARED.get(self.tasks[0], (None,))[0] != stamp:
-            _LAST_PREPARED[self.tasks[0]] = stamp, Prepared(int8=precision == "int8")
-        return _LAST_PREPARED[self.tasks[0]][1]
+    def select(self, survivors: Survivors) -> State:
+        return _MemberStates((), [state.select(survivors) for state in self.moving])
+
+
+class Ensemble:
+    """A ConditionalLM: the mean of the members' probabilities, times those of `fused` to the power `weight`.
+
+    Each task takes its own batch of the same inputs. The first member, which `first` may stand in for, gives
+    the attention and the copy weights.
+    """
+
+    def __init__(self, first: ConditionalLM, members: Sequence[Task], fused: Task | None, weight: float) -> None:
+        self.tasks = [*members, *([fused] if fused else [])]
+        self._lms = [first, *self.tasks[1:]]
+        self._members, self._weight, self._size = len(members), weight, len(members[0].codec.tokenizer)
+        _check_compatible(members, fused)
 
     def encode(self, examples: Sequence[Example]) -> list[tuple[Item, ...]]:
         """Each example as every task reads it."""
         items = list(zip(*(task.codec.encode(examples) for task in self.tasks), strict=True))
         for example, (first, *others) in zip(examples, items, strict=True):
             if any(other.unseen and other.unseen != first.unseen for other in others):
-                raise CondgenError(
-                    f"{example.place}: the models find different words to copy, so they cannot be ensembled."
-                )
+                raise CondgenError(f"{example.place}: the models copy different words, so they cannot be ensembled.")
         return items
 
-    def collate(self, items: Sequence[tuple[Item, ...]], shortlist: int | None) -> Any:
-        """The inputs of `lm`."""
-        batches = [task.collate(own) for task, own in zip(self.tasks, zip(*items, strict=True), strict=True)]
-        batches[0] = replace(batches[0], shortlist=shortlist)
-        members = batches[: self._members] if self._members > 1 else batches[0]
-        return members if len(batches) == self._members else [members, batches[-1]]
+    def collate(self, items: Sequence[tuple[Item, ...]]) -> list[Batch]:
+        return [task.collate(own) for task, own in zip(self.tasks, zip(*items, strict=True), strict=True)]
+
+    def start(self, inputs: Sequence[Any]) -> Step:
+        return self._mix([lm.start(batch) for lm, batch in zip(self._lms, inputs, strict=True)])
+
+    def step(self, tokens: Tensor, state: State) -> Step:
+        if len(self._lms) == 1:
+            return self._lms[0].step(tokens, state)
+        known = tokens.masked_fill(tokens >= self._size, UNKNOWN)  # how a member that does not copy reads a copy
+        parts = zip(self._lms, self.tasks, state.moving, strict=True)
+        return self._mix([lm.step(tokens if task.codec.copies else known, own) for lm, task, own in parts])
+
+    def _mix(self, steps: list[Step]) -> Step:
+        if len(steps) == 1:
+            return steps[0]
+        members = [step.log_probs for step in steps[: self._members]]
+        size = max(part.size(2) for part in members)
+        padded = [nn.functional.pad(part, (0, size - part.size(2)), value=-torch.inf) for part in members]
+        log_probs = torch.stack(padded).logsumexp(0) - math.log(len(padded))
+        for fused in (step.log_probs for step in steps[self._members :]):
+            copied = fused[..., UNKNOWN, None].expand(-1, -1, size - self._size)
+            prior = torch.cat([fused[..., : self._size], copied], dim=-1).nan_to_num(neginf=-1e30)
+            log_probs = (log_probs + self._weight * prior).log_softmax(-1)
+        return replace(steps[0], log_probs=log_probs, state=_MemberStates((), [step.state for step in steps]))
 
 
-def _copies_words(task: Task) -> bool:
-    return task.codec.copies and not task.codec.target.tokenizer.lossless
+def _check_compatible(members: Sequence[Task], fused: Task | None) -> None:
+    first, *others = (task.codec for task in members)
+    if any(other.tokenizer.tokens != first.tokenizer.tokens for other in [*others, *([fused.codec] if fused else [])]):
+        raise CondgenError(
+            "These models have different target vocabularies, so their probabilities cannot be combined. "
+            "Train them on the same targets, or start one decoder 'from' the other."
+        )
+    if fused and fused.encoders:
+        raise CondgenError("fusion takes a model with 'encoder: none'. For one that reads the input, use ensemble.")
+    copies_words = [codec.copies and not codec.tokenizer.lossless for codec in (first, *others)]
+    if any(copies_words) and not (copies_words[0] and all(other.size == first.size for other in others)):
+        raise CondgenError("To ensemble a model that copies whole words, put it first. All need as many tasks.")

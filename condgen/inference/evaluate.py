@@ -20,13 +20,13 @@ def evaluate(
     samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
     outputs: list[Generation] = []
     if exact or not all(metric.needs_model for metric in metrics.values()):
-        outputs = generator.all(examples)
+        outputs = generator.generate(examples)
         samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
     if any(metric.needs_model for metric in metrics.values()):
         samples = with_reference_scores(generator.task, examples, samples)
     scores = score_samples(metrics, samples)
     if exact:
-        scores.update(error_shares(samples, outputs, exact.all(examples)))
+        scores.update(error_shares(samples, outputs, exact.generate(examples)))
     return Evaluation(scores, samples, generations=tuple(outputs))
 
 

@@ -1,172 +1,137 @@
-"""From examples to outputs, under one set of search settings."""
+"""Generation, top to bottom: encode the inputs, build their constraints, search in batches, and rerank."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from itertools import count, repeat
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import repeat
+from weakref import WeakKeyDictionary
 
 import torch
 
 from condgen.config.search import SearchOptions
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
-from condgen.data.examples import Example, as_text
-from condgen.errors import CondgenError, at
-from condgen.evaluation.scores import make_metrics
-from condgen.inference.batched import in_batches, inference
-from condgen.inference.constraints import Constraints, Demands, Request
-from condgen.inference.details import token_details
-from condgen.inference.ensemble import Panel
-from condgen.inference.reranking import by_expected_utility, by_reverse_model
+from condgen.data.examples import Example
+from condgen.errors import at
+from condgen.inference.batched import eval_mode, run_batched
+from condgen.inference.constraints import ConstraintBuilder
+from condgen.inference.ensemble import Ensemble
+from condgen.inference.reranking import Reranker
 from condgen.inference.results import Generation
+from condgen.inference.score import token_details
 from condgen.model.device import autocast
 from condgen.model.task import Task
-from condgen.search.beam import search
-from condgen.search.exact import exact_search
+from condgen.nn._cpu.products import WeightCache
+from condgen.search.methods import Constraints, run_search
 from condgen.search.rules import ScoreRule
 
 logger = logging.getLogger("condgen")
 
-_HYPOTHESES = 2560  # in a batch
-_TOKENS = 16_000  # shrinks the batches of very long sources
+_BATCH_HYPOTHESES = 2560
+_BATCH_TOKENS = 16_000  # shrinks the batches of very long sources
 _EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
 _IMPOSSIBLE = Generation("", tokens=(), log_prob=-math.inf, score=-math.inf, finished=False)
-_MISSING: Any = object()
+_WEIGHT_CACHES: WeakKeyDictionary[Task, tuple[object, WeightCache]] = WeakKeyDictionary()
 
 
+@dataclass(frozen=True)
+class _Input:
+    items: tuple[Item, ...]  # as each task of the ensemble reads it
+    constraints: Constraints
+
+
+@dataclass
 class Generator:
-    """Takes a stream of inputs in as many calls as the caller likes. A blank source gives the empty output.
+    """Generates under one set of search settings, for a stream of inputs that may come in several calls."""
 
-    `prefixes` and `phrases` have an entry for each input of the stream. `open_task(model, name)` opens another
-    model's task, where `name` is the one to take if it has several and none is named.
-    """
+    lm: Ensemble  # often of one task
+    options: SearchOptions
+    constraints: ConstraintBuilder
+    reranker: Reranker | None = None
+    rule: ScoreRule | None = None
 
-    def __init__(
-        self,
-        task: Task,
-        options: SearchOptions,
-        longest: int,
-        open_task: Callable[[Any, str | None], Task],
-        *,
-        prefixes: Iterable[str] | None = None,
-        phrases: Iterable[Sequence[str]] | None = None,
-        rule: ScoreRule | None = None,
-    ) -> None:
-        self.task, self.options = task, options
-        fused = None if options.fusion is None else open_task(options.fusion, task.name)
-        members = [open_task(member, task.name) for member in options.ensemble]
-        self.panel = Panel(task, members, fused, options.fusion_weight)
-        self.constraints = Constraints(task, options, longest, rule)
-        self._reverse = None if options.reverse is None else open_task(options.reverse, None)
-        self._utility = next(iter(make_metrics([options.mbr]).values())) if options.mbr else None
-        if self._utility and self._utility.needs_model:
-            raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")
-        self._numbers, self._prepared = count(), self.panel.prepared(options.precision)
-        self._own: dict[str, Iterator[Any]] = {
-            name: iter(values) for name, values in (("prefix", prefixes), ("require", phrases)) if values is not None
-        }
+    def __post_init__(self) -> None:
+        self.task = self.lm.tasks[0]
+        self._weight_cache = _weight_cache(self.lm.tasks, self.options.precision)
 
-    def all(self, examples: Sequence[Example]) -> list[Generation]:
-        """For the whole stream at once."""
-        outputs = self.next(examples)
-        self.finish()
-        return outputs
+    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
+        """An output for each example; the empty one for a blank source. `last` says that no more will come."""
+        outputs = [output for chunk in in_chunks(examples) for output in self._generate_chunk(chunk)]
+        if last:
+            self.constraints.finish()
+        return [replace(best[0], n_best=tuple(best)) if self.options.n_best > 1 else best[0] for best in outputs]
 
-    def next(self, examples: Sequence[Example]) -> list[Generation]:
-        outputs = []
-        for chunk in in_chunks(map(self._request, examples)):
-            found = iter(self._generate([request for request in chunk if not self.task.is_blank(request.example)]))
-            for request in chunk:
-                best = [_EMPTY] if self.task.is_blank(request.example) else next(found)
-                outputs.append(replace(best[0], n_best=tuple(best)) if self.options.n_best > 1 else best[0])
-        return outputs
-
-    def finish(self) -> None:
-        for name, values in self._own.items():
-            if any(values):
-                raise CondgenError(f"{name} has more entries than the {next(self._numbers):,} inputs. They must match.")
-
-    def _request(self, example: Example) -> Request:
-        number = next(self._numbers)
-        own = {name: next(values, _MISSING) for name, values in self._own.items()}
-        for name in (name for name, value in own.items() if value is _MISSING):
-            raise CondgenError(f"{name} has only {number:,} entries, and there are more inputs. They must match.")
-        phrases = own.get("require") or ()
-        return Request(
-            example,
-            number,
-            as_text(own.get("prefix", self.options.prefix)),
-            [phrases] if isinstance(phrases, str) else phrases,
-        )
-
-    def _generate(self, requests: list[Request]) -> list[list[Generation]]:
-        options, examples = self.options, [request.example for request in requests]
-        items, demands = self.panel.encode(examples), []
-        for request, (item, *_) in zip(requests, items, strict=True):
-            with at(request.example.place):
-                demands.append(self.constraints.demands(request, item))
-        # Steering towards phrases takes part of the beam, so it is spent only where a free search misses one.
-        steers = options.method == "beam"
-        lists = self._search_all(items, [replace(each, phrases=()) if steers else each for each in demands])
-        missed = [
-            index
-            for index, (each, own) in enumerate(zip(demands, lists, strict=True))
-            if steers and each.phrases and not self.constraints.are_met(each, [output.tokens for output in own])
-        ]
-        again = self._search_all([items[index] for index in missed], [demands[index] for index in missed])
-        for index, own in zip(missed, again, strict=True):
-            lists[index] = own
-        if self._reverse:
-            lists = by_reverse_model(self._reverse, examples, lists, options)
+    def _generate_chunk(self, examples: list[Example]) -> list[list[Generation]]:
+        filled = {index: example for index, example in enumerate(examples) if not self.task.codec.is_blank(example)}
+        items = dict(zip(filled, self.lm.encode(list(filled.values())), strict=True))
+        inputs = []
         for index, example in enumerate(examples):
-            if not lists[index]:
+            with at(example.place):
+                constraints = self.constraints.build(example, items[index][0] if index in items else None)
+            if index in items:
+                inputs.append(_Input(items[index], constraints))
+        candidates = self._search_free_first(inputs)
+        if self.reranker:
+            candidates = self.reranker(list(filled.values()), candidates)
+        outputs = [[_EMPTY]] * len(examples)
+        for (index, example), found in zip(filled.items(), candidates, strict=True):
+            if not found:
                 logger.warning(f"{example.place}: no output was found that keeps the constraints, so it is blank.")
-            elif self._utility:
-                lists[index] = by_expected_utility(self._utility, example, lists[index])
-        return [own[: options.n_best] or [_IMPOSSIBLE] for own in lists]
+            outputs[index] = found[: self.options.n_best] or [_IMPOSSIBLE]
+        return outputs
 
-    def _search_all(self, items: list[tuple[Item, ...]], demands: list[Demands]) -> list[list[Generation]]:
+    def _search_free_first(self, inputs: list[_Input]) -> list[list[Generation]]:
+        """Steering towards phrases takes part of the beam, so it is done only where a free search misses one."""
+        if self.options.method != "beam" or not any(each.constraints.required for each in inputs):
+            return self._search(inputs)
+        found = self._search([_Input(each.items, replace(each.constraints, required=())) for each in inputs])
+        missed = [i for i, own in enumerate(found) if not inputs[i].constraints.are_met_by([g.tokens for g in own])]
+        for index, own in zip(missed, self._search([inputs[index] for index in missed]), strict=True):
+            found[index] = own
+        return found
+
+    def _search(self, inputs: list[_Input]) -> list[list[Generation]]:
         options = self.options
-        load = max(options.beam * (options.method != "sample"), options.wanted) * max(
-            [1, *(len(each.phrases) for each in demands)]
-        )
-        rows = 1 if options.method == "exact" else max(1, min(options.batch_size, _HYPOTHESES // load))
+        width = max(options.beam * (options.method != "sample"), options.n_candidates)
+        width *= max([1, *(len(each.constraints.required) for each in inputs)])
+        rows = 1 if options.method == "exact" else max(1, min(options.batch_size, _BATCH_HYPOTHESES // width))
 
         def run(indices: list[int]) -> list[list[Generation]]:
-            with torch.no_grad(), autocast(options.precision, self.task.device), self._prepared.in_force():
-                return list(self._search([items[index] for index in indices], [demands[index] for index in indices]))
+            with torch.no_grad(), autocast(options.precision, self.task.device), self._weight_cache.active():
+                return list(self._search_batch([inputs[index] for index in indices]))
 
-        with inference(*self.panel.tasks):
-            return in_batches(
-                self.task, [own[0] for own in items], run, _TOKENS, rows, side_by_side=not self.constraints.rule
-            )
+        with eval_mode(*self.lm.tasks):
+            items = [each.items[0] for each in inputs]
+            return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=not self.rule)
 
-    def _search(self, items: list[tuple[Item, ...]], batch: list[Demands]) -> Iterator[list[Generation]]:
-        lm, inputs, limits, proved = (
-            self.panel.lm,
-            self.panel.collate(items, self.options.shortlist),
-            [each.limit for each in batch],
-            None,
-        )
-        found = search(lm, inputs, limits, *self.constraints.build(batch))
-        if self.options.method == "exact":
-            found[0], proved = exact_search(
-                lm, inputs, limits[0], self.options, found[0], self.constraints.build(batch)[1]
-            )
-        wanted, outputs = self.options.details and any(found), [[each.tokens for each in own] for own in found]
-        details = token_details(self.task, lm, inputs, [own[0] for own in items], outputs) if wanted else repeat(())
-        for (item, *_), own in zip(items, found, strict=True):
+    def _search_batch(self, inputs: list[_Input]) -> Iterator[list[Generation]]:
+        codec, items = self.task.codec, [each.items[0] for each in inputs]
+        batches, constraints = self.lm.collate([each.items for each in inputs]), [each.constraints for each in inputs]
+        found = run_search(self.lm, batches, constraints, codec.tokenizer.stop, self.options, self.rule)
+        ids = [[each.tokens for each in own] for own in found]
+        details = token_details(self.task, self.lm, batches, items, ids) if self.options.details else repeat(())
+        for item, own in zip(items, found, strict=True):
             yield [
                 Generation(
-                    self.task.codec.decode(item, each.tokens),
+                    codec.decode(item, each.tokens),
                     tokens=each.tokens,
                     log_prob=each.log_prob,
                     score=each.score,
                     finished=each.finished,
-                    proved=proved,
+                    proved=each.proved,
                     details=next(details),
                 )
                 for each in own
             ]
+
+
+def _weight_cache(tasks: Sequence[Task], precision: str) -> WeightCache:
+    """The weights as they were packed for the last search, unless they have changed since."""
+    weights = [weight.detach() for task in tasks for weight in task.parameters()]
+    versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
+    sums = torch.stack([weight.sum() for weight in weights] or [torch.zeros(())])  # fused optimizers keep the version
+    stamp = precision, versions, sums.tolist()
+    if _WEIGHT_CACHES.get(tasks[0], (None,))[0] != stamp:
+        _WEIGHT_CACHES[tasks[0]] = stamp, WeightCache(int8=precision == "int8")
+    return _WEIGHT_CACHES[tasks[0]][1]

@@ -1,62 +1,64 @@
 """A trained model, as users hold it."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from condgen.atomic import write_atomically
 from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config
-from condgen.config.search import SETTINGS_OF, SearchOptions, folder_and_task
+from condgen.config.search import SETTINGS_OF, folder_and_task
 from condgen.config.stored import override_stored
+from condgen.data.corpus import readable
 from condgen.data.examples import Example, as_rows, as_text
 from condgen.data.readers.inputs import read_files, read_inputs
-from condgen.data.skipping import readable
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
-from condgen.inference import evaluate as evaluating, score as scoring
-from condgen.inference.batched import inference
-from condgen.inference.details import token_details
+from condgen.inference.batched import eval_mode
+from condgen.inference.constraints import ConstraintBuilder
+from condgen.inference.ensemble import Ensemble
+from condgen.inference.evaluate import evaluate
 from condgen.inference.generate import Generator
+from condgen.inference.reranking import MinimumBayesRisk, NoisyChannel, Reranker
 from condgen.inference.results import Evaluation, Generation
-from condgen.model.device import choose_device
-from condgen.model.folder import ModelFolder, write_tensors
+from condgen.inference.score import score, token_details
+from condgen.model.device import choose_device, isolated, out_of_memory
+from condgen.model.folder import ModelFolder, serialize_tensors
 from condgen.model.network import Network, make_featurizers
+from condgen.model.shortlist import Shortlisted
 from condgen.model.task import Task
 from condgen.registry import registry
 from condgen.search.rules import ScoreRule
 
-_ONLY_CONSTRAINTS = SearchOptions(method="exact", length_penalty=0).model_dump(
-    include={
-        "method",
-        "n_best",
-        "length_penalty",
-        "mbr",
-        "reverse",
-        "candidates",
-        *SETTINGS_OF["sample"],
-        *SETTINGS_OF["beam"],
-    }
+logger = logging.getLogger("condgen")
+# What turns any search into an exact one under the same constraints. None restores a default.
+_AS_EXACT: dict[str, Any] = {"method": "exact"} | dict.fromkeys(
+    ["n_best", "length_penalty", "mbr", "reverse", "reverse_weight", "candidates", *sum(SETTINGS_OF.values(), ())]
 )
 
 
 class Model:
-    """Get one from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several."""
+    """A trained model, from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several.
+
+    Attributes:
+        folder: Where it was loaded from or trained into, if anywhere.
+    """
 
     folder: Path | None
-    """Where it was loaded from or trained into, if anywhere."""
 
     def __init__(self, network: Network, facts: Mapping[str, DataFacts], folder: Path | None = None) -> None:
         self.network, self.facts = network, facts
         self.folder = folder
-        self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches have named, as of a time
+        self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches named, with their mtime
+        self._warned: set[str] = set()
 
     @property
     def config(self) -> Config:
+        """The resolved configuration that it was trained with."""
         return self.network.config
 
     def __repr__(self) -> str:
@@ -78,7 +80,7 @@ class Model:
         `prefix` may also be a list with a text for each input, and `require` a list of phrases for each.
         `rule(scores, hypotheses)` returns other scores [B, K, V] for the next tokens; see `Hypotheses`.
         """
-        return self._generator(task, **search).all(_examples(inputs))
+        return self._generator(task, **search).generate(_examples(inputs))
 
     def stream(
         self, chunks: Iterable[Iterable[Any]], *, task: str | None = None, **search: Any
@@ -86,22 +88,21 @@ class Model:
         """As `generate` on all the chunks' inputs, but it yields each chunk's outputs before it reads the next."""
         generator = self._generator(task, **search)
         for chunk in chunks:
-            yield generator.next(_examples(chunk))
-        generator.finish()
+            yield generator.generate(_examples(chunk), last=False)
+        generator.constraints.finish()
 
     def explain(self, input: Any, output: Generation, *, task: str | None = None) -> Generation:
         """`output` with its `details`, as this model alone sees it."""
         chosen = self.task(task)
         items = chosen.codec.encode(_examples([input]))
         chosen.codec.with_target(items[0], output.tokens)  # refuses another model's tokens
-        with inference(chosen):
-            return replace(
-                output, details=next(token_details(chosen, chosen, chosen.collate(items), items, [[output.tokens]]))
-            )
+        with eval_mode(chosen):
+            (details,) = token_details(chosen, chosen, chosen.collate(items), items, [[output.tokens]])
+        return replace(output, details=details)
 
     def token_ids(self, text: str, *, task: str | None = None) -> list[int]:
         """The ids that the decoder would write a text with, without STOP, which is 1."""
-        return self.task(task).codec.target.tokenizer.encode(as_text(text))
+        return self.task(task).codec.tokenizer.encode(as_text(text))
 
     def score(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -109,7 +110,7 @@ class Model:
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
         chosen = self.task(task)
         examples, listed = _paired(chosen, sources, targets)
-        return scoring.score(chosen, examples, [t.tokens if isinstance(t, Generation) else as_text(t) for t in listed])
+        return score(chosen, examples, [t.tokens if isinstance(t, Generation) else as_text(t) for t in listed])
 
     def evaluate(
         self,
@@ -128,9 +129,10 @@ class Model:
         also runs exact search, and adds the scores search_errors, model_errors and unproved.
         """
         chosen = self.task(task)
+        only_to_prove = search_errors and search.get("method", self.config.search.method) != "exact"
         search = {key: list(value) if isinstance(value, Iterator) else value for key, value in search.items()}
-        generator = self._generator(task, **search)
-        exact = self._generator(task, **search | _ONLY_CONSTRAINTS) if search_errors else None
+        generator = self._generator(task, **search | ({"max_nodes": None} if only_to_prove else {}))
+        exact = self._generator(task, **search | _AS_EXACT) if search_errors else None
         built = make_metrics(metrics or self.config.tasks[chosen.name].metrics)
         if references is None and sources is None:
             examples = self.examples(split or "test", task=task)
@@ -145,7 +147,7 @@ class Model:
                 replace(example, references=as_references(given))
                 for example, given in zip(*_paired(chosen, sources, references), strict=True)
             ]
-        return evaluating.evaluate(generator, examples, built, exact)
+        return evaluate(generator, examples, built, exact)
 
     def examples(self, split: str, *, task: str | None = None) -> list[Example]:
         """The sources and references of train, dev or test, read from the files that the model was trained on."""
@@ -183,29 +185,37 @@ class Model:
         return examples or read_inputs(config, None if path is None else Path(path), files, options)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes the model as it is now to a folder that `condgen.load` opens. `overwrite` replaces a model there."""
-        folder = ModelFolder(out)
-        if overwrite and folder.occupied():
-            folder.clear()
-        folder.make_new()
-        folder.create(self.config, self.network.featurizers, self.facts)
-        write_tensors(folder.weights_path, self.network.weights())
+        """Writes the model as it is now to a folder that `condgen.load` opens.
 
-    def _generator(self, task: str | None, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
-        chosen, stored = self.task(task), self.config.search
-        prefixes = changes.pop("prefix") if _is_many(changes.get("prefix")) else None
-        given = changes.get("require")
-        for_each = isinstance(given, Iterator) or (_is_many(given) and any(map(_is_many, given or ())))
-        phrases = changes.pop("require") if for_each else None
-        options = stored.changed(changes)
+        `overwrite` replaces a model there, which stays until the new one is whole.
+        """
+        with ModelFolder(out).replacing(overwrite=overwrite) as folder:
+            folder.create(self.config, self.network.featurizers, self.facts)
+            write_atomically(folder.weights_path, serialize_tensors(self.network.weights()))
+
+    def _generator(self, name: str | None, /, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
+        """Checks a call's search settings, and opens the other models that they name."""
+        task, per_input = self.task(name), _pop_per_input(changes)
+        options = self.config.search.changed(changes)
         if options.method == "exact" and changes.get("length_penalty"):
             raise CondgenError("Exact search finds the most probable output, so it takes no length_penalty.")
-        if phrases is not None:
+        if "require" in per_input:
             options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
         if rule is not None and not callable(rule):
             raise CondgenError("rule must be a function of (scores, hypotheses) that returns scores.")
-        longest = self.facts[chosen.name].longest_target * 5 // 4 + 5
-        return Generator(chosen, options, longest, self._open_task, prefixes=prefixes, phrases=phrases, rule=rule)
+        for message in set(options.ineffective) - self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+        first = Shortlisted(task, options.shortlist) if options.shortlist else task
+        members = [task, *(self._open_task(member, task.name) for member in options.ensemble)]
+        fused = None if options.fusion is None else self._open_task(options.fusion, task.name)
+        reranker: Reranker | None = MinimumBayesRisk(options) if options.mbr else None
+        if options.reverse is not None:
+            reranker = NoisyChannel(self._open_task(options.reverse, None), options)
+        max_length = self.facts[task.name].longest_target * 5 // 4 + 5
+        constraints = ConstraintBuilder(task, options, max_length, **per_input)
+        return Generator(Ensemble(first, members, fused, options.fusion_weight), options, constraints, reranker, rule)
 
     def _open_task(self, other: Any, default: str | None) -> Task:
         if isinstance(other, Task):
@@ -257,11 +267,21 @@ def load(
     featurizers = make_featurizers(config)
     for part, featurizer in featurizers.items():
         folder.load_featurizer(manifest, part, featurizer)
-    with torch.random.fork_rng(devices=[]):  # initial weights are drawn, then replaced
+    with isolated(choose_device("cpu")), out_of_memory("The model does not fit. Free some, or use another device."):
         network = Network(config, featurizers)
-    with at(folder.weights_path):
-        network.load_weights(weights)
-    return Model(network.to(choose_device(device)).eval(), manifest.data, folder.path.absolute())
+        with at(folder.weights_path):
+            network.load_weights(weights)
+        return Model(network.to(choose_device(device)).eval(), manifest.data, folder.path.absolute())
+
+
+def _pop_per_input(search: dict[str, Any]) -> dict[str, Iterable[Any]]:
+    """Takes out a `prefix` or a `require` that has an entry for each input."""
+    require = search.get("require")
+    is_per_input = {
+        "prefix": _is_many(search.get("prefix")),
+        "require": isinstance(require, Iterator) or (_is_many(require) and any(map(_is_many, require or ()))),
+    }
+    return {name: search.pop(name) for name, holds in is_per_input.items() if holds}
 
 
 def _is_many(value: object) -> bool:

@@ -1,50 +1,69 @@
-"""Second thoughts on a search's candidates."""
+"""Reranks a search's candidates: by minimum Bayes risk, or with a model of the reverse direction."""
 
-from collections import Counter
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from condgen.config.search import SearchOptions
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
-from condgen.evaluation.scores import statistics
+from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.results import Generation
 from condgen.inference.score import score
-from condgen.interfaces.metric import Metric, Sample
+from condgen.interfaces.metric import Sample
 from condgen.model.task import Task
 
-
-def by_expected_utility(metric: Metric, example: Example, candidates: Sequence[Generation]) -> list[Generation]:
-    """Minimum Bayes risk: each candidate's mean score with each candidate, itself included, as the reference."""
-    counts = Counter(candidate.text for candidate in candidates)
-    pairs = [Sample(output, (reference,), source=example.source) for output in counts for reference in counts]
-    sign = 1 if metric.higher_is_better else -1
-    utility = dict.fromkeys(counts, 0.0)
-    for pair, row in zip(pairs, statistics(metric, pairs).tolist(), strict=True):
-        utility[pair.output] += sign * metric.score(row) * counts[pair.references[0]] / len(candidates)
-    distinct = {candidate.text: candidate for candidate in reversed(candidates)}
-    return _ranked([replace(distinct[text], score=utility[text]) for text in counts])
+Candidates = list[list[Generation]]  # for each input
+Reranker = Callable[[Sequence[Example], Candidates], Candidates]
 
 
-def by_reverse_model(
-    reverse: Task, examples: Sequence[Example], lists: Sequence[Sequence[Generation]], options: SearchOptions
-) -> list[list[Generation]]:
+class MinimumBayesRisk:
+    """Ranks candidates by their expected score against one another, each of them taken as the reference.
+
+    Samples count equally, since they were drawn by their probability. Other candidates are weighted by it.
+    """
+
+    def __init__(self, options: SearchOptions) -> None:
+        (self.metric,) = make_metrics(filter(None, [options.mbr])).values()
+        self.sampled = options.method == "sample"
+        if self.metric.needs_model:
+            raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")
+
+    def __call__(self, examples: Sequence[Example], candidates: Candidates) -> Candidates:
+        return [own and self._rerank(example, own) for example, own in zip(examples, candidates, strict=True)]
+
+    def _rerank(self, example: Example, candidates: list[Generation]) -> list[Generation]:
+        log_weights = [0.0 if self.sampled else max(each.log_prob, -1e30) for each in candidates]
+        weights, highest = dict.fromkeys((each.text for each in candidates), 0.0), max(log_weights)
+        for candidate, log_weight in zip(candidates, log_weights, strict=True):
+            weights[candidate.text] += math.exp(log_weight - highest)
+        pairs = [Sample(output, (reference,), source=example.source) for output in weights for reference in weights]
+        scale = (1 if self.metric.higher_is_better else -1) / sum(weights.values())
+        utility = dict.fromkeys(weights, 0.0)
+        for pair, row in zip(pairs, statistics(self.metric, pairs).tolist(), strict=True):
+            utility[pair.output] += scale * self.metric.score(row) * weights[pair.references[0]]
+        distinct = {candidate.text: candidate for candidate in reversed(candidates)}
+        return _ranked(replace(distinct[text], score=utility[text]) for text in weights)
+
+
+class NoisyChannel:
     """Adds reverse_weight · log p(input | output) to each candidate's log-probability, under the length penalty."""
-    if not all(isinstance(example.source, str) for example in examples) or not reverse.encoders:
-        raise CondgenError("reverse needs inputs that are text, and a model that writes them from the outputs.")
-    pairs = [
-        (Example(each.text, place=example.place), example.source)
-        for example, own in zip(examples, lists, strict=True)
-        for each in own
-    ]
-    backward = iter(score(reverse, [output for output, _ in pairs], [source for _, source in pairs]))
 
-    def rescored(candidate: Generation) -> Generation:
-        gain = max(next(backward), -1e30) / (len(candidate.tokens) + 1) ** options.applied_length_penalty
-        return replace(candidate, score=candidate.score + options.reverse_weight * gain)
+    def __init__(self, reverse: Task, options: SearchOptions) -> None:
+        self.reverse, self.options = reverse, options
 
-    return [_ranked(list(map(rescored, own))) for own in lists]
+    def __call__(self, examples: Sequence[Example], candidates: Candidates) -> Candidates:
+        if not all(isinstance(example.source, str) for example in examples) or not self.reverse.encoders:
+            raise CondgenError("reverse needs inputs that are text, and a model that writes them from the outputs.")
+        pairs = [(example, each) for example, own in zip(examples, candidates, strict=True) for each in own]
+        outputs = [Example(each.text, place=example.place) for example, each in pairs]
+        log_probs = iter(score(self.reverse, outputs, [example.source for example, _ in pairs]))
+        return [_ranked(self._rescored(each, next(log_probs)) for each in own) for own in candidates]
+
+    def _rescored(self, candidate: Generation, log_prob: float) -> Generation:
+        gain = max(log_prob, -1e30) / (len(candidate.tokens) + 1) ** self.options.applied_length_penalty
+        return replace(candidate, score=candidate.score + self.options.reverse_weight * gain)
 
 
-def _ranked(candidates: list[Generation]) -> list[Generation]:
+def _ranked(candidates: Iterable[Generation]) -> list[Generation]:
     return sorted(candidates, key=lambda candidate: -candidate.score)

@@ -1,33 +1,42 @@
-"""The probability of given targets."""
+"""Forced decoding: the log-probability of given targets, as a sum or token by token."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
 from condgen.data.examples import Example, is_blank
 from condgen.errors import at
-from condgen.inference.batched import in_batches, inference
+from condgen.inference.batched import eval_mode, run_batched
+from condgen.inference.results import TokenDetail
+from condgen.interfaces.decoder import Decoder
+from condgen.interfaces.language_model import ConditionalLM, Step, Survivors
 from condgen.interfaces.metric import Sample
 from condgen.model.task import Task
+from condgen.nn import steady_weights
 
-_TOKENS = 1000
+_BATCH_TOKENS = 1000
+_MAX_CELLS = 2**25  # of target × (source + target + vocabulary); a larger pair is scored a token at a time
 
 
 def score(task: Task, examples: Sequence[Example], targets: Sequence[str | tuple[int, ...]]) -> list[float]:
     """The log-probability of each example's target, given as text or as ids. A blank source allows only a blank."""
     log_probs: list[float] = []
     for chunk in in_chunks(zip(examples, targets, strict=True)):
-        filled = [(example, target) for example, target in chunk if not task.is_blank(example)]
+        filled = [(example, target) for example, target in chunk if not task.codec.is_blank(example)]
         items = []
         for item, (example, target) in zip(task.codec.encode([example for example, _ in filled]), filled, strict=True):
             with at(example.place):
                 items.append(task.codec.with_target(item, target))
         found = iter(_score_items(task, items))
         for example, target in chunk:
-            if task.is_blank(example):
+            if task.codec.is_blank(example):
                 log_probs.append(0.0 if target == () or is_blank(target) else -math.inf)
             else:
                 log_probs.append(next(found))
@@ -36,7 +45,7 @@ def score(task: Task, examples: Sequence[Example], targets: Sequence[str | tuple
 
 def with_reference_scores(task: Task, examples: Sequence[Example], samples: list[Sample]) -> list[Sample]:
     samples = list(samples)
-    for chunk in in_chunks(index for index, example in enumerate(examples) if not task.is_blank(example)):
+    for chunk in in_chunks(index for index, example in enumerate(examples) if not task.codec.is_blank(example)):
         items = task.codec.encode([examples[index] for index in chunk])
         groups = [task.codec.pairs(item, examples[index]) for item, index in zip(items, chunk, strict=True)]
         log_probs = iter(_score_items(task, [item for group in groups for item in group]))
@@ -51,7 +60,53 @@ def with_reference_scores(task: Task, examples: Sequence[Example], samples: list
 
 def _score_items(task: Task, items: Sequence[Item]) -> list[float]:
     def run(indices: list[int]) -> list[float]:
-        return task.score(task.collate([items[index] for index in indices])).sum(1).tolist()
+        batch = task.collate([items[index] for index in indices])
+        source, target = task.codec.lengths(items[indices[0]])
+        if target * (source + target + task.codec.size) <= _MAX_CELLS or type(task.decoder).step is Decoder.step:
+            return task.score(batch).sum(1).tolist()
+        totals, targets = torch.zeros(len(batch), dtype=torch.float64), batch.targets
+        with steady_weights():
+            steps = _forced_steps(task, batch, targets.outputs[:, None])
+            for (log_probs, _), real in zip(steps, targets.mask.T, strict=True):
+                totals += log_probs[:, 0].masked_fill(~real, 0).cpu()
+        return totals.tolist()
 
-    with inference(task):
-        return in_batches(task, items, run, _TOKENS)
+    with eval_mode(task):
+        return run_batched(task, items, run, _BATCH_TOKENS)
+
+
+def token_details(
+    task: Task, lm: ConditionalLM, inputs: Any, items: Sequence[Item], outputs: Sequence[Sequence[Sequence[int]]]
+) -> Iterator[tuple[TokenDetail, ...]]:
+    """For each output of each item in turn. They are decoded again, so that the search need keep none of this.
+
+    `lm` is the task, or an ensemble that begins with it.
+    """
+    stop, width = task.codec.tokenizer.stop, max(map(len, outputs))
+    rows = [torch.tensor([*(own[k] if k < len(own) else ()), stop]) for own in outputs for k in range(width)]
+    tokens = nn.utils.rnn.pad_sequence(rows, True, stop).unflatten(0, (len(outputs), width)).to(task.device)
+    steps = [(log_probs, step.attention, step.copied) for log_probs, step in _forced_steps(lm, inputs, tokens)]
+    masks = task.memory(task.collate(items)).mask
+
+    def real(weights: Tensor | None, row: int, slot: int) -> tuple[float, ...] | None:
+        return None if weights is None else tuple(weights[row].expand(width, -1)[slot][masks[row]].tolist())
+
+    for row, own in enumerate(outputs):
+        for slot, ids in enumerate(own):
+            details = []
+            for text, (log_probs, *weights) in zip([*task.codec.pieces(items[row], ids), ""], steps, strict=False):
+                attention, copied = (real(part, row, slot) for part in weights)
+                log_prob = log_probs[row, slot].item()
+                details.append(TokenDetail(text=text, log_prob=log_prob, attention=attention, copied=copied))
+            yield tuple(details)
+
+
+def _forced_steps(lm: ConditionalLM, inputs: Any, tokens: Tensor) -> Iterator[tuple[Tensor, Step]]:
+    """For each position of `tokens` [B, K, T]: their log-probabilities [B, K], and the step that gave those."""
+    step = lm.start(inputs)
+    state = step.state.select(Survivors(torch.zeros_like(tokens[..., 0])))
+    for position, column in enumerate(tokens.unbind(2)):
+        if position:
+            step = lm.step(tokens[..., position - 1], state)
+            state = step.state
+        yield step.log_probs.expand(*column.shape, -1).gather(2, column.unsqueeze(-1)).squeeze(-1), step

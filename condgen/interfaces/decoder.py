@@ -5,26 +5,30 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.language_model import State, Step, map_tensors
+from condgen.interfaces.module import TrainedModule
 from condgen.interfaces.tokens import TextOptions
 
 
 @dataclass(frozen=True)
 class Targets:
-    """A padded batch of texts to be predicted."""
+    """A padded batch of B target texts of up to T tokens, for teacher forcing.
+
+    Attributes:
+        inputs: [B, T]. START, y1 .. yn.
+        outputs: [B, T]. y1 .. yn, STOP.
+        mask: [B, T], true at real positions.
+        real: [N]. Their indices among all B · T. Indexing by this, and not by `mask`, never waits for a GPU.
+    """
 
     inputs: Tensor
-    """[B, T]: START, y1 .. yn"""
     outputs: Tensor
-    """[B, T]: y1 .. yn, STOP"""
     mask: Tensor
-    """[B, T], true at real positions."""
     _: KW_ONLY
     real: Tensor = None  # type: ignore[assignment]
-    """[N]: where those stand among all B · T. Selecting by this, and not by `mask`, never waits for a GPU."""
 
     def __post_init__(self) -> None:
         if self.real is None:
@@ -33,31 +37,40 @@ class Targets:
 
 @dataclass(frozen=True)
 class Loss:
-    """Sums over a batch. The trainer divides by the tokens of a whole update."""
+    """A batch's losses, as scalar sums. The trainer divides by the tokens of a whole update.
+
+    Attributes:
+        total: Cross entropy, with label smoothing.
+        nll: Negative log-likelihood.
+        tokens: The number of target tokens.
+        auxiliary: Further named losses, which the trainer weights and adds.
+    """
 
     total: Tensor
-    """Cross entropy, with label smoothing."""
     nll: Tensor
-    """Negative log-likelihood."""
     tokens: Tensor
     _: KW_ONLY
     auxiliary: Mapping[str, Tensor] = field(default_factory=dict)
-    """Further named losses, which the trainer weights and adds."""
 
 
-class Decoder(nn.Module):
-    """A subclass is built as `cls(options, vocabulary)`.
+class Decoder(TrainedModule):
+    """The base class of decoders. A subclass is built as `cls(options, vocabulary)`.
 
     Only `forward` is required. Override `start` and `step` to search faster, and `loss` to train faster.
+
+    Attributes:
+        reads_memory: False for a decoder that ignores its input. Pairing it with an encoder gives a warning.
+        memory_width: D, the width of the memory that it reads. The core projects any other to this.
+        copies: Whether it gets `memory.slots`, and may read and write ids past the vocabulary.
     """
 
     kind: ClassVar = "decoder"
+    reads_memory: ClassVar[bool] = True
 
     class Options(TextOptions):
         pass
 
     def __init__(self, memory_width: int, *, copies: bool = False) -> None:
-        """A decoder that `copies` gets `memory.slots`, and may read and give ids past the vocabulary."""
         super().__init__()
         self.memory_width, self.copies = memory_width, copies
 

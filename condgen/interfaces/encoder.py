@@ -8,37 +8,44 @@ from torch import Tensor, nn
 
 from condgen import options
 from condgen.interfaces.featurizer import Features, Featurizer
+from condgen.interfaces.module import TrainedModule
 
 
 @dataclass(frozen=True)
 class Slots:
-    """What a decoder can copy: the input's text, in the decoder's own tokens."""
+    """The C tokens that a decoder can copy from: the input's text, in the decoder's own vocabulary.
+
+    Attributes:
+        tokens: [B, C], and 0 at padding. An id past the vocabulary is an out-of-vocabulary word of this input.
+        positions: [B, C]. The position in the memory that each belongs to.
+    """
 
     tokens: Tensor
-    """[B, C], and 0 at padding. An id past the vocabulary is a word of this input alone."""
     positions: Tensor
-    """[B, C]: where in the memory each stands."""
 
 
 @dataclass(frozen=True)
 class Memory:
-    """All that a decoder sees of a batch of inputs."""
+    """An encoder's output for B inputs of up to S positions: all that a decoder sees of them.
+
+    Attributes:
+        states: [B, S, D]. A vector for each position.
+        mask: [B, S], true at real positions. Every input has at least one.
+        summary: [B, D]. By default the mean of the real positions.
+        final: Each layer's last (h,) or (h, c), all [B, D], for a recurrent decoder to start from.
+        losses: Named auxiliary losses, each summed over the batch.
+        slots: Added by the core, for a decoder that copies.
+        shortlist: [B, V]. Added by the core in a search with a shortlist: true for the tokens to consider.
+    """
 
     states: Tensor
-    """[B, S, D]"""
     mask: Tensor
-    """[B, S], true at real positions. Every input has at least one."""
     _: KW_ONLY
     summary: Tensor = None  # type: ignore[assignment]
-    """[B, D]. By default the mean of the real positions."""
     final: tuple[tuple[Tensor, ...], ...] = ()
-    """Each layer's last (h,) or (h, c), all [B, D], for a recurrent decoder to start from."""
     losses: Mapping[str, Tensor] = field(default_factory=dict)
-    """Named auxiliary losses, each summed over the batch."""
     slots: Slots | None = None
-    """Added by the core, for a decoder that copies."""
     shortlist: Tensor | None = None
-    """[B, V], added by the core in a search that asks for it: the only tokens that `step` need consider."""
 
     def __post_init__(self) -> None:
         if self.summary is None and self.states.shape[:-1] == self.mask.shape:  # other shapes are refused later
@@ -46,8 +53,15 @@ class Memory:
             object.__setattr__(self, "summary", self.states.masked_fill(~real, 0).sum(1) / real.sum(1))
 
 
-class Encoder(nn.Module):
-    """A subclass is built as `cls(options, inputs)`, where `inputs` is its fitted featurizer."""
+class Encoder(TrainedModule):
+    """The base class of encoders. A subclass is built as `cls(options, inputs)`, with its fitted featurizer.
+
+    Attributes:
+        featurizer: The class that turns raw values into this encoder's batches. Every subclass sets it.
+        width: D, the width of the memory.
+        frozen: An optional first stage, from Features to Features, that is never trained. It runs once for
+            each distinct source, its results are cached on disk, and `forward` receives them.
+    """
 
     kind: ClassVar = "encoder"
 
@@ -60,11 +74,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.width = width
         self.frozen: nn.Module | None = None
-        """An optional first stage, from Features to Features, that is never trained. It runs once for each
-        distinct source, its results are cached on disk, and `forward` receives them."""
 
     def initialize(self) -> None:
         """Loads pretrained weights. Called only when training starts afresh, so it alone may download."""
 
     def forward(self, batch: Features) -> Memory:
+        """Encodes a batch. Neither padding nor batch mates may change an input's memory."""
         raise NotImplementedError

@@ -1,27 +1,35 @@
 """A featurizer turns one modality's raw values into arrays, and arrays into batches."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from functools import reduce
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from condgen.errors import CondgenError, suggest
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Features:
-    """A batch of named arrays, each padded with zeros along its first axis."""
+    """A batch of a featurizer's named arrays. `features[name]` gives one.
+
+    Attributes:
+        tensors: [B, rows, ...] for each name, padded with zeros.
+        masks: [B, rows] for each name, true at real rows.
+    """
 
     tensors: Mapping[str, Tensor]
     masks: Mapping[str, Tensor]
-    """For each array, which of its rows are real: [B, rows]."""
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.tensors:
@@ -36,22 +44,33 @@ class Features:
 
 @dataclass(frozen=True)
 class Label:
-    """How a report shows one position of the memory: as running text, in a table's cell, or on a picture."""
+    """How a report shows one position of the memory.
+
+    Attributes:
+        text: The position as running text.
+        cell: The names of its row and its column, in a table.
+        box: Left, top, right and bottom, as fractions of the featurizer's `picture`.
+    """
 
     text: str = ""
     _: KW_ONLY
     cell: tuple[str, str] | None = None
-    """The names of its row and its column."""
     box: tuple[float, float, float, float] | None = None
-    """Left, top, right and bottom, as shares of the featurizer's `picture`."""
 
 
 class Featurizer(ABC):
-    """Built from its encoder's options, fitted on the training sources, and saved with the model."""
+    """The base class of featurizers. One is built from its encoder's options, fitted, and saved with the model.
+
+    Attributes:
+        extensions: Set these, as in (".wav",), if a value may name a file. It then arrives as a Path,
+            `featurize` is called from several threads, and `generate` takes such files and folders of them.
+        token_array: The name of the array of token ids, from which a shortlist is made.
+        tokenizer: The tokenizer behind those ids, if any. The key `vectors` looks its words up.
+    """
 
     extensions: ClassVar[tuple[str, ...]] = ()
-    """Set these, as in (".wav",), if a value may name a file. It then arrives as a Path that can be opened,
-    `featurize` is called from several threads, and `generate` takes such files and folders of them."""
+    token_array: ClassVar[str] = "tokens"
+    tokenizer: Any = None
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -62,7 +81,7 @@ class Featurizer(ABC):
         return isinstance(value, str) and value.strip().lower().endswith(cls.extensions)
 
     def fit(self, values: Iterable[Any]) -> None:
-        """Learns what it needs from the training sources of every task that shares it."""
+        """Learns a vocabulary or statistics from the training sources of every task that shares it."""
 
     @abstractmethod
     def featurize(self, value: Any) -> Arrays:
@@ -80,7 +99,7 @@ class Featurizer(ABC):
         return [Label(text) for text in self.texts(value)]
 
     def picture(self, value: Any) -> NDArray[np.uint8] | None:
-        """What the labels' boxes lie on: [height, width, 3]."""
+        """The image [height, width, 3] that a report draws the labels' boxes on."""
         return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
@@ -88,11 +107,11 @@ class Featurizer(ABC):
         return ()
 
     def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:
-        """The pair to train on in place of this one. Called once for each pair, before it is featurized."""
+        """Data augmentation of a raw pair. Called once for each training pair, before it is featurized."""
         return value, target
 
     def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
-        """A random variant to train on. `rng` is seeded by the run's seed, the epoch and the example."""
+        """Data augmentation, anew in each epoch. `rng` is seeded by the run's seed, the epoch and the example."""
         return arrays
 
     def size(self, arrays: Arrays) -> int:
@@ -100,6 +119,7 @@ class Featurizer(ABC):
         return len(next(iter(arrays.values())))
 
     def collate(self, batch: Sequence[Arrays]) -> Features:
+        """Joins the arrays of several values into a batch, by default by padding with zeros."""
         return pad_arrays(batch)
 
     def save(self) -> Mapping[str, bytes]:
@@ -112,12 +132,20 @@ class Featurizer(ABC):
 
 def pad_arrays(batch: Sequence[Arrays], multiple: int = 1) -> Features:
     """Pads each array to the longest of its name, rounded up to a `multiple`."""
+    import torch  # only here, so that reading and featurizing data need no torch
+
     tensors, masks = {}, {}
-    for name, first in batch[0].items():
+    for name in batch[0]:
         lengths = np.array([len(arrays[name]) for arrays in batch])
         mask = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
-        dtype = np.int64 if first.dtype.kind == "i" else first.dtype  # torch indexes with int64
-        padded = np.zeros(mask.shape + first.shape[1:], dtype)
-        padded[mask] = np.concatenate([arrays[name] for arrays in batch])
+        filled = [arrays[name] for arrays in batch if len(arrays[name])] or [batch[0][name]]
+        dtype = reduce(common_dtype, dict.fromkeys(array.dtype for array in filled))
+        padded = np.zeros(mask.shape + filled[0].shape[1:], np.int64 if dtype.kind == "i" else dtype)  # torch's index
+        padded[mask] = np.concatenate(filled)
         tensors[name], masks[name] = torch.from_numpy(padded), torch.from_numpy(mask)
     return Features(tensors, masks)
+
+
+def common_dtype(first: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any]:
+    """A type that holds both. Unlike in NumPy, float32 is not widened: it is what a model computes in."""
+    return first if first == np.float32 else other if other == np.float32 else np.promote_types(first, other)

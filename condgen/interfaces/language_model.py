@@ -1,5 +1,6 @@
 """The conditional language model: the one interface that search knows."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, is_dataclass, replace
 from typing import Any, Protocol, TypeVar
@@ -11,17 +12,17 @@ Tree = TypeVar("Tree")
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
-    """Applies `function` to every tensor in nested tuples, lists, mappings and dataclasses."""
+    """Applies `function` to every tensor in nested tuples, named tuples, lists, mappings and dataclasses."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, Tensor):
             return function(node)
         if isinstance(node, tuple | list):
-            return type(node)(map(visit, node))
+            return getattr(node, "_make", type(node))(map(visit, node))
         if isinstance(node, Mapping):
             return {key: visit(value) for key, value in node.items()}
         if is_dataclass(node) and not isinstance(node, type):
-            return replace(node, **{field.name: visit(getattr(node, field.name)) for field in fields(node)})
+            return replace(node, **{each.name: visit(getattr(node, each.name)) for each in fields(node) if each.init})
         return node
 
     return visit(tree)
@@ -29,12 +30,15 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
 
 @dataclass(frozen=True)
 class Survivors:
-    """The hypotheses that a search goes on with."""
+    """Back-pointers of one beam step, used to reorder the decoder's state.
+
+    Attributes:
+        parents: [B, K]. For each remaining input, the old hypothesis that each new one extends.
+        inputs: [B]. The indices of the inputs that remain, or None if all do.
+    """
 
     parents: Tensor
-    """[B, K]: for each input that stays, the hypothesis that each new one extends."""
     inputs: Tensor | None = None
-    """[B]: which inputs stay, or None if all do."""
 
     def take(self, values: Tensor) -> Tensor:
         """The survivors' rows of `values` [B, K, ...]."""
@@ -45,35 +49,47 @@ class Survivors:
 
 @dataclass(frozen=True)
 class State:
-    """Where a search stands. Both parts are tensors, nested in tuples, lists, dicts or dataclasses."""
+    """A decoder's state in a search of B inputs with K hypotheses each.
+
+    Both parts are tensors, which may be nested in tuples, named tuples, lists, dicts and dataclasses.
+
+    Attributes:
+        fixed: [B, ...]. What the hypotheses of an input share, such as attention keys. Never copied for each.
+        moving: [B, K, ...]. What each hypothesis has for itself, such as hidden states. K is 1 at the start.
+    """
 
     fixed: Any
-    """[B, ...]: what all hypotheses of an input share, such as the memory. Never copied for each."""
     moving: Any
-    """[B, K, ...]: what each hypothesis has for itself. K is 1 at the start."""
 
     def select(self, survivors: Survivors) -> "State":
-        inputs = survivors.inputs
-        fixed = self.fixed if inputs is None else map_tensors(lambda tensor: tensor.index_select(0, inputs), self.fixed)
-        return State(fixed, map_tensors(survivors.take, self.moving))
+        """The state of the hypotheses that survive a step. Override this for a state with another layout."""
+        selected, inputs = copy.copy(self), survivors.inputs  # a copy keeps the subclass and its other attributes
+        if inputs is not None:
+            object.__setattr__(selected, "fixed", map_tensors(lambda each: each.index_select(0, inputs), self.fixed))
+        object.__setattr__(selected, "moving", map_tensors(survivors.take, self.moving))
+        return selected
 
 
 @dataclass(frozen=True)
 class Step:
-    """What a decoder says after reading one more token."""
+    """The result of one decoding step.
+
+    Attributes:
+        log_probs: [B, K, V]. The distribution of each hypothesis's next token.
+        state: The state to take the next step from.
+        attention: [B, K, S]. Attention weights over the memory, for reports and the coverage penalty.
+        copied: [B, K, S]. The probability that the next token is copied from each position.
+    """
 
     log_probs: Tensor
-    """[B, K, V]: the distribution of each hypothesis's next token."""
     state: State
     _: KW_ONLY
     attention: Tensor | None = None
-    """[B, K, S]"""
     copied: Tensor | None = None
-    """[B, K, S]: the probability that the next token is copied from each position."""
 
 
 class ConditionalLM(Protocol):
-    """p(next token | input, tokens so far)."""
+    """A conditional language model, p(next token | input, tokens so far), as search sees it."""
 
     def start(self, inputs: Any) -> Step:
         """The distribution of the first token for each of a batch of inputs; K is 1."""

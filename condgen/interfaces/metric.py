@@ -10,20 +10,31 @@ from condgen import options
 
 @dataclass(frozen=True)
 class Sample:
-    """What a metric knows of one example."""
+    """One example, as a metric sees it.
+
+    Attributes:
+        output: The generated text.
+        references: One or more correct texts.
+        source: The raw input, if it is known.
+        reference_log_prob: The model's log-probability of the references, summed. Set under `needs_model`.
+        reference_tokens: How many tokens that sum covers, each STOP included.
+    """
 
     output: str
     references: tuple[str, ...]
     _: KW_ONLY
     source: Any = None
     reference_log_prob: float = 0.0
-    """The model's log-probability of the references, summed. Set for metrics that declare `needs_model`."""
     reference_tokens: int = 0
-    """How many tokens that sum covers, each STOP included."""
 
 
 class Metric(ABC):
-    """Statistics add up over examples, so any subset of a corpus can be scored without recounting."""
+    """The base class of metrics. Their statistics add up over examples, so that a corpus can be resampled.
+
+    Attributes:
+        higher_is_better: False for an error rate or a perplexity.
+        needs_model: True for a metric that reads the model's probability of the references, and no output.
+    """
 
     kind: ClassVar = "metric"
 
@@ -32,7 +43,6 @@ class Metric(ABC):
 
     higher_is_better: ClassVar[bool] = True
     needs_model: ClassVar[bool] = False
-    """True for a metric that reads the model's probability of the references, and no output."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

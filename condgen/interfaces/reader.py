@@ -18,7 +18,12 @@ class Record:
 
 
 class Reader(ABC):
-    """Reads a record file. Its options stand beside `path` in the YAML file."""
+    """The base class of readers of record files. Its options stand beside `path` in the YAML file.
+
+    Attributes:
+        source: The field, or fields, that form the source unless the user names others.
+        target: The field that holds the target unless the user names another.
+    """
 
     kind: ClassVar = "reader"
 
@@ -27,9 +32,7 @@ class Reader(ABC):
         """The file's text encoding, such as utf-16, latin-1 or cp1252."""
 
     source: ClassVar[str | list[str]] = "source"
-    """The field, or fields, that form the source unless the user names others."""
     target: ClassVar[str] = "target"
-    """The field that holds the target unless the user names another."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

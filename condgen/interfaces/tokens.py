@@ -1,22 +1,34 @@
-"""What a decoder knows of the text that it writes: reserved ids, the vocabulary, the tokenizer's options."""
+"""Text as token ids: the reserved ids, a decoder's vocabulary, and the tokenizer with its options."""
 
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
+from condgen.errors import TooLong
 from condgen.options import Options
 
 PAD, STOP, UNKNOWN = 0, 1, 2
+RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
+MAX_CHARACTERS = 50_000
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts without spaces
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A decoder's ids: the tokenizer's, then a START for each task that the decoder serves."""
+    """A decoder's token ids: the tokenizer's, then a START for each task that the decoder serves.
+
+    Attributes:
+        size: V, the number of ids.
+        banned: Ids that must get no probability: padding, every START, and UNKNOWN where no text needs it.
+    """
 
     size: int
     banned: tuple[int, ...]
-    """Ids that must get no probability: padding, every START, and UNKNOWN where no text needs it."""
 
 
 class TokenizerOptions(Options):
@@ -39,7 +51,7 @@ class TokenizerOptions(Options):
     separator: str | None = Field(default=None, min_length=1)
     """Words: what stands between them. By default any white space."""
     split_punctuation: bool = True
-    """Words apart by white space: punctuation at a word's edges is a token, and is joined back on."""
+    """Words without a separator: punctuation at a word's edges is a token, and is joined back on."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,3 +78,69 @@ class TextOptions(Options):
 
     tokenizer: TokenizerOptions = TokenizerOptions()
     """subwords, words or chars, alone or with options."""
+
+
+class Token(NamedTuple):
+    """A token of a text: its id, its spelling, and the character at which it starts."""
+
+    id: int
+    spelling: str
+    start: int
+
+
+class Tokenizer(ABC):
+    """Turns text into ids and back. Ids 0 to 2 are padding, STOP and UNKNOWN."""
+
+    lossless = False
+    stop = STOP
+    tokens: list[str]
+
+    def __init__(self, options: TokenizerOptions) -> None:
+        self.options = options
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def normalize(self, text: str) -> str:
+        return unicodedata.normalize("NFC", text.lower() if self.options.lowercase else text)
+
+    def encode(self, text: str) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise TooLong(f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it.")
+        return self._encode(self.normalize(text))
+
+    def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
+        """Another segmentation of the same text, to train on."""
+        return ids
+
+    def spell_out(self, id: int, rng: np.random.Generator) -> list[int]:
+        """The token's text in the smallest pieces that there are."""
+        return [id]
+
+    def hides(self, id: int, rng: np.random.Generator) -> bool:
+        """Word dropout: whether to train, this once, as if the token were out of the vocabulary."""
+        return False
+
+    def written(self, token: str, id: int | None) -> str:
+        """The text that a token adds, with spaces where it parts words. Half a character is a surrogate."""
+        return token
+
+    @abstractmethod
+    def locate(self, text: str) -> list[Token]:
+        """The tokens that `encode` gives, each with its place."""
+
+    @abstractmethod
+    def fit(self, texts: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
+        """`unseen` spells the ids past the vocabulary."""
+
+    @abstractmethod
+    def save(self) -> Mapping[str, bytes]: ...
+
+    @abstractmethod
+    def load(self, files: Mapping[str, bytes]) -> None: ...

@@ -1,1 +1,1 @@
-"""Assembles tasks from shared modules, runs them, and keeps them in a folder."""
+"""What a model is: its modules, its tasks, and the folder that stores it."""

@@ -1,9 +1,11 @@
-"""Chooses the device and the precision."""
+"""The hardware: the device, the precision, its random state and its memory."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
+import psutil
 import torch
 
 from condgen.errors import CondgenError
@@ -38,3 +40,47 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
     dtype = compute_dtype(precision, device)
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Inside, gradients are on whatever the caller's mode, and seeding leaves the caller's random state alone."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(accelerators, device_type=device.type):
+        yield
+
+
+def seed(device: torch.device, value: int) -> None:
+    """Unlike `torch.manual_seed`, this touches no accelerator that the model is not on."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(value)
+
+
+@contextmanager
+def out_of_memory(remedy: str) -> Iterator[None]:
+    """Turns a failed allocation, on any device, into a message."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "calculation overflowed")
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in signs):
+            raise
+        raise CondgenError(f"There is not enough memory. {remedy}") from None
+
+
+@contextmanager
+def weights_must_fit() -> Iterator[None]:
+    """Raises MemoryError once new parameters pass half of the memory, which leaves none for their gradients.
+
+    The system grants such allocations, and then kills the process while they are initialized.
+    """
+    sizes: dict[int, int] = {}
+
+    def count(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
+        if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
+            sizes[id(parameter)] = parameter.nbytes
+        if sum(sizes.values()) > limit:
+            raise MemoryError
+
+    limit = psutil.virtual_memory().total // 2
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield

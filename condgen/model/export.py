@@ -7,21 +7,20 @@ from typing import Any
 
 from condgen.atomic import write_atomically
 from condgen.config.schema import SPLITS, Config
-from condgen.model.folder import ModelFolder, write_tensors
+from condgen.model.folder import ModelFolder, serialize_tensors
 
 logger = logging.getLogger("condgen")
 
 
 def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
     """Copies the folder `model` to the new folder `out`, without training state. Paths are cut to file names."""
-    source, copy = ModelFolder(model), ModelFolder(out)
+    source = ModelFolder(model)
     manifest, weights = source.read_manifest(), source.read_weights()
-    files = {name: source.read_file(manifest, name) for name in manifest.files}
-    copy.make_new()
-    copy.write_manifest(manifest.model_copy(update={"config": _portable(manifest.config)}))
-    for name, data in files.items():
-        write_atomically(copy.path / name, data)
-    write_tensors(copy.weights_path, weights)
+    with ModelFolder(out).replacing(overwrite=False) as copy:
+        copy.write_manifest(manifest.model_copy(update={"config": _portable(manifest.config)}))
+        for name in manifest.files:
+            write_atomically(copy.path / name, source.read_file(manifest, name))
+        write_atomically(copy.weights_path, serialize_tensors(weights))
 
 
 def _portable(config: Config) -> Config:

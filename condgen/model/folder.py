@@ -2,32 +2,44 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from condgen.atomic import partial_path, write_atomically
+from condgen.atomic import partial_path, write_atomically, writing
 from condgen.config.manifest import FILE_NAME, MANIFEST, DataFacts, Manifest, damaged, read_manifest
 from condgen.config.schema import Config
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
 from condgen.registry import registry
 
+_STAGED, _COMMITTED = ".staged", ".committed"  # a new model inside the folder: being written, and whole
+
 
 class ModelFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.manifest_path = self.path / MANIFEST
-        self.weights_path = self.path / "weights.safetensors"
-        self.checkpoint_path = self.path / "checkpoint.safetensors"
-        self.log_path = self.path / "log.jsonl"
-        self.report_path = self.path / "report.html"
+        self._point_at(Path(path))
+
+    def _point_at(self, path: Path) -> None:
+        self.path = path
+        self.manifest_path = path / MANIFEST
+        self.weights_path = path / "weights.safetensors"
+        self.checkpoint_path = path / "checkpoint.safetensors"
+        self.log_path = path / "log.jsonl"
+        self.report_path = path / "report.html"
+        if os.access(path / _COMMITTED, os.F_OK):
+            with writing(path), filelock.FileLock(path / ".swap.lock"):  # a reader may come in the middle of a swap
+                self._swap_in(path / _COMMITTED)
+            (path / ".swap.lock").unlink(missing_ok=True)
 
     def create(self, config: Config, featurizers: Mapping[str, Featurizer], facts: Mapping[str, DataFacts]) -> None:
-        """Writes all but the weights. The manifest goes first: it lists what `clear` may remove."""
+        """Writes all but the weights."""
         files = {f"{part}.{name}": data for part, f in featurizers.items() for name, data in f.save().items()}
         for name in files:
             if not FILE_NAME.fullmatch(name):
@@ -64,40 +76,82 @@ class ModelFolder:
             raise damaged(self.path / name, "it has changed since it was saved")
         return data
 
-    def make_new(self) -> None:
-        """Makes the folder, unless a model's files would be replaced in it."""
-        if occupied := self.occupied():
-            raise CondgenError(f"{occupied[0]} exists. Choose a new folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-
     def read_weights(self) -> dict[str, Tensor]:
         if not self.weights_path.exists():
             raise CondgenError(f"{self.path} has no weights yet. Let training reach a validation, or --resume it.")
         return read_tensors(self.weights_path)[0]
 
-    def occupied(self) -> list[Path]:
-        """The files here that a run would replace."""
-        return [path for path in self._fixed_files() if path.exists()]
+    @property
+    def holds_model(self) -> bool:
+        """Whether there are weights to lose here."""
+        return self.weights_path.exists() or self.checkpoint_path.exists()
+
+    def check_replaceable(self) -> None:
+        """Refuses a folder whose files have a model's names, but are not known to be condgen's."""
+        taken = [path for path in (self.checkpoint_path, self.weights_path, self.log_path) if path.exists()]
+        if taken and not self.manifest_path.exists():
+            raise CondgenError(f"{taken[0]} exists, and condgen did not write it. Move it, or choose another folder.")
+        try:
+            if self.manifest_path.exists():
+                self.read_manifest()
+        except CondgenError as error:
+            raise CondgenError(f"{error} To write here, delete the folder's files yourself first.") from None
 
     def files(self) -> list[Path]:
         """All that condgen writes here, with the manifest last."""
-        *others, manifest = self._fixed_files()
-        return [*others, self.report_path, *(self.path / name for name in self.read_manifest().files), manifest]
+        fixed = [self.checkpoint_path, self.weights_path, self.log_path, self.report_path]
+        return [*fixed, *(self.path / name for name in self.read_manifest().files), self.manifest_path]
 
-    def clear(self) -> None:
-        """Removes what condgen wrote, and nothing else."""
-        for path in self.files():
-            path.unlink(missing_ok=True)
-            partial_path(path).unlink(missing_ok=True)
+    def staged(self) -> "ModelFolder":
+        """A hidden folder inside this one, to write a new model to while the old one stays whole."""
+        return ModelFolder(self.path / _STAGED)
 
-    def _fixed_files(self) -> list[Path]:
-        return [self.checkpoint_path, self.weights_path, self.log_path, self.manifest_path]
+    def commit(self) -> None:
+        """Makes a staged model replace the one around it, whose folder this then is. Others are left as they are."""
+        if self.path.name == _STAGED:
+            with writing(self.path.parent):
+                self.path.replace(self.path.with_name(_COMMITTED))
+            self._point_at(self.path.parent)
+
+    def discard(self) -> None:
+        """Removes a staged model."""
+        if self.path.name == _STAGED:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    @contextmanager
+    def replacing(self, *, overwrite: bool) -> Iterator["ModelFolder"]:
+        """Yields a staged folder to write to. It is committed at the end, and discarded if anything fails."""
+        self.check_replaceable()
+        if self.holds_model and not overwrite:
+            raise CondgenError(f"{self.path} holds a model. Choose a new folder.")
+        staged, is_new = self.staged(), not self.path.exists()
+        try:
+            staged.discard()
+            yield staged
+            staged.commit()
+        finally:
+            staged.discard()
+            with suppress(OSError):
+                if is_new:
+                    self.path.rmdir()  # only if it is empty
+
+    def _swap_in(self, new: Path) -> None:
+        """Each manifest goes last, so whoever next opens the folder can finish a swap that a kill cut short."""
+        if not new.exists():
+            return
+        if (new / MANIFEST).exists() and self.manifest_path.exists():
+            for path in self.files():
+                partial_path(path).unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+        for path in sorted(new.iterdir(), key=lambda path: path.name == MANIFEST):
+            path.replace(self.path / path.name)
+        new.rmdir()
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def serialize_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     # Clones, because safetensors refuses views of one buffer, which is how cuDNN keeps an RNN's weights.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(copies, metadata))
+    return safetensors.torch.save(copies, metadata)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

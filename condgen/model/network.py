@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from condgen.config.schema import Config
-from condgen.data.codec import Codec
+from condgen.data.codec import Codec, Source
 from condgen.data.featurizers import TextFeaturizer
-from condgen.data.frozen import FrozenStage
-from condgen.data.sources import Source
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
-from condgen.interfaces.tokens import PAD, UNKNOWN, Vocabulary
+from condgen.interfaces.tokens import PAD, UNKNOWN, Tokenizer, Vocabulary
+from condgen.model.frozen import FrozenStage
 from condgen.model.shortlist import Lexicon
 from condgen.model.task import Bridge, Task
 
@@ -78,18 +77,16 @@ class Network(nn.Module):
         for name, tensor in weights.items():
             tensor.copy_(saved[name])
 
-    def _target(self, decoder: str) -> TextFeaturizer:
-        featurizer = self.featurizers[f"decoder.{decoder}"]
-        assert isinstance(featurizer, TextFeaturizer)
-        return featurizer
+    def _tokenizer(self, decoder: str) -> Tokenizer:
+        return self.featurizers[f"decoder.{decoder}"].tokenizer
 
     def starts(self, decoder: str) -> dict[str, int]:
         """The START of each task that a decoder serves."""
         tasks = [name for name, task in self.config.tasks.items() if task.decoder == decoder]
-        return {name: id for id, name in enumerate(tasks, self._target(decoder).vocabulary_size)}
+        return {name: id for id, name in enumerate(tasks, len(self._tokenizer(decoder)))}
 
     def _vocabulary(self, decoder: str) -> Vocabulary:
-        tokenizer, starts = self._target(decoder).tokenizer, self.starts(decoder).values()
+        tokenizer, starts = self._tokenizer(decoder), self.starts(decoder).values()
         return Vocabulary(len(tokenizer) + len(starts), (PAD, *[UNKNOWN] * tokenizer.lossless, *starts))
 
     def _task(self, name: str) -> Task:
@@ -103,11 +100,7 @@ class Network(nn.Module):
                 self.parts[bridge] = Bridge(encoders[-1], decoder)  # type: ignore[arg-type]
             bridges.append(self.parts[bridge])
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
-        target, start, size = (
-            self._target(task.decoder),
-            self.starts(task.decoder)[name],
-            self._vocabulary(task.decoder).size,
-        )
-        codec = Codec(sources, target, start, size, bool(decoder.copies))
+        start, size = self.starts(task.decoder)[name], self._vocabulary(task.decoder).size
+        codec = Codec(sources, self._tokenizer(task.decoder), start, size, bool(decoder.copies))
         lexicon = self.parts.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
         return Task(name, codec, encoders, bridges, decoder, lexicon)  # type: ignore[arg-type]

@@ -1,10 +1,20 @@
-"""IBM Model 1 (Brown et al., 1993), to tell which target tokens an input could need."""
+"""The vocabulary shortlist: IBM Model 1 (Brown et al., 1993) tells which target tokens an input could need."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from condgen.data.codec import Codec
+from condgen.data.store import ItemStore
+from condgen.errors import CondgenError
+from condgen.interfaces.language_model import State, Step
+
+if TYPE_CHECKING:
+    from condgen.model.task import Batch, Task
 
 MAX_SHORTLIST = 100
 _FREQUENT = 200  # tokens that every input may have
@@ -12,7 +22,30 @@ _MAX_LINKS = 10_000_000  # of source and target tokens; further pairs are not re
 _ITERATIONS = 5
 
 
+@dataclass(frozen=True)
+class Shortlisted:
+    """A task as a ConditionalLM that considers only the frequent tokens and `each` translations of a source token."""
+
+    task: "Task"
+    each: int
+
+    def __post_init__(self) -> None:
+        if self.task.lexicon is None or self.task.codec.copies:
+            raise CondgenError("shortlist needs a task that was trained with 'lexicon: true', and that does not copy.")
+
+    def start(self, inputs: "Batch") -> Step:
+        task, source, name = self.task, inputs.sources[0], _token_array(self.task.codec)
+        assert task.lexicon is not None
+        memory = replace(task.memory(inputs), shortlist=task.lexicon(source[name], source.masks[name], self.each))
+        return task.step(inputs.targets.inputs[:, :1], task.decoder.start(memory))
+
+    def step(self, tokens: Tensor, state: State) -> Step:
+        return self.task.step(tokens, state)
+
+
 class Lexicon(nn.Module):
+    """The likeliest translations of each token of a task's first source."""
+
     best: Tensor  # [source ids, MAX_SHORTLIST]: each one's likeliest target ids, and then 0
     frequent: Tensor
 
@@ -23,9 +56,9 @@ class Lexicon(nn.Module):
         for name in ("best", "frequent"):
             self.register_buffer(name, torch.empty(0, dtype=torch.int32))
 
-    def fit(self, pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> None:
-        sources, targets, odds, counts = translation_table(pairs, self.size)
-        order = np.lexsort((-odds, sources))
+    def fit(self, items: ItemStore, codec: Codec) -> None:
+        sources, targets, probs, counts = translation_table(_token_pairs(items, _token_array(codec)), self.size)
+        order = np.lexsort((-probs, sources))
         sources, targets = sources[order], targets[order]
         rank = np.arange(len(order)) - np.searchsorted(sources, sources)
         best, kept = np.zeros((sources.max() + 1, MAX_SHORTLIST), np.int32), rank < MAX_SHORTLIST
@@ -39,6 +72,17 @@ class Lexicon(nn.Module):
         listed = (self.best[tokens * known, :each] * known.unsqueeze(-1)).flatten(1)
         chosen = torch.cat([listed, self.frequent.expand(len(tokens), -1)], dim=1).long()
         return mask.new_zeros(len(tokens), self.size).scatter_(1, chosen, True)
+
+
+def _token_array(codec: Codec) -> str:
+    return next((source.featurizer.token_array for source in codec.sources.values()), "")
+
+
+def _token_pairs(items: ItemStore, name: str) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
+    for item in map(items.__getitem__, np.random.default_rng(0).permutation(len(items)).tolist()):
+        if not item.sources or name not in item.sources[0]:
+            raise CondgenError("lexicon needs a source whose featurizer gives token ids, as its 'token_array' says.")
+        yield item.sources[0][name].tolist(), item.target
 
 
 def translation_table(pairs: Iterable[tuple[Sequence[int], Sequence[int]]], size: int) -> tuple[np.ndarray, ...]:
@@ -55,10 +99,10 @@ def translation_table(pairs: Iterable[tuple[Sequence[int], Sequence[int]]], size
         if (links := links + len(keys[-1])) > _MAX_LINKS:
             break
     distinct, index = np.unique(np.concatenate(keys), return_inverse=True)
-    sources, odds, starts = distinct // size, np.ones(len(distinct)), np.cumsum(widths) - widths
+    sources, probs, starts = distinct // size, np.ones(len(distinct)), np.cumsum(widths) - widths
     for _ in range(_ITERATIONS):
-        shares = odds[index]
-        shares /= np.add.reduceat(shares, starts).repeat(widths)  # who is responsible for each target token
-        odds[:] = np.bincount(index, shares)
-        odds /= np.bincount(sources, odds)[sources]
-    return sources, distinct % size, odds, counts
+        posteriors = probs[index]
+        posteriors /= np.add.reduceat(posteriors, starts).repeat(widths)  # who is responsible for each target token
+        probs[:] = np.bincount(index, posteriors)
+        probs /= np.bincount(sources, probs)[sources]
+    return sources, distinct % size, probs, counts

@@ -2,27 +2,52 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from condgen.data.codec import Batch, Codec, Item
-from condgen.data.examples import Example, is_blank
+from condgen.data.codec import Codec, Item
 from condgen.errors import CondgenError
-from condgen.interfaces.decoder import Decoder, Loss
+from condgen.interfaces.decoder import Decoder, Loss, Targets
 from condgen.interfaces.encoder import Encoder, Memory, Slots
+from condgen.interfaces.featurizer import Features, pad_arrays
 from condgen.interfaces.language_model import State, Step, map_tensors
 from condgen.model.shortlist import Lexicon
-from condgen.nn._cpu.products import Linear
+from condgen.nn import Linear
 from condgen.search.spelling import Spellings
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Padded tensors for B examples of one task.
+
+    Attributes:
+        sources: The features of each of the task's sources.
+        slots: For each source, the tokens to copy from, if the decoder copies.
+        targets: The target tokens.
+    """
+
+    sources: tuple[Features, ...]
+    slots: tuple[Slots, ...]
+    targets: Targets
+
+    def __len__(self) -> int:
+        return len(self.targets.mask)
+
+    def to(self, device: torch.device) -> "Batch":
+        """The batch on `device`."""
+        if device.type == "cuda":  # from pinned memory, the copy does not wait for the work before it
+            return map_tensors(lambda tensor: tensor.pin_memory().to(device, non_blocking=True), self)
+        return self if device.type == "cpu" else map_tensors(lambda tensor: tensor.to(device), self)
+
+
 class Bridge(nn.Module):
-    """Brings an encoder's memory to the width that a decoder reads."""
+    """Projects an encoder's memory to the width that a decoder reads."""
 
     def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
         super().__init__()
@@ -43,7 +68,7 @@ class Bridge(nn.Module):
 
 
 class Task(nn.Module):
-    """A ConditionalLM over batches. Calling it gives a batch's loss."""
+    """Encoders joined to a decoder. It is a `ConditionalLM` over batches, and calling it gives a batch's `Loss`."""
 
     anchor: Tensor
 
@@ -63,6 +88,7 @@ class Task(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the weights are."""
         return self.anchor.device
 
     @property
@@ -71,7 +97,7 @@ class Task(nn.Module):
         return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
 
     def train(self, mode: bool = True) -> Self:
-        """A frozen module keeps its running statistics, too."""
+        """Sets training mode. A frozen module's running statistics stay frozen, too."""
         super().train(mode)
         for part in (*self.encoders, self.decoder):
             if not any(weight.requires_grad for weight in part.parameters()):
@@ -82,15 +108,20 @@ class Task(nn.Module):
 
     @cached_property
     def spellings(self) -> Spellings:
-        return Spellings(self.codec.target.tokenizer)
-
-    def is_blank(self, example: Example) -> bool:
-        return bool(self.encoders) and is_blank(example.source)
+        return Spellings(self.codec.tokenizer)
 
     def collate(self, items: Sequence[Item]) -> Batch:
-        return self.codec.collate(items).to(self.device)
+        """The items as a batch on the task's device."""
+        sources = zip(self.codec.sources.values(), zip(*(item.sources for item in items), strict=True), strict=True)
+        slots = map(pad_arrays, zip(*(item.slots for item in items), strict=True))
+        return Batch(
+            tuple(source.collate(arrays) for source, arrays in sources),
+            tuple(Slots(part["tokens"], part["positions"]) for part in slots),
+            collate_targets([item.target for item in items], self.codec.start),
+        ).to(self.device)
 
     def memory(self, batch: Batch) -> Memory:
+        """The sources' memories, projected to the decoder's width and joined end to end."""
         if not self.encoders:  # a plain language model: one position that says nothing
             states = self.anchor.new_zeros(len(batch), 1, self.decoder.memory_width)
             return Memory(states, batch.targets.mask[:, :1])
@@ -99,6 +130,7 @@ class Task(nn.Module):
         return replace(_join(memories), slots=_join_slots(memories, batch.slots) if batch.slots else None)
 
     def forward(self, batch: Batch, smoothing: float = 0.0) -> Loss:
+        """The summed loss of the batch, with label `smoothing`."""
         memory = self.memory(batch)
         loss = self.decoder.loss(memory, batch.targets, smoothing)
         return replace(loss, auxiliary={**memory.losses, **loss.auxiliary})
@@ -110,14 +142,19 @@ class Task(nn.Module):
         return log_probs.gather(2, targets.outputs.unsqueeze(2)).squeeze(2).masked_fill(~targets.mask, 0)
 
     def start(self, inputs: Batch) -> Step:
-        memory = self.memory(inputs)
-        if inputs.shortlist and self.lexicon:
-            source = inputs.sources[0]
-            memory = replace(memory, shortlist=self.lexicon(source["tokens"], source.masks["tokens"], inputs.shortlist))
-        return self.step(inputs.targets.inputs[:, :1], self.decoder.start(memory))
+        """The distribution of the first token of each input's output."""
+        return self.step(inputs.targets.inputs[:, :1], self.decoder.start(self.memory(inputs)))
 
     def step(self, tokens: Tensor, state: State) -> Step:
+        """The distribution that follows `tokens` [B, K]."""
         return self.decoder.step(tokens, state)
+
+
+def collate_targets(targets: Sequence[Sequence[int]], start: int) -> Targets:
+    padded = pad_arrays([{"tokens": np.array(target, np.int64)} for target in targets])
+    outputs = padded["tokens"]
+    inputs = torch.cat([torch.full_like(outputs[:, :1], start), outputs[:, :-1]], dim=1)
+    return Targets(inputs * padded.mask, outputs, padded.mask)
 
 
 def _join(memories: Sequence[Memory]) -> Memory:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from condgen.interfaces.decoder import Loss, Targets
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.tokens import STOP, Vocabulary
-from condgen.nn._cpu.products import ROW_STEP, Prepared, linear
+from condgen.nn._cpu.products import ROW_STEP, WeightCache, linear
 from condgen.nn.layers import Embedding
 from condgen.nn.pointer import Copies
 
@@ -23,7 +23,7 @@ class _Rows:
 
     def __init__(self, ids: Tensor, weight: Tensor, bias: Tensor) -> None:
         self.ids, self.weight, self.bias, self.vocabulary_size = ids, weight[ids], bias[ids], len(bias)
-        self.prepared = Prepared.like_present()
+        self.cache = WeightCache.like_active()
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Shortlist:
     def log_probs(self, x: Tensor) -> Tensor:
         """Maps `x` [B, Q, width] to log-probabilities [B, Q, V], which are −∞ outside each input's shortlist."""
         rows = self._rows
-        with rows.prepared.in_force():
+        with rows.cache.active():
             listed = (linear(x, rows.weight, rows.bias) + self._mask).log_softmax(-1)
         log_probs = listed.new_full((*x.shape[:2], rows.vocabulary_size), -torch.inf)
         return log_probs.scatter_(2, rows.ids.expand_as(listed), listed)

@@ -103,7 +103,7 @@ def _section(
     if not task.encoders:  # without inputs, no output is better than another
         return _Section(name, about, charts, scores, [], {})
 
-    filled = np.array([index for index, example in enumerate(examples) if not task.is_blank(example)], int)
+    filled = np.array([index for index, example in enumerate(examples) if not task.codec.is_blank(example)], int)
     lengths = np.array([task.codec.lengths(task.codec.encode([examples[index]])[0])[0] for index in filled], int)
     ranks = np.searchsorted(np.sort(lengths), lengths)  # equal lengths share a rank, and so a group
     groups = ranks * _LENGTH_GROUPS // max(len(lengths), 1)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from condgen.data.codec import located, source_values
 from condgen.data.examples import Example
-from condgen.data.sources import located, source_values
 from condgen.interfaces.featurizer import Label
 from condgen.model.task import Task
 

@@ -1,27 +1,197 @@
-"""The one search loop. Rules change the next tokens' scores, and a selection chooses who survives."""
+"""Beam search: the one decoding loop. Rules change the next tokens' scores, and a selection picks the survivors."""
 
+import math
+from bisect import insort
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from condgen.interfaces.language_model import ConditionalLM
-from condgen.search.beams import Beams, Hypothesis
-from condgen.search.rules import Rule, Rules
-from condgen.search.selection import Selection
+import torch
+from torch import Tensor
+
+from condgen.interfaces.language_model import ConditionalLM, Step, Survivors
+
+_BLOCK = 64
 
 
-def search(
-    lm: ConditionalLM, inputs: Any, limits: list[int], selection: Selection, rules: Sequence[Rule] = ()
-) -> list[list[Hypothesis]]:
-    """The outputs for each input, with at most `limits[i]` tokens for input i."""
+def beam_search(
+    lm: ConditionalLM, inputs: Any, limits: list[int], stop: int, selection: "Selection", rules: Sequence["Rule"] = ()
+) -> list[list["Hypothesis"]]:
+    """The outputs for each input, with at most `limits[i]` tokens for input i. The token `stop` ends an output."""
     step = lm.start(inputs)
-    beams, rule = Beams(limits, selection.length_penalty, step.log_probs), Rules(rules)
+    beams = Beams(limits, stop, selection.length_penalty, step.log_probs)
     while True:
-        scores = rule.apply(step.log_probs, step, beams)
-        beams.end_at_limit(step.log_probs, scores, rule.bonus())
+        scores = step.log_probs  # [B, K, V]
+        for rule in rules:
+            scores = rule.apply(scores, step, beams)
+        bonuses = [bonus for rule in rules if (bonus := rule.bonus()) is not None]
+        bonus = torch.stack(bonuses).sum(0) if bonuses else None
+        beams.end_at_limit(step.log_probs, scores, bonus)
         chosen = selection.choose(scores, beams)
-        beams.extend(chosen, step.log_probs, rule.bonus())
+        beams.extend(chosen, step.log_probs, bonus)
         survivors = beams.keep(selection.open_rows(beams), chosen.parents)
         if survivors is None:
             return [selection.results(ended) for ended in beams.ended]
-        rule.follow(survivors, beams)
+        for rule in rules:
+            rule.reorder(survivors, beams)
         step = lm.step(beams.last_tokens, step.state.select(survivors))
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """An output that has ended."""
+
+    tokens: tuple[int, ...]  # without STOP
+    log_prob: float  # the model's own, with STOP
+    score: float
+    finished: bool
+    slot: int = 0  # its place in the beam when it ended
+    proved: bool | None = None  # under exact search
+
+
+@dataclass(frozen=True)
+class Extensions:
+    """The next tokens that were chosen, all [B, K]."""
+
+    parents: Tensor
+    tokens: Tensor
+    totals: Tensor  # −∞ in an empty place
+
+    @classmethod
+    def at(cls, index: Tensor, totals: Tensor, size: int) -> "Extensions":
+        """From indices into [B, K · size]."""
+        return cls(index // size, index % size, totals)
+
+
+class Beams:
+    """The live and the ended hypotheses of a batch. Row b belongs to `inputs[b]`; finished inputs are dropped."""
+
+    def __init__(self, limits: list[int], stop: int, length_penalty: float, like: Tensor) -> None:
+        self.limits, self.stop, self.length_penalty = limits, stop, length_penalty
+        self.ended: list[list[Hypothesis]] = [[] for _ in limits]  # for every input, best first
+        self.inputs = list(range(len(limits)))
+        self.tokens = like.new_zeros(len(limits), 1, 0, dtype=torch.long)  # [B, K, T]
+        self.log_probs = like.new_zeros(len(limits), 1)  # [B, K]
+        self.totals = like.new_zeros(len(limits), 1)  # the same, under the rules; −∞ in an empty place
+
+    @property
+    def length(self) -> int:
+        return self.tokens.size(2)
+
+    @property
+    def last_tokens(self) -> Tensor:
+        return self.tokens[:, :, -1]
+
+    def score(self, total: float, length: int) -> float:
+        return total / length**self.length_penalty
+
+    def end_at_limit(self, log_probs: Tensor, scores: Tensor, bonus: Tensor | None) -> None:
+        """Hypotheses that may not grow take STOP. They count as finished only if it was their own choice."""
+        rows = [self.limits[input] == self.length for input in self.inputs]
+        if any(rows):
+            full = torch.tensor(rows, device=scores.device)[:, None]
+            totals = self.totals + scores[..., self.stop]
+            # A model may give STOP no chance at all. Its output is still returned, unless a rule forbids it.
+            allowed = (totals > -torch.inf) | ((self.totals > -torch.inf) & log_probs[..., self.stop].isneginf())
+            ended = self.log_probs + log_probs[..., self.stop]
+            self._end(full & allowed, self.tokens, ended, totals, bonus, scores.argmax(-1) == self.stop)
+            self.totals = self.totals.masked_fill(full, -torch.inf)
+
+    def extend(self, chosen: Extensions, log_probs: Tensor, bonus: Tensor | None) -> None:
+        """`bonus` [B, K] is added to the score of a hypothesis that ends now."""
+        rows, parents = torch.arange(len(self.inputs), device=log_probs.device)[:, None], chosen.parents
+        history = self.tokens[rows, parents]
+        self.log_probs = self.log_probs[rows, parents] + log_probs[rows, parents, chosen.tokens]
+        stopped = (chosen.tokens == self.stop) & (chosen.totals > -torch.inf)
+        if stopped.any():
+            bonus = None if bonus is None else bonus[rows, parents]
+            self._end(stopped, history, self.log_probs, chosen.totals, bonus, stopped)
+        self.tokens = torch.cat([history, chosen.tokens.unsqueeze(-1)], dim=-1)
+        self.totals = chosen.totals.masked_fill(stopped, -torch.inf)
+
+    def keep(self, rows: list[int], parents: Tensor) -> Survivors | None:
+        """Drops all inputs but `rows`, and returns the back-pointers; or None if no input is left."""
+        if len(rows) == len(self.inputs):
+            return Survivors(parents)
+        if not rows:
+            return None
+        kept = torch.tensor(rows, device=parents.device)
+        self.inputs = [self.inputs[row] for row in rows]
+        self.tokens, self.log_probs, self.totals = self.tokens[kept], self.log_probs[kept], self.totals[kept]
+        return Survivors(parents[kept], kept)
+
+    def _end(
+        self, which: Tensor, tokens: Tensor, log_probs: Tensor, totals: Tensor, bonus: Tensor | None, finished: Tensor
+    ) -> None:
+        places = which.nonzero(as_tuple=True)
+        bonus = torch.zeros_like(totals) if bonus is None else bonus
+        columns = [*places, *(values[places] for values in (tokens, log_probs, totals, bonus, finished))]
+        for row, slot, ids, log_prob, total, extra, done in zip(*(column.tolist() for column in columns), strict=True):
+            hypothesis = Hypothesis(tuple(ids), log_prob, self.score(total, len(ids) + 1) + extra, done, slot)
+            insort(self.ended[self.inputs[row]], hypothesis, key=lambda ended: -ended.score)
+
+
+class Rule:
+    """Changes the scores of the next tokens, as a logits processor does. An instance serves one search."""
+
+    def apply(self, scores: Tensor, step: Step, beams: Beams) -> Tensor:
+        """Other scores [B, K, V], with −∞ for a forbidden token. `scores` itself must not be changed."""
+        return scores
+
+    def bonus(self) -> Tensor | None:
+        """[B, K], at most 0: added to the score of each hypothesis if it ends now."""
+        return None
+
+    def reorder(self, survivors: Survivors, beams: Beams) -> None:
+        """Reorders what the rule keeps for each hypothesis. Called once the survivors have their new tokens."""
+
+
+class Selection:
+    """Chooses the hypotheses that survive a step. This base is beam search: the `width` most probable."""
+
+    def __init__(self, width: int, n_best: int, length_penalty: float) -> None:
+        self.width, self.n_best, self.length_penalty = width, n_best, length_penalty
+
+    def choose(self, scores: Tensor, beams: Beams) -> Extensions:
+        """From the next tokens' `scores` [B, K, V]."""
+        return best_extensions(scores, beams.totals, self.width)
+
+    def open_rows(self, beams: Beams) -> list[int]:
+        """The rows whose search must go on."""
+        best_live = beams.totals.amax(1).tolist()
+        return [row for row, input in enumerate(beams.inputs) if self.can_improve(beams, input, best_live[row])]
+
+    def can_improve(self, beams: Beams, input: int, best_live: float) -> bool:
+        """Whether the most probable live hypothesis might yet be among the outputs.
+
+        Its score is at most what it would be if it grew to the limit at no cost. That bound is exact but
+        loose, so once a whole beam of hypotheses has ended, its present length is used instead.
+        """
+        ended = beams.ended[input]
+        threshold = ended[self.n_best - 1].score if len(ended) >= self.n_best else -math.inf
+        return beams.score(best_live, beams.limits[input] + 1 if len(ended) < self.width else beams.length) > threshold
+
+    def results(self, ended: list[Hypothesis]) -> list[Hypothesis]:
+        return ended[: self.n_best]
+
+
+def best_extensions(scores: Tensor, totals: Tensor, count: int) -> Extensions:
+    """The `count` highest of totals [B, K] + scores [B, K, V], best first.
+
+    They all lie in the `count` blocks of the vocabulary with the highest maxima, and maxima are cheap to find.
+    """
+    _, width, size = scores.shape
+    blocks = size // _BLOCK
+    if blocks < 2 * count:
+        best, index = (totals.unsqueeze(-1) + scores).flatten(1).topk(min(count, width * size))
+        return Extensions.at(index, best, size)
+    whole = scores[..., : blocks * _BLOCK].unflatten(2, (blocks, _BLOCK))
+    rest = [scores[..., blocks * _BLOCK :].amax(-1, keepdim=True)] if size % _BLOCK else []
+    maxima = torch.cat([whole.amax(-1), *rest], dim=-1) + totals.unsqueeze(-1)
+    chosen = maxima.flatten(1).topk(count, sorted=False).indices.unsqueeze(-1)  # [B, count, 1]
+    parents = chosen // maxima.size(2)
+    tokens = chosen % maxima.size(2) * _BLOCK + torch.arange(_BLOCK, device=scores.device)  # [B, count, block]
+    index = (parents * size + tokens.clamp(max=size - 1)).flatten(1)
+    values = scores.flatten(1).gather(1, index).view_as(tokens) + totals.gather(1, parents.squeeze(-1)).unsqueeze(-1)
+    best, place = values.masked_fill(tokens >= size, -torch.inf).flatten(1).topk(count)
+    return Extensions.at(index.gather(1, place), best, size)

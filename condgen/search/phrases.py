@@ -10,17 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from condgen.interfaces.language_model import Step, Survivors
-from condgen.interfaces.tokens import STOP
-from condgen.search.beams import Beams, Extensions
-from condgen.search.rules import Rule
-from condgen.search.selection import Selection, best_extensions
-from condgen.search.spelling import MARK, Matcher, Spellings
+from condgen.search.beam import Beams, Extensions, Rule, Selection, best_extensions
+from condgen.search.spelling import MARK, Matcher
 
 _PULL = 1e3  # more than any two tokens' log-probabilities differ by
 
 
 class Banned(Rule):
-    """`unseen` holds each input's copyable words that the vocabulary lacks."""
+    """Forbids each token that would complete a banned phrase. `unseen` holds each input's out-of-vocabulary words."""
 
     def __init__(self, matcher: Matcher, unseen: Sequence[Mapping[str, int]]) -> None:
         self.matcher, self.unseen = matcher, unseen
@@ -39,7 +36,7 @@ class Banned(Rule):
         self.following = torch.from_numpy(following).to(scores.device)
         return scores.masked_fill(torch.from_numpy(forbidden).to(scores.device), -torch.inf)
 
-    def follow(self, survivors: Survivors, beams: Beams) -> None:
+    def reorder(self, survivors: Survivors, beams: Beams) -> None:
         self.states = _chosen(self.following, survivors, beams)
 
 
@@ -56,11 +53,11 @@ class Phrase:
         self.path = self._states(self.tokens)
 
     def is_in(self, output: Sequence[int]) -> bool:
-        return self._states([*output, STOP])[-1] == self.matcher.found
+        return self._states([*output, self.matcher.spellings.tokenizer.stop])[-1] == self.matcher.found
 
     def _states(self, tokens: Sequence[int]) -> list[int]:
         """The matcher's, before and after each token."""
-        spellings: Spellings = self.matcher.spellings
+        spellings = self.matcher.spellings
         words = {id: word for word, id in self.unseen.items()}
         pieces = [spellings.of_word(words[id]) if id in words else spellings.tokens[id] for id in tokens]
         return list(accumulate(pieces, self.matcher.read, initial=self.matcher.first))
@@ -68,9 +65,8 @@ class Phrase:
     @property
     def progress(self) -> list[int]:
         """For each state, how many of those tokens it is worth; and one more for the boundary that ends them."""
-        return [sum(passed <= state for passed in self.path[1:]) for state in range(self.matcher.found)] + [
-            len(self.path)
-        ]
+        partial = [sum(passed <= state for passed in self.path[1:]) for state in range(self.matcher.found)]
+        return [*partial, len(self.path)]
 
     def moves(self, state: int, size: int) -> tuple[NDArray[np.int16], NDArray[np.int8]]:
         """For each token, the next state; and 2 if it goes on as the tokenizer would, 1 if it goes on at all."""
@@ -108,10 +104,12 @@ class Required(Rule):
         self.pull = torch.from_numpy(pull).to(scores.device)  # [B, K, P, V]
         self.found, self.progress = self.found.to(scores.device), self.progress.to(scores.device)
         scores = scores.clone()
-        scores[..., STOP].masked_fill_((self.following[:, :, STOP] != self.found[beams.inputs]).any(-1), -torch.inf)
+        scores[..., beams.stop].masked_fill_(
+            (self.following[:, :, beams.stop] != self.found[beams.inputs]).any(-1), -torch.inf
+        )
         return scores
 
-    def follow(self, survivors: Survivors, beams: Beams) -> None:
+    def reorder(self, survivors: Survivors, beams: Beams) -> None:
         self.states = _chosen(self.following, survivors, beams)
 
     def progress_after(self, parents: Tensor, tokens: Tensor, beams: Beams) -> Tensor:
@@ -122,24 +120,22 @@ class Required(Rule):
         return (worth * done).sum(-1) + (worth * ~done).amax(-1)
 
 
-class TowardsPhrases(Selection):
-    """Shares the beam between probable hypotheses and advanced ones, after Post and Vilar, 2018.
+class DynamicAllocation(Selection):
+    """Dynamic beam allocation (Post and Vilar, 2018): shares the beam between probable and advanced hypotheses.
 
     The most advanced always survives, so the phrases do get written. The others are ranked by how many
     candidates beat them in probability while being as far on.
     """
 
-    def __init__(self, required: Required, width: int, wanted: int, length_penalty: float) -> None:
-        super().__init__(width, wanted, length_penalty)
+    def __init__(self, required: Required, width: int, n_best: int, length_penalty: float) -> None:
+        super().__init__(width, n_best, length_penalty)
         self.required = required
 
     def choose(self, scores: Tensor, beams: Beams) -> Extensions:
         size, best = scores.size(2), best_extensions(scores, beams.totals, self.width)
         pulled = torch.add(scores.unsqueeze(2), self.required.pull, alpha=_PULL).max(-1).indices  # [B, K, P]
-        own = (
-            torch.cat([pulled, scores.topk(2).indices], -1)
-            + size * torch.arange(scores.size(1), device=scores.device)[:, None]
-        )
+        offsets = size * torch.arange(scores.size(1), device=scores.device)[:, None]
+        own = torch.cat([pulled, scores.topk(2).indices], -1) + offsets
         index = torch.cat([best.parents * size + best.tokens, own.flatten(1)], 1).sort().values
         totals = beams.totals.gather(1, index // size) + scores.flatten(1).gather(1, index)
         totals[:, 1:].masked_fill_(index[:, 1:] == index[:, :-1], -torch.inf)  # proposed twice

@@ -1,4 +1,4 @@
-"""Rules on the scores of the next tokens."""
+"""Rules on the scores of the next tokens: lengths, repeats, prefixes, coverage, and a user's own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,41 +8,7 @@ from torch import Tensor
 
 from condgen.errors import CondgenError
 from condgen.interfaces.language_model import Step, Survivors
-from condgen.interfaces.tokens import STOP
-from condgen.search.beams import Beams
-
-
-class Rule:
-    """Serves one search. One that keeps something for each hypothesis reorders it in `follow`."""
-
-    def apply(self, scores: Tensor, step: Step, beams: Beams) -> Tensor:
-        """Other scores [B, K, V], with −∞ for a forbidden token. `scores` itself must not be changed."""
-        return scores
-
-    def bonus(self) -> Tensor | None:
-        """[B, K], at most 0: added to the score of each hypothesis if it ends now."""
-        return None
-
-    def follow(self, survivors: Survivors, beams: Beams) -> None:
-        """Called once the survivors have their new tokens."""
-
-
-class Rules(Rule):
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules = rules
-
-    def apply(self, scores: Tensor, step: Step, beams: Beams) -> Tensor:
-        for rule in self.rules:
-            scores = rule.apply(scores, step, beams)
-        return scores
-
-    def bonus(self) -> Tensor | None:
-        parts = [bonus for rule in self.rules if (bonus := rule.bonus()) is not None]
-        return torch.stack(parts).sum(0) if parts else None
-
-    def follow(self, survivors: Survivors, beams: Beams) -> None:
-        for rule in self.rules:
-            rule.follow(survivors, beams)
+from condgen.search.beam import Beams, Rule
 
 
 @dataclass
@@ -52,7 +18,7 @@ class MinLength(Rule):
     def apply(self, scores: Tensor, step: Step, beams: Beams) -> Tensor:
         if beams.length >= self.length:
             return scores
-        return scores.index_fill(2, torch.tensor([STOP], device=scores.device), -torch.inf)
+        return scores.index_fill(2, torch.tensor([beams.stop], device=scores.device), -torch.inf)
 
 
 @dataclass
@@ -98,18 +64,21 @@ class CoveragePenalty(Rule):
     def bonus(self) -> Tensor:
         return self.weight * self.covered.clamp(max=1).masked_fill(self.covered == 0, 1).log().sum(-1)  # 0 is padding
 
-    def follow(self, survivors: Survivors, beams: Beams) -> None:
+    def reorder(self, survivors: Survivors, beams: Beams) -> None:
         self.covered = survivors.take(self.covered)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hypotheses:
-    """What a user's rule knows of the outputs so far."""
+    """The outputs so far, as a user's `rule` sees them.
+
+    Attributes:
+        tokens: [B, K, T]. The ids of K hypotheses for each of B inputs.
+        inputs: For each of the B, its index among the inputs that were given.
+    """
 
     tokens: Tensor
-    """[B, K, T]: the ids of K hypotheses for each of B inputs."""
     inputs: list[int]
-    """For each of the B, its place among the inputs that were given, from 0."""
 
 
 ScoreRule = Callable[[Tensor, Hypotheses], Tensor]

@@ -6,14 +6,12 @@ both ends. A phrase stands in it as whole words exactly where the phrase, marked
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 
 import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from condgen.data.tokenizers.words import UNSPACED, Tokenizer
-from condgen.interfaces.tokens import STOP
+from condgen.interfaces.tokens import UNSPACED, Tokenizer
 
 MARK = b"\0"
 _APART = regex.compile(rf"[^\w\udc80-\udcff]|{UNSPACED}")  # half a character counts as part of a word
@@ -27,14 +25,13 @@ class Spellings:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.tokens = [self.mark(tokenizer.written(token, id)) for id, token in enumerate(tokenizer.tokens)]
-        self.tokens[STOP] = MARK
+        self.tokens[tokenizer.stop] = MARK
         self.order = np.argsort([-len(token) for token in self.tokens], kind="stable")
         longest_first = [self.tokens[id] for id in self.order]
         self.columns = [
             np.array([token[at] for token in longest_first if at < len(token)], np.int32)
             for at in range(len(longest_first[0]))
         ]
-        self.single = lru_cache(1024)(lambda pattern: Matcher([pattern], self))
 
     @staticmethod
     def mark(text: str) -> bytes:

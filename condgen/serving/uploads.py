@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from condgen.data.codec import source_values
 from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
-from condgen.data.sources import source_values
 from condgen.errors import CondgenError, at
 from condgen.model.task import Task
 from condgen.serving.messages import MAX_TEXT

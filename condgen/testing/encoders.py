@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from condgen.data.codec import located
 from condgen.data.examples import Example
-from condgen.data.sources import located
 from condgen.interfaces.encoder import Memory
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer
 from condgen.interfaces.language_model import map_tensors

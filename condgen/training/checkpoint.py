@@ -1,18 +1,23 @@
-"""All that a run needs to go on exactly as it would have, in one file."""
+"""Checkpoints: all that a run needs to go on exactly as it would have, and the rules for resuming from one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import pydantic
 from torch import Tensor
 
+from condgen.config.schema import Config
 from condgen.errors import CondgenError
-from condgen.model.folder import read_tensors, write_tensors
+from condgen.model.folder import ModelFolder, read_tensors, serialize_tensors
 from condgen.training.stream import Position
+
+# What a resumed run may change: none of it touches the weights' shapes or the order of the data.
+_FREE_KEYS = ("epochs", "steps", "minutes", "patience", "validate_every", "save_every", "device", "precision")
 
 
 class RunState(pydantic.BaseModel):
-    """No random state is kept: each step is seeded by its number."""
+    """A run's counters. No random state is kept: each step is seeded by its number."""
 
     model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
 
@@ -22,18 +27,16 @@ class RunState(pydantic.BaseModel):
     batch_tokens: dict[str, int] = {}
     positions: dict[str, Position] = {}
     digests: dict[str, str] = {}
-    best: tuple[float, float] | None = None
-    """The rank of the saved model."""
+    best: tuple[float, float] | None = None  # the rank of the saved model
     validated_at: int | None = None
     validation_seconds: float | None = None
     validations_since_best: int = 0
-    bad_steps: int = 0
-    """Steps in a row whose gradient was not finite."""
+    bad_steps: int = 0  # in a row, whose gradient was not finite
 
 
-def write_checkpoint(path: Path, state: RunState, groups: Mapping[str, Mapping[str, Tensor]]) -> None:
+def serialize_checkpoint(state: RunState, groups: Mapping[str, Mapping[str, Tensor]]) -> bytes:
     tensors = {f"{group}:{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
-    write_tensors(path, tensors, {"state": state.model_dump_json()})
+    return serialize_tensors(tensors, {"state": state.model_dump_json()})
 
 
 def read_checkpoint(path: Path) -> tuple[RunState, dict[str, dict[str, Tensor]]]:
@@ -47,3 +50,41 @@ def read_checkpoint(path: Path) -> tuple[RunState, dict[str, dict[str, Tensor]]]
         group, _, name = key.partition(":")
         groups.setdefault(group, {})[name] = tensor
     return state, groups
+
+
+def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwrite: bool) -> ModelFolder | None:
+    """The folder whose checkpoint the run goes on from, if any. Raises where a run would destroy something unasked."""
+    if resume and overwrite:
+        raise CondgenError("Choose one of --resume and --overwrite.")
+    if any(module.origin and module.origin.resolve() == folder.path.resolve() for _, _, module in config.modules()):
+        raise CondgenError(f"{folder.path} is the model that this run starts from. Choose another --out.")
+    folder.check_replaceable()
+    if overwrite or not folder.holds_model:
+        return None
+    if not resume:
+        raise CondgenError(f"{folder.path} holds an earlier run. Pass --resume to go on, or --overwrite to replace it.")
+    run = folder.staged() if folder.staged().checkpoint_path.exists() else folder  # a replacement that was cut short
+    if not run.checkpoint_path.exists():
+        raise CondgenError(f"{folder.path} holds a model but no checkpoint to resume. Pass --overwrite to replace it.")
+    before, now = _fixed_settings(run.read_manifest().config), _fixed_settings(config)
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            raise CondgenError(
+                f"{folder.path} cannot be resumed: {key} was {before.get(key)} and is now {now.get(key)}. "
+                "Change it back, or start again with --overwrite."
+            )
+    return run
+
+
+def _fixed_settings(config: Config) -> dict[str, Any]:
+    """Data is compared by its contents instead, so its files may move."""
+    free: Any = {"plugins": True, "search": True, "train": set(_FREE_KEYS), "tasks": {"__all__": {"data"}}}
+    return dict(_flatten(config.model_dump(mode="json", exclude=free), ""))
+
+
+def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

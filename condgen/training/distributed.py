@@ -1,4 +1,4 @@
-"""The processes that train one model together under torchrun. A lone process is a team of one."""
+"""Data-parallel training under torchrun. A lone process is a group of one, for which all of this does nothing."""
 
 import atexit
 import os
@@ -18,63 +18,66 @@ from condgen.model.folder import ModelFolder
 T = TypeVar("T")
 
 
-class Team:
-    """The first process leads: it alone validates, writes the folder, and reads the clock."""
+class Distributed:
+    """The group of processes. The main one, of rank 0, alone validates, writes the folder and reads the clock."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if _is_joined() else (0, 1)
-        self.leads = self.rank == 0
+        self.rank, self.world_size = (dist.get_rank(), dist.get_world_size()) if _is_initialized() else (0, 1)
+        self.is_main = self.rank == 0
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """The sum over all processes."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(values := values.to(self.device))
         return values
 
-    def from_leader(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         box = [value]
-        if self.size > 1:
+        if self.world_size > 1:
             dist.broadcast_object_list(box)
         return box[0]
 
     def require_same(self, value: object, what: str) -> None:
-        if self.total(torch.tensor(float(self.from_leader(value) != value))):
+        if self.all_reduce(torch.tensor(float(self.broadcast(value) != value))):
             raise CondgenError(f"The processes differ in {what}. Make them the same on every host.")
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        """`module` with its gradients averaged over the team. A task may leave other tasks' weights unused."""
-        if self.size == 1:
+        """`module` with its gradients averaged over the processes. A task may leave other tasks' weights unused."""
+        if self.world_size == 1:
             return module
         return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
 
     @contextmanager
     def folder(self, path: str | os.PathLike[str]) -> Iterator[ModelFolder]:
-        """The real folder for the leader, and a scratch one for each other process: hosts need share no disk."""
-        if self.leads:
+        """The real folder for the main process, and a scratch one for each other: hosts need share no disk."""
+        if self.is_main:
             yield ModelFolder(path)
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 yield ModelFolder(scratch)
 
-    def share(self, folder: ModelFolder) -> None:
-        """Copies the leader's folder into the others'."""
-        paths = [path for path in folder.files() if path.exists()] if self.leads and self.size > 1 else []
-        for name, data in self.from_leader({path.name: path.read_bytes() for path in paths}).items():
-            if not self.leads:
+    def broadcast_folder(self, folder: ModelFolder) -> None:
+        """Copies the main process's folder into the others'."""
+        paths = [path for path in folder.files() if path.exists()] if self.is_main and self.world_size > 1 else []
+        for name, data in self.broadcast({path.name: path.read_bytes() for path in paths}).items():
+            if not self.is_main:
                 (folder.path / name).write_bytes(data)
 
 
 @contextmanager
-def join_team(device_name: str) -> Iterator[Team]:
-    if "LOCAL_RANK" in os.environ and device_name in ("auto", "cuda") and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+def init_distributed(device_name: str) -> Iterator[Distributed]:
+    """Joins the processes that torchrun started, if it did, and chooses this one's device."""
+    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    device_name, backend = _placement(device_name) if launched else (device_name, "")
     device = choose_device(device_name)
     try:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ and not _is_joined():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        if launched and device.type == "cuda":
+            torch.cuda.set_device(device)
+        if launched and not _is_initialized():
+            dist.init_process_group(backend)
             atexit.register(dist.destroy_process_group)
-        yield Team(device)
+        yield Distributed(device)
     except RuntimeError as error:
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
@@ -84,5 +87,20 @@ def join_team(device_name: str) -> Iterator[Team]:
         ) from None
 
 
-def _is_joined() -> bool:
+def _placement(device_name: str) -> tuple[str, str]:
+    """The device and the backend of one of several processes. NCCL needs a GPU for each, and gloo knows no MPS."""
+    if device_name.startswith("mps"):
+        raise CondgenError("Several processes cannot train on MPS. Set train.device to cpu, or run one process.")
+    gpus = 0 if device_name == "cpu" else torch.cuda.device_count()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not gpus:
+        return device_name.replace("auto", "cpu"), "gloo"
+    if device_name in ("auto", "cuda"):
+        device_name, own_gpu = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}", processes <= gpus
+    else:
+        own_gpu = processes == 1
+    return device_name, "nccl" if own_gpu and dist.is_nccl_available() else "gloo"
+
+
+def _is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()

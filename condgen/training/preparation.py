@@ -1,133 +1,144 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from condgen.atomic import writing
 from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config
+from condgen.data.codec import Source
 from condgen.data.corpus import Corpus, Progress, prepare_corpus
-from condgen.data.fitting import TrainingValues
-from condgen.data.sources import Source
+from condgen.data.fitting import Use, fit_featurizer
 from condgen.data.splits import Splits
-from condgen.errors import CondgenError, at
+from condgen.errors import CondgenError, at, suggest
+from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.model import Model
 from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
-from condgen.model.device import choose_device
+from condgen.interfaces.metric import Sample
+from condgen.model.device import out_of_memory, seed, weights_must_fit
 from condgen.model.folder import ModelFolder
 from condgen.model.network import Network, make_featurizers
+from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
-from condgen.training.transfer import take_featurizer, take_weights
-from condgen.training.trial import try_out
-from condgen.training.vectors import start_embeddings
+from condgen.training.transfer import load_vectors, transfer_featurizer, transfer_weights
 
-Prepared = tuple[Model, dict[str, Corpus]]
+logger = logging.getLogger("condgen")
+Corpora = dict[str, Corpus]  # by task
 
 
 def prepare_run(
-    config: Config, scratch: Path | None, *, saved: ModelFolder | None = None, progress: Progress = lambda _: None
-) -> Prepared:
-    """Starts afresh, or with the featurizers and the checkpoint's weights of the `saved` run."""
+    config: Config,
+    device: torch.device,
+    scratch: Path | None = None,
+    *,
+    resumed: ModelFolder | None = None,
+    dry_run: bool = False,
+    progress: Progress = lambda _: None,
+) -> tuple[Model, Corpora]:
+    """Starts afresh, or from the featurizers and the checkpoint's weights of the `resumed` run.
+
+    A `dry_run` reads all the data, but loads no pretrained weights and runs no frozen stage.
+    """
     splits = {name: Splits(task) for name, task in config.tasks.items()}
-    network = _build(config, splits, saved)
-    if saved is None:
-        _start_weights(network)
+    featurizers = _fitted_featurizers(config, splits, resumed)
+    seed(device, config.seed)
+    with out_of_memory("The model is too large. Lower its widths, such as 'hidden'."), weights_must_fit():
+        network = Network(config, featurizers).to(device)
+    if resumed:
+        with at(resumed.checkpoint_path):
+            network.load_weights(read_checkpoint(resumed.checkpoint_path)[1].get("weights", {}))
     else:
-        with at(saved.checkpoint_path):
-            network.load_weights(read_checkpoint(saved.checkpoint_path)[1].get("weights", {}))
-    model, corpora = _featurize(network, splits, scratch, progress)
-    for name, module in config.decoders.items():
-        if isinstance(part := network.parts[f"decoder.{name}"], Decoder) and not (saved or module.origin):
-            part.fit(_Targets(network, corpora, part))
+        _initialize(network, pretrained=not dry_run)
+    corpora, facts = {}, {}
     for name, task in network.tasks.items():
-        if task.lexicon and saved is None:
-            task.lexicon.fit(_token_pairs(corpora[name]))
-    if saved is None:
-        try_out(model, corpora)
+        if dry_run:
+            task.codec = replace(task.codec, sources={n: Source(s.featurizer) for n, s in task.codec.sources.items()})
+        with at(f"Task {name}" if len(splits) > 1 else ""), writing(f"The scratch files in {scratch or 'TMPDIR'}"):
+            corpora[name] = prepare_corpus(splits[name], task.codec, scratch, config.seed, progress)
+        facts[name] = DataFacts(longest_target=int(corpora[name].lengths[:, 1].max()), cut=splits[name].cut_digest)
+    model = Model(network, facts)
+    if not (resumed or dry_run):
+        _fit_to_targets(network, corpora)
+    if not resumed:
+        _check_tasks(model, corpora, dry_run)
     return model, corpora
 
 
-def _token_pairs(corpus: Corpus) -> Iterator[tuple[Any, Sequence[int]]]:
-    for index in np.random.default_rng(0).permutation(len(corpus.items)):
-        item = corpus.items[index]
-        if not item.sources or "tokens" not in item.sources[0]:
-            raise CondgenError("lexicon needs a source whose featurizer gives an array called 'tokens'.")
-        yield item.sources[0]["tokens"], item.target
-
-
-def rehearse(config: Config) -> Prepared:
-    """Reads all the data as `prepare_run` would, but downloads nothing and runs no frozen stage."""
-    splits = {name: Splits(task) for name, task in config.tasks.items()}
-    network = _build(config, splits, None)
-    _start_weights(network, download=False)
-    for task in network.tasks.values():
-        task.codec = replace(task.codec, sources={name: Source(s.featurizer) for name, s in task.codec.sources.items()})
-    prepared = _featurize(network, splits, None, lambda _: None)
-    try_out(*prepared)
-    return prepared
-
-
-def own_random_state() -> AbstractContextManager[None]:
-    """Inside, torch may be seeded without the caller's random numbers changing."""
-    return torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_available() else [])
-
-
-def _build(config: Config, splits: Mapping[str, Splits], saved: ModelFolder | None) -> Network:
-    device = choose_device(config.train.device)
+def _fitted_featurizers(
+    config: Config, splits: Mapping[str, Splits], resumed: ModelFolder | None
+) -> dict[str, Featurizer]:
     featurizers = make_featurizers(config)
-    if saved is None:
-        _fit(featurizers, config, splits)
-    else:
-        manifest = saved.read_manifest()
-        for part, featurizer in featurizers.items():
-            saved.load_featurizer(manifest, part, featurizer)
-    torch.manual_seed(config.seed)
-    return Network(config, featurizers).to(device)
+    uses: dict[str, list[Use]] = {part: [] for part in featurizers}
+    for name, task in config.tasks.items():
+        uses[f"decoder.{task.decoder}"].append((splits[name], None))
+        for source, encoder in task.encoders.items():
+            uses[f"encoder.{encoder}"].append((splits[name], source))
+    for kind, name, module in config.modules():
+        part = f"{kind}.{name}"
+        if resumed:
+            resumed.load_featurizer(resumed.read_manifest(), part, featurizers[part])
+        elif module.origin:
+            transfer_featurizer(kind, module, featurizers[part])
+        else:
+            featurizers[part] = fit_featurizer(featurizers[part], uses[part])
+    return featurizers
 
 
-def _start_weights(network: Network, download: bool = True) -> None:
+def _initialize(network: Network, *, pretrained: bool) -> None:
     for kind, name, module in network.config.modules():
         part = network.parts[f"{kind}.{name}"]
-        if isinstance(part, Encoder) and download and not module.origin:
+        if isinstance(part, Encoder) and pretrained and not module.origin:
             part.initialize()
-        if module.vectors:
+        if module.vectors and isinstance(part, Encoder | Decoder):
             with at(f"The {kind} '{name}'"):
-                start_embeddings(part, network.featurizers[f"{kind}.{name}"], module.vectors)
-    take_weights(network)
+                load_vectors(part, network.featurizers[f"{kind}.{name}"], module.vectors)
+    transfer_weights(network)
 
 
-def _fit(featurizers: Mapping[str, Featurizer], config: Config, splits: Mapping[str, Splits]) -> None:
-    values = {part: TrainingValues(featurizer) for part, featurizer in featurizers.items()}
-    for name, task in config.tasks.items():
-        values[f"decoder.{task.decoder}"].uses.append((splits[name], None))
-        for source, encoder in task.encoders.items():
-            values[f"encoder.{encoder}"].uses.append((splits[name], source))
-    for kind, name, module in config.modules():
-        if module.origin:
-            take_featurizer(kind, module, featurizers[f"{kind}.{name}"])
-        else:
-            values[f"{kind}.{name}"].fit()
-
-
-def _featurize(network: Network, splits: Mapping[str, Splits], scratch: Path | None, progress: Progress) -> Prepared:
-    corpora = {}
+def _fit_to_targets(network: Network, corpora: Corpora) -> None:
+    for name, module in network.config.decoders.items():
+        if isinstance(decoder := network.parts[f"decoder.{name}"], Decoder) and not module.origin:
+            decoder.fit(_Targets(network, corpora, decoder))
     for name, task in network.tasks.items():
-        with at(f"Task {name}" if len(splits) > 1 else ""):
-            corpora[name] = prepare_corpus(splits[name], task.codec, scratch, network.config.seed, progress)
-    facts = {
-        name: DataFacts(longest_target=int(corpus.lengths[:, 1].max()), cut=splits[name].cut_digest)
-        for name, corpus in corpora.items()
-    }
-    return Model(network, facts), corpora
+        if task.lexicon:
+            task.lexicon.fit(corpora[name].items, task.codec)
+
+
+def _check_tasks(model: Model, corpora: Corpora, dry_run: bool) -> None:
+    """Finds now the mistakes that would otherwise show only during training, or after it."""
+    for name, task in model.network.tasks.items():
+        config, corpus = model.config.tasks[name], corpora[name]
+        samples = [Sample("", each.references or ("",), source=each.source) for each in corpus.held_out["dev"]]
+        for metric in make_metrics(config.metrics).values():
+            if not metric.needs_model:
+                statistics(metric, samples)
+        lacks_frozen_stage = dry_run and any(encoder.frozen is not None for encoder in task.encoders)
+        if config.losses and task.is_trainable and not lacks_frozen_stage:
+            with torch.no_grad():
+                offered = task(task.collate([corpus.items[0]])).auxiliary
+            for unknown in config.losses.keys() - offered.keys():
+                raise CondgenError(f"losses.{unknown}: the task has no such loss. {suggest(unknown, offered)}")
+        textless = all(type(source.featurizer).texts is Featurizer.texts for source in task.codec.sources.values())
+        if task.codec.copies and textless and len(corpora) == 1:  # a shared decoder may copy for another task
+            logger.warning("The decoder has 'copy: true', but its input has no text to copy.")
+        if task.encoders and not task.decoder.reads_memory:
+            logger.warning(
+                f"The decoder '{model.config.decoders[config.decoder].type}' ignores its input, so the encoder has "
+                "no effect. Choose another decoder, or set 'encoder: none'."
+            )
+        try:
+            model.generate([], task=name)
+        except CondgenError as error:
+            logger.warning(f"As things stand, the task '{name}' cannot use the settings under 'search': {error}")
 
 
 class _Targets:
@@ -147,5 +158,5 @@ class _Targets:
         ]
         for index in rng.permutation(len(batches)):
             task, chunk = batches[index]
-            targets = task.codec.collate_targets([self.corpora[task.name].items.target(i) for i in chunk.tolist()])
+            targets = collate_targets(list(map(self.corpora[task.name].items.target, chunk.tolist())), task.codec.start)
             yield map_tensors(partial(torch.Tensor.to, device=task.device), targets)

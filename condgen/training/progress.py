@@ -1,6 +1,7 @@
 """Shows a run's progress: as a bar on a terminal, and else as a line now and then."""
 
 import math
+import sys
 import time
 from datetime import timedelta
 
@@ -16,7 +17,10 @@ class ProgressDisplay(Callback):
     """A bar in a terminal, and a line now and then anywhere else. All on standard error."""
 
     def __init__(self) -> None:
-        self.console = Console(stderr=True, force_jupyter=False, highlight=False, markup=False, soft_wrap=True)
+        terminal = None if sys.stderr.isatty() else False  # a notebook sets FORCE_COLOR, yet has no cursor to move
+        self.console = Console(
+            stderr=True, force_terminal=terminal, force_jupyter=False, highlight=False, markup=False, soft_wrap=True
+        )
         self.bar = Progress(
             BarColumn(bar_width=20),
             TaskProgressColumn(),

@@ -1,21 +1,28 @@
-"""The two things to do with a configuration: check it, and train it."""
+"""What there is to do with a configuration: train it, check it, or prepare it for a training loop of one's own."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 
+from condgen.atomic import writing
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.errors import CondgenError
 from condgen.inference.model import Model
-from condgen.training.callbacks import Callback
-from condgen.training.distributed import join_team
-from condgen.training.log import JsonLog
-from condgen.training.output import claim, continues
-from condgen.training.preparation import own_random_state, prepare_run, rehearse
+from condgen.model.device import choose_device, isolated, out_of_memory
+from condgen.model.folder import ModelFolder
+from condgen.model.task import Batch
+from condgen.nn.layers import set_dropout
+from condgen.training.callbacks import Callback, JsonLog
+from condgen.training.checkpoint import find_resumable
+from condgen.training.distributed import init_distributed
+from condgen.training.preparation import Corpora, prepare_run
 from condgen.training.progress import ProgressDisplay
+from condgen.training.stream import BatchStream, Position
 from condgen.training.trainer import Trainer
 
 
@@ -33,41 +40,84 @@ def train(
     """Trains into the folder `out`, and returns the model that did best on dev.
 
     `config`, `overrides` and `plugins` are as for `load_config`. `resume` goes on from the folder's
-    checkpoint, if there is one. `overwrite` replaces an earlier run, once the new data has been read.
+    checkpoint, if there is one. `overwrite` replaces an earlier model, which stays until the new one is saved.
     """
     resolved = load_config(config, overrides=overrides, plugins=plugins)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise CondgenError(f"A callback must be an instance of a subclass of condgen.Callback, not {callback!r}.")
-    with join_team(resolved.train.device) as team, team.folder(out) as folder, claim(folder), own_random_state():
-        going_on = team.from_leader(team.leads and continues(folder, resolved, resume=resume, overwrite=overwrite))
-        if going_on:
-            team.share(folder)
-        display = ProgressDisplay() if progress and team.leads else None
+    with (
+        init_distributed(resolved.train.device) as group,
+        group.folder(out) as folder,
+        _locked(folder),
+        isolated(group.device),
+        out_of_memory("Lower train.batch_tokens or data.max_length, or the model's widths."),
+    ):
+        resumed = find_resumable(folder, resolved, resume=resume, overwrite=overwrite) if group.is_main else None
+        if group.broadcast(bool(resumed)):
+            group.broadcast_folder(resumed := resumed or folder)
+        display = ProgressDisplay() if progress and group.is_main else None
         shown = display.on_preparing if display else lambda _: None
-        model, corpora = prepare_run(resolved, folder.path, saved=folder if going_on else None, progress=shown)
-        trainer = Trainer(model, corpora, folder, team)
-        if going_on:
-            trainer.resume()
-            folder.write_manifest(folder.read_manifest().model_copy(update={"config": resolved}))
-        else:
-            if folder.occupied():
-                folder.clear()
-            folder.create(resolved, model.network.featurizers, model.facts)
-        log = JsonLog(folder.log_path)
-        log.rewind(trainer.state.step)
-        listeners = [log, *([display] if display else []), *callbacks] if team.leads else []
+        model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, progress=shown)
+        run = resumed or folder.staged()
         try:
-            trainer.run(listeners)
+            trainer = Trainer(model, corpora, run, group)
+            _open_run(trainer, model, replaces=folder.holds_model, resumed=bool(resumed))
+            _run(trainer, [*([display] if display else []), *callbacks])
         finally:
-            for listener in listeners:
-                listener.on_end()
-        team.share(folder)
+            if not run.holds_model:
+                run.discard()
+        group.broadcast_folder(folder)
         model.network.load_weights(folder.read_weights())
     model.network.eval()
     model.folder = Path(out).absolute()
     return model
+
+
+def _open_run(trainer: Trainer, model: Model, *, replaces: bool, resumed: bool) -> None:
+    """Writes the run's manifest. A new run stays staged only if it `replaces` a model, until it has weights."""
+    folder = trainer.folder
+    if resumed:
+        trainer.resume()
+        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config}))
+        return
+    folder.discard()
+    folder.create(model.config, model.network.featurizers, model.facts)
+    if not replaces:
+        folder.commit()
+
+
+def _run(trainer: Trainer, callbacks: list[Callback]) -> None:
+    log = JsonLog(trainer.folder)
+    log.rewind(trainer.state.step)
+    callbacks = [log, *callbacks] if trainer.distributed.is_main else []
+    try:
+        trainer.run(callbacks)
+    finally:
+        for callback in callbacks:
+            callback.on_end()
+
+
+@contextmanager
+def _locked(folder: ModelFolder) -> Iterator[None]:
+    """Holds the folder against other runs. A folder made here is removed if nothing comes to be in it."""
+    is_new = not folder.path.exists()
+    lock = filelock.FileLock(folder.path / ".lock")
+    with writing(folder.path, "Choose another --out."):
+        folder.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise CondgenError(f"Another run is training in {folder.path}. Wait, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if is_new and not folder.manifest_path.exists():
+            with suppress(OSError):
+                (folder.path / ".lock").unlink(missing_ok=True)
+                folder.path.rmdir()
 
 
 def check(
@@ -78,16 +128,46 @@ def check(
 ) -> dict[str, Any]:
     """Does all that `train` does before its first step. Returns the resolved `config` and the data's `sizes`."""
     resolved = load_config(config, overrides=overrides, plugins=plugins)
-    with own_random_state():
-        model, corpora = rehearse(resolved)
+    with isolated(device := choose_device(resolved.train.device)):
+        model, corpora = prepare_run(resolved, device, dry_run=True)
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
     for name, corpus in corpora.items():
         sizes.setdefault("tasks", {})[name] = {
             "examples": {"train": len(corpus.items)} | {split: len(rows) for split, rows in corpus.held_out.items()},
-            "target_vocabulary": model.task(name).codec.target.vocabulary_size,
+            "target_vocabulary": len(model.task(name).codec.tokenizer),
             **{
                 f"{side}_length": {"median": int(np.median(lengths)), "longest": int(lengths.max())}
                 for side, lengths in zip(("source", "target"), corpus.lengths.T, strict=True)
             },
         }
     return {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
+
+
+class Workbench:
+    """An untrained `model` with its training data. Each of the model's tasks is an nn.Module from batch to `Loss`."""
+
+    model: Model
+
+    def __init__(self, model: Model, corpora: Corpora) -> None:
+        self.model, self._corpora = model, corpora
+
+    def batches(self, epoch: int = 0, *, task: str | None = None, tokens: int = 1000) -> Iterator[Batch]:
+        """One shuffled pass over a task's training pairs, on the model's device. Each `epoch` has its own order."""
+        chosen = self.model.task(task)
+        stream = BatchStream(chosen, self._corpora[chosen.name], tokens, self.model.config.seed)
+        stream.seek(Position(epoch))
+        return (stream.batch(stream.draw()) for _ in range(len(stream)))
+
+
+def prepare(
+    config: ConfigSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+) -> Workbench:
+    """Builds the model and featurizes the data, as `train` would. Dropout is `train.dropout`, or else none."""
+    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    with isolated(device := choose_device(resolved.train.device)):
+        model, corpora = prepare_run(resolved, device)
+    set_dropout(model.network.train(), resolved.train.dropout or 0.0)
+    return Workbench(model, corpora)

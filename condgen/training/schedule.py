@@ -25,30 +25,33 @@ def default_dropout(passes: float) -> float:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The budget of a run over `pairs` training pairs, and its learning-rate schedule."""
+
     options: TrainOptions
     pairs: int
-    chooses_peak: bool
-    """Whether no rate was given, so that a long run may take a lower one."""
 
     @property
     def epochs(self) -> float | None:
         options = self.options
         return options.epochs if options.epochs or options.steps or options.minutes else default_epochs(self.pairs)
 
-    def spent(self, step: int, epochs: float, seconds: float, reserve: float) -> float:
-        """The share used of whichever budget is nearest its end. `reserve` seconds are kept for validating."""
-        shares = [
+    def progress(self, step: int, epochs: float, seconds: float, reserve: float) -> float:
+        """The fraction used of whichever budget is nearest its end. `reserve` seconds are kept for validating."""
+        fractions = [
             epochs / self.epochs if self.epochs else 0,
             step / self.options.steps if self.options.steps else 0,
         ]
         if self.options.minutes:
             allowed = 60 * self.options.minutes
-            shares.append(seconds / max(allowed - reserve, allowed / 2))
-        return min(max(shares), 1.0)
+            fractions.append(seconds / max(allowed - reserve, allowed / 2))
+        return min(max(fractions), 1.0)
 
-    def rate_factor(self, step: int, spent: float) -> float:
-        """A linear rise, a plateau, then a linear fall that reaches zero as the budget ends."""
-        rise = (step + 1) / max(self.options.warmup, 1)
-        fall = (1 - spent) / self.options.decay if self.options.decay else 1.0
-        shortness = _SHORT_RUN * spent / step if self.chooses_peak and step > self.options.warmup else 1.0
-        return min(rise, fall, 1.0) * math.sqrt(min(shortness, 1.0))
+    def lr_factor(self, step: int, progress: float) -> float:
+        """Linear warmup, a plateau, then a linear decay that reaches zero as the budget ends."""
+        warmup = (step + 1) / max(self.options.warmup, 1)
+        decay = (1 - progress) / self.options.decay if self.options.decay else 1.0
+        return min(warmup, decay, 1.0)
+
+    def long_run_factor(self, step: int, progress: float) -> float:
+        """√(800 / the run's expected steps), at most 1. It lowers default learning rates, and no given one."""
+        return math.sqrt(min(_SHORT_RUN * progress / step, 1.0)) if step > self.options.warmup else 1.0

@@ -5,24 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from condgen.data.batching import Indices, plan_batches
-from condgen.data.codec import Batch, Codec
+from condgen.data.batching import Indices, lazy_generator, plan_batches
 from condgen.data.corpus import Corpus
-from condgen.data.seeding import lazy_generator
+from condgen.model.task import Batch, Task
 
 
 @dataclass
 class Position:
     epoch: int = 0
     batch: int = 0
-    pairs: int = 0
-    """Pairs drawn in all."""
+    pairs: int = 0  # drawn in all
 
 
 class BatchStream:
-    def __init__(self, name: str, codec: Codec, corpus: Corpus, tokens: int, seed: int) -> None:
-        self.codec, self.corpus, self.tokens = codec, corpus, tokens
-        self._seed = (seed, zlib.crc32(name.encode()))
+    def __init__(self, task: Task, corpus: Corpus, tokens: int, seed: int) -> None:
+        self.task, self.corpus, self.tokens = task, corpus, tokens
+        self._seed = (seed, zlib.crc32(task.name.encode()))
         self.seek(Position())
 
     def __len__(self) -> int:
@@ -30,7 +28,7 @@ class BatchStream:
         return len(self._plan)
 
     @property
-    def passes(self) -> float:
+    def epochs(self) -> float:
         return self.position.pairs / len(self.corpus.items)
 
     def seek(self, position: Position) -> None:
@@ -48,8 +46,7 @@ class BatchStream:
         return indices
 
     def batch(self, indices: Indices) -> Batch:
-        """Some of the pairs last drawn, as tensors."""
+        """Some of the pairs last drawn, augmented, on the task's device."""
         seed, items = (*self._seed, self.position.epoch), self.corpus.items
-        return self.codec.collate(
-            [self.codec.perturb(items[i], lazy_generator(*seed, i + 1)) for i in indices.tolist()]
-        )
+        perturbed = [self.task.codec.perturb(items[i], lazy_generator(*seed, i + 1)) for i in indices.tolist()]
+        return self.task.collate(perturbed)

@@ -1,28 +1,30 @@
-"""The training loop."""
+"""The training loop. `Trainer.train_step` is one whole update, from drawing a batch to stepping the optimizer."""
 
 import logging
 import math
-import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from condgen.atomic import write_all_atomically
 from condgen.data.corpus import Corpus
 from condgen.errors import CondgenError, Diverged, Interrupted
 from condgen.inference.model import Model
-from condgen.model.device import compute_dtype
-from condgen.model.folder import ModelFolder, write_tensors
+from condgen.model.device import autocast, compute_dtype, seed
+from condgen.model.folder import ModelFolder, serialize_tensors
+from condgen.model.network import Network
+from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout
-from condgen.training.averaging import WeightAverage
 from condgen.training.callbacks import Callback, Update, Validation
-from condgen.training.checkpoint import RunState, read_checkpoint, write_checkpoint
+from condgen.training.checkpoint import RunState, read_checkpoint, serialize_checkpoint
 from condgen.training.clock import Clock
-from condgen.training.distributed import Team
-from condgen.training.interruption import deferred_signals
+from condgen.training.distributed import Distributed
+from condgen.training.optimizer import Optimizer, WeightAverage
 from condgen.training.schedule import Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
-from condgen.training.update import Updater
 from condgen.training.validation import Validator
 
 logger = logging.getLogger("condgen")
@@ -31,30 +33,29 @@ _SAVE_SECONDS = 60
 
 
 class Trainer:
-    def __init__(self, model: Model, corpora: Mapping[str, Corpus], folder: ModelFolder, team: Team) -> None:
-        self.network, self.folder, self.team = model.network, folder, team
+    """Trains a model's tasks until the budget ends, validating and saving into `folder`."""
+
+    def __init__(self, model: Model, corpora: Mapping[str, Corpus], folder: ModelFolder, group: Distributed) -> None:
+        self.network, self.folder, self.distributed = model.network, folder, group
         self.config, self.options = model.config, model.config.train
         trained = {name: corpus for name, corpus in corpora.items() if self.network.tasks[name].is_trainable}
         self.streams = {name: self._stream(name, corpus) for name, corpus in trained.items()}
-        rates = [self.options.learning_rate, *(module.learning_rate for _, _, module in self.config.modules())]
-        pairs = sum(len(corpus.items) for corpus in trained.values()) or 1
-        self.schedule = Schedule(self.options, pairs, chooses_peak=not any(rates))
+        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in trained.values()) or 1)
         self.state = RunState(digests={name: corpus.digest for name, corpus in corpora.items()})
-        team.require_same(self.state.digests, "their data")
-        team.require_same(
-            (self.options, compute_dtype(self.options.precision, team.device)), "'train', or in precision"
-        )
-        self.updater = Updater(self.network, team)
+        dtype = compute_dtype(self.options.precision, group.device)
+        group.require_same(self.state.digests, "their data")
+        group.require_same((self.options, dtype), "'train', or in precision")
+        self.optimizer = Optimizer(self.network, dtype)
+        self.losses = group.wrap(_TaskLosses(self.network)) if self.optimizer.parameters else _TaskLosses(self.network)
         self.average = WeightAverage(self.network, self.options.average)
         self.validator = Validator(model, corpora)
-        self.clock = Clock(team, 0.0)
-        self._callbacks: Sequence[Callback] = ()
+        self.clock = Clock(group, 0.0)
         self._saved_at = 0.0
 
     def run(self, callbacks: Sequence[Callback]) -> None:
         """Trains until the budget ends, leaving the best weights in the folder."""
-        self._callbacks, state = callbacks, self.state
-        self.clock, self._saved_at = Clock(self.team, state.seconds), state.seconds
+        state = self.state
+        self.clock, self._saved_at = Clock(self.distributed, state.seconds), state.seconds
         interval = self.options.validate_every or self._default_interval()
         if self._is_over() and state.validated_at == state.step:
             budgets = self.options.model_dump(include={"epochs", "steps", "minutes", "patience"}, exclude_none=True)
@@ -63,21 +64,113 @@ class Trainer:
                 f"{budgets or 'the default'}. To train on, raise that one."
             )
         self.network.train()
-        with deferred_signals() as interrupted:
+        with self.clock.deferring_signals():
             while not self._is_over():
-                self._update(interrupted)
+                update = self.train_step()
+                self.clock.tick(stopped=any([callback.on_update(update) for callback in callbacks]))  # noqa: C419
                 if state.step % interval == 0 and not self._ends_soon(interval):
-                    self._validate()
-                elif self._checkpoint_is_due() or self.clock.interrupted:
-                    self._save_checkpoint()
+                    self._validate(callbacks)
+                elif self._checkpoint_is_due():
+                    self._save()
                 if self.clock.interrupted and not self._is_over():
-                    self._pause()
+                    # Weights too, if there are none yet, so that the folder is a model however early it stops.
+                    self._save(serialize_tensors(self.network.weights()) if state.best is None else None)
+                    raise Interrupted(
+                        f"Stopped after step {state.step:,} and saved. "
+                        "To go on, run the same command with --resume (in Python, resume=True)."
+                    )
             if state.validated_at != state.step:
-                self._validate()
+                self._validate(callbacks)
         if state.best is None:
             raise Diverged("The dev loss was never finite, so no model was saved. Lower train.learning_rate.")
 
+    def train_step(self) -> Update:
+        """One update down the mean loss per token of one task's next pairs. It is skipped if not finite."""
+        state, options, group = self.state, self.options, self.distributed
+        rng = np.random.default_rng((self.config.seed, state.step))  # so that a resumed run draws the same
+        seed(group.device, int(rng.integers(2**62)) + group.rank)
+        task = self._sample_task(rng)
+        stream = self.streams[task]
+        set_dropout(self.network, default_dropout(stream.epochs) if options.dropout is None else options.dropout)
+        progress = self._progress()
+        lr_factor = self.schedule.lr_factor(state.step, progress)
+        long_run_factor = 1.0 if options.learning_rate else self.schedule.long_run_factor(state.step, progress)
+
+        names, sums = self._accumulate_gradients(task, stream)  # tokens, the NLL, then the auxiliary losses
+        sums = group.all_reduce(sums)
+        norm = nn.utils.get_total_norm(self.optimizer.gradients(), foreach=group.device.type != "mps").float()
+        divisor = sums[0] / group.world_size  # the gradient is already a mean over the processes
+        if options.clip:
+            divisor = torch.maximum(divisor, norm / options.clip)
+        self.optimizer.step(lr_factor, long_run_factor, divisor, skip=(~(norm + sums[1]).isfinite()).float())
+        self.optimizer.zero_grad()
+
+        tokens, nll, *auxiliary, grad_norm = torch.cat([sums, norm[None]]).tolist()  # the one wait for the device
+        state.step += 1
+        state.tokens += int(tokens)
+        self._count_bad_steps(math.isfinite(grad_norm + nll))
+        self.average.update(state.step)
+        self.clock.tick()
+        return Update(
+            step=state.step,
+            task=task,
+            epoch=self._epochs(),
+            seconds=self.clock.seconds,
+            spent=self._progress(),
+            learning_rate=self.optimizer.lr * (lr_factor * long_run_factor),
+            tokens=int(tokens),
+            loss=nll / tokens,
+            auxiliary={name: total / tokens for name, total in zip(names, auxiliary, strict=True)},
+        )
+
+    def _accumulate_gradients(self, task: str, stream: BatchStream) -> tuple[list[str], Tensor]:
+        """Forward and backward over this process's batches. Returns the auxiliary losses' names, and the sums."""
+        group = self.distributed
+        parts = np.array_split(stream.draw(), group.world_size * self.options.accumulate)
+        own = [part for part in parts[group.rank :: group.world_size] if len(part)]
+        rows = []
+        # A process with no pairs of its own must still take part, so it runs one that counts for nothing.
+        for number, part in enumerate(own or [parts[0][:1]], 1):
+            more_to_come = number < len(own) and group.world_size > 1
+            with self.losses.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
+                total, names, sums = self.losses(task, stream.batch(part))
+                (total * bool(own)).backward()
+            rows.append(sums)
+        return names, torch.stack(rows).sum(0) * bool(own)
+
+    def _validate(self, callbacks: Sequence[Callback]) -> None:
+        began, state, group = self.clock.seconds, self.state, self.distributed
+        with self.average.applied():
+            scores = group.broadcast(self.validator.scores() if group.is_main else {})
+            rank = self.validator.rank(scores)
+            best = all(map(math.isfinite, rank)) and (state.best is None or rank > state.best)
+            weights = serialize_tensors(self.network.weights()) if best else None
+        state.best, state.validations_since_best = (rank, 0) if best else (state.best, state.validations_since_best + 1)
+        self.clock.tick()
+        state.validated_at, state.validation_seconds = state.step, self.clock.seconds - began
+        self._save(weights)
+        validation = Validation(step=state.step, epoch=self._epochs(), seconds=state.seconds, scores=scores, best=best)
+        self.clock.tick(stopped=any([callback.on_validation(validation) for callback in callbacks]))  # noqa: C419
+
+    def _save(self, weights: bytes | None = None) -> None:
+        """Writes the checkpoint, and with it any new best weights: both or neither."""
+        self._saved_at = self.state.seconds = self.clock.seconds
+        self.state.positions = {name: stream.position for name, stream in self.streams.items()}
+        self.state.batch_tokens = {name: stream.tokens for name, stream in self.streams.items()}
+        if not self.distributed.is_main:
+            return
+        groups = {
+            "weights": self.network.weights(),
+            "optimizer": self.optimizer.state(),
+            "average": self.average.tensors,
+        }
+        files = {self.folder.weights_path: weights} if weights else {}
+        write_all_atomically(files | {self.folder.checkpoint_path: serialize_checkpoint(self.state, groups)})
+        if weights:
+            self.folder.commit()  # a model that this run replaces has stayed until now
+
     def resume(self) -> None:
+        """Restores all but the weights from the folder's checkpoint."""
         state, groups = read_checkpoint(self.folder.checkpoint_path)
         if state.digests != self.state.digests:
             raise CondgenError(
@@ -87,84 +180,13 @@ class Trainer:
         if any(size != self.streams[name].tokens for name, size in state.batch_tokens.items()):
             raise CondgenError(f"{self.folder.path} was trained by another number of processes. Use as many again.")
         self.state = state
-        self.updater.optimizer.load_state(groups.get("optimizer", {}))
+        self.optimizer.load_state(groups.get("optimizer", {}))
         for name, tensor in groups.get("average", {}).items():
             self.average.tensors[name].copy_(tensor)
         for name, position in state.positions.items():
             self.streams[name].seek(position)
 
-    def _update(self, interrupted: threading.Event) -> None:
-        state, options = self.state, self.options
-        rng = np.random.default_rng((self.config.seed, state.step))
-        torch.manual_seed(int(rng.integers(2**62)) + self.team.rank)
-        name = self._choose_task(rng)
-        stream = self.streams[name]
-        set_dropout(self.network, default_dropout(stream.passes) if options.dropout is None else options.dropout)
-        rate = self.updater.optimizer.peak * self.schedule.rate_factor(state.step, self._spent())
-        outcome = self.updater.update(name, stream, rate)
-        state.step += 1
-        state.tokens += outcome.tokens
-        self._note_finiteness(outcome.applied)
-        self.average.update(state.step)
-        self.clock.tick()
-        update = Update(
-            step=state.step,
-            task=name,
-            epoch=self._epochs(),
-            seconds=self.clock.seconds,
-            spent=self._spent(),
-            learning_rate=rate,
-            tokens=outcome.tokens,
-            loss=outcome.loss,
-            auxiliary=outcome.auxiliary,
-        )
-        answers = [callback.on_update(update) for callback in self._callbacks]
-        self.clock.tick(interrupted=interrupted.is_set(), stopped=any(answers))
-
-    def _validate(self) -> None:
-        began, state = self.clock.seconds, self.state
-        with self.average.applied():
-            scores = self.team.from_leader(self.validator.scores() if self.team.leads else {})
-            rank = self.validator.rank(scores)
-            best = all(map(math.isfinite, rank)) and (state.best is None or rank > state.best)
-            if best:
-                self._save_weights()
-                state.best = rank
-        self.clock.tick()
-        state.validated_at, state.validation_seconds = state.step, self.clock.seconds - began
-        state.validations_since_best = 0 if best else state.validations_since_best + 1
-        validation = Validation(
-            step=state.step, epoch=self._epochs(), seconds=self.clock.seconds, scores=scores, best=best
-        )
-        answers = [callback.on_validation(validation) for callback in self._callbacks]
-        self.clock.tick(stopped=any(answers))
-        self._save_checkpoint()
-
-    def _pause(self) -> None:
-        if self.state.best is None:  # so that the folder is a model, however early the run was stopped
-            self._save_weights()
-        raise Interrupted(
-            f"Stopped after step {self.state.step:,} and saved. "
-            "To go on, run the same command with --resume (in Python, resume=True)."
-        )
-
-    def _save_weights(self) -> None:
-        if self.team.leads:
-            write_tensors(self.folder.weights_path, self.network.weights())
-
-    def _save_checkpoint(self) -> None:
-        self._saved_at = self.state.seconds = self.clock.seconds
-        self.state.positions = {name: stream.position for name, stream in self.streams.items()}
-        self.state.batch_tokens = {name: stream.tokens for name, stream in self.streams.items()}
-        groups = {
-            "weights": self.network.weights(),
-            "optimizer": self.updater.optimizer.state(),
-            "average": self.average.tensors,
-        }
-        if self.team.leads:
-            write_checkpoint(self.folder.checkpoint_path, self.state, groups)
-
-    def _note_finiteness(self, finite: bool) -> None:
+    def _count_bad_steps(self, finite: bool) -> None:
         self.state.bad_steps = 0 if finite else self.state.bad_steps + 1
         if self.state.bad_steps == 1:
             logger.warning(f"Step {self.state.step:,} was skipped: its loss or gradient is not finite.")
@@ -177,18 +199,14 @@ class Trainer:
 
     def _stream(self, name: str, corpus: Corpus) -> BatchStream:
         tokens = self.options.batch_tokens or default_batch_tokens(int(corpus.lengths[:, 1].sum()))
-        codec = self.network.tasks[name].codec
-        return BatchStream(name, codec, corpus, tokens * self.options.accumulate * self.team.size, self.config.seed)
+        tokens *= self.options.accumulate * self.distributed.world_size
+        return BatchStream(self.network.tasks[name], corpus, tokens, self.config.seed)
 
-    def _choose_task(self, rng: np.random.Generator) -> str:
+    def _sample_task(self, rng: np.random.Generator) -> str:
         most = max(map(len, self.streams.values()))
-        odds = np.array(
-            [
-                self.config.tasks[name].weight * (len(stream) / most) ** (1 / self.options.temperature)
-                for name, stream in self.streams.items()
-            ]
-        )
-        return list(self.streams)[rng.choice(len(odds), p=odds / odds.sum())]
+        sizes = {name: (len(stream) / most) ** (1 / self.options.temperature) for name, stream in self.streams.items()}
+        probs = np.array([self.config.tasks[name].weight * size for name, size in sizes.items()])
+        return list(self.streams)[rng.choice(len(probs), p=probs / probs.sum())]
 
     def _default_interval(self) -> int:
         """About an epoch, but no more than 2,000 steps; and rarely enough to take a tenth of the time at most."""
@@ -198,7 +216,7 @@ class Trainer:
 
     def _ends_soon(self, interval: int) -> bool:
         """Whether a timed run is so near its end that the final validation will do."""
-        return bool(self.options.minutes) and (1 - self._spent()) * self.state.step < interval / 2
+        return bool(self.options.minutes) and (1 - self._progress()) * self.state.step < interval / 2
 
     def _checkpoint_is_due(self) -> bool:
         if self.options.save_every:
@@ -207,14 +225,34 @@ class Trainer:
 
     def _is_over(self) -> bool:
         out_of_patience = self.state.validations_since_best >= (self.options.patience or math.inf)
-        ended = self._spent() >= 1 or out_of_patience or self.clock.stopped
+        ended = self._progress() >= 1 or out_of_patience or self.clock.stopped
         return not self.streams or (self.state.step > 0 and ended)
 
-    def _spent(self) -> float:
+    def _progress(self) -> float:
         reserve = self.state.validation_seconds
         if reserve is None:  # until one is timed: validating a token costs about as much as training on it
-            reserve = self.validator.tokens * self.clock.seconds / max(self.state.tokens, 1) * self.team.size
-        return self.schedule.spent(self.state.step, self._epochs(), self.clock.seconds, reserve)
+            reserve = (
+                self.validator.tokens * self.clock.seconds / max(self.state.tokens, 1) * self.distributed.world_size
+            )
+        return self.schedule.progress(self.state.step, self._epochs(), self.clock.seconds, reserve)
 
     def _epochs(self) -> float:
         return sum(stream.position.pairs for stream in self.streams.values()) / self.schedule.pairs
+
+
+class _TaskLosses(nn.Module):
+    """All tasks behind one `forward`, which is what DistributedDataParallel must wrap."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, name: str, batch: Batch) -> tuple[Tensor, list[str], Tensor]:
+        """The weighted loss; the auxiliary losses' names; and the sums of the tokens, the NLL and each of those."""
+        task, config = self.network.tasks[name], self.network.config
+        with autocast(config.train.precision, task.device):
+            loss = task(batch, config.train.label_smoothing)
+        weights = config.tasks[name].losses
+        total = sum((weights.get(key, 1) * value for key, value in loss.auxiliary.items()), loss.total)
+        sums = [value.detach().float() for value in (loss.tokens, loss.nll, *loss.auxiliary.values())]
+        return total, list(loss.auxiliary), torch.stack(sums)

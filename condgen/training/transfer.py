@@ -1,23 +1,33 @@
-"""Starts modules from those of saved models."""
+"""Transfer learning: initializes modules from saved models, and embeddings from pretrained word vectors."""
 
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from condgen.config.schema import Module
+from condgen.data.tokenizers.words import WordTokenizer
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.module import TrainedModule
+from condgen.interfaces.tokens import RESERVED
 from condgen.model.folder import ModelFolder
 from condgen.model.network import Network
+from condgen.textfile import read_lines
+
+logger = logging.getLogger("condgen")
 
 
-def take_featurizer(kind: str, module: Module, featurizer: Featurizer) -> None:
+def transfer_featurizer(kind: str, module: Module, featurizer: Featurizer) -> None:
     assert module.origin is not None
     folder = ModelFolder(module.origin)
     folder.load_featurizer(folder.read_manifest(), f"{kind}.{module.from_module}", featurizer)
 
 
-def take_weights(network: Network) -> None:
+def transfer_weights(network: Network) -> None:
     """For every module that has `from`; and for the bridge between two that come from one model."""
     config = network.config
     for origin in dict.fromkeys(module.origin for _, _, module in config.modules() if module.origin):
@@ -55,3 +65,46 @@ def _with_starts(saved: Tensor, own: Tensor, network: Network, decoder: str, old
     if (saved.shape[:1], own.shape[:1]) != ((tokens + len(old_tasks),), (tokens + len(starts),)):
         return saved
     return saved[[*range(tokens), *(tokens + (old_tasks.index(task) if task in old_tasks else 0) for task in starts)]]
+
+
+def load_vectors(module: TrainedModule, featurizer: Featurizer, path: Path) -> None:
+    """Sets each word's embedding to its word2vec or GloVe vector, or to that of its lowercase form."""
+    embedding, tokenizer = module.get_input_embeddings(), featurizer.tokenizer
+    if embedding is None or not isinstance(tokenizer, WordTokenizer):
+        raise CondgenError("'vectors' needs 'tokenizer: words', and a module with input embeddings.")
+    words = {id: token.strip("\t") for id, token in enumerate(tokenizer.tokens) if id >= len(RESERVED)}
+    wanted = {form for word in words.values() for form in (word, word.lower())}
+    vectors: dict[str, list[float]] = {}
+    for word, vector in read_vectors(path, embedding.embedding_dim, wanted):
+        vectors.setdefault(word, vector)
+    found = {id: row for id, word in words.items() if (row := vectors.get(word) or vectors.get(word.lower()))}
+    if not found:
+        raise CondgenError(f"{path} has a vector for none of the {len(words):,} words. Check its language.")
+    if len(found) < len(words):
+        logger.warning(f"{path} has vectors for {len(found):,} of {len(words):,} words. The others start at random.")
+    with torch.no_grad():
+        scale = getattr(embedding, "scale", 1)  # condgen.nn.Embedding multiplies its weights by this
+        embedding.weight[list(found)] = embedding.weight.new_tensor(list(found.values())) / scale
+
+
+def read_vectors(path: Path, width: int, wanted: Container[str]) -> Iterator[tuple[str, list[float]]]:
+    """Each line is a word and its numbers. word2vec's first line holds the count and the width instead."""
+    first = True
+    for number, line in enumerate(read_lines(path, remedy="Save the vectors as UTF-8 text, not in binary."), 1):
+        parts = [part for part in line.replace("\t", " ").split(" ") if part]
+        if not parts or (first and len(parts) == 2 and all(map(str.isdecimal, parts))):
+            continue
+        if len(parts) <= width or (first and len(parts) != width + 1):
+            raise CondgenError(
+                f"{path}:{number}: {len(parts) - 1} numbers, but the embeddings are {width} wide. "
+                "Set the module's 'embedding' to the width of the vectors."
+            )
+        first, word = False, " ".join(parts[:-width])  # a few of GloVe's words hold spaces
+        if word in wanted:
+            try:
+                vector = list(map(float, parts[-width:]))
+            except ValueError:
+                vector = [math.nan]
+            if not all(map(math.isfinite, vector)):
+                raise CondgenError(f"{path}:{number}: expected a word and {width} finite numbers. Mend the line.")
+            yield word, vector

@@ -14,22 +14,19 @@ class Validator:
     def __init__(self, model: Model, corpora: Mapping[str, Corpus]) -> None:
         self.model, self.corpora = model, corpora
         self.specs: dict[str, list[Any]] = {
-            name: [
-                *task.metrics,
-                *(["perplexity"] if all(metric.type != "perplexity" for metric in task.metrics) else []),
-            ]
+            name: [*task.metrics, *["perplexity"] * all(metric.type != "perplexity" for metric in task.metrics)]
             for name, task in model.config.tasks.items()
         }
         self.metrics = {name: make_metrics(specs) for name, specs in self.specs.items()}
         self.tokens = sum(
-            len(task.codec.target.tokenizer.encode(reference)) + 1
+            len(task.codec.tokenizer.encode(reference)) + 1
             for name, task in model.network.tasks.items()
             for example in corpora[name].held_out["dev"]
             for reference in example.references
         )
 
     def scores(self) -> dict[str, Scores]:
-        """Greedily, and of the search's settings only under its limits on length and repeats."""
+        """Each task's dev scores under greedy search, which keeps only the settings on length and repeats."""
         kept = self.model.config.search.model_dump(include={"min_length", "max_length", "no_repeat_ngram", "precision"})
         greedy = dict(SearchOptions(beam=1, batch_size=256, **kept))
         return {

@@ -63,6 +63,8 @@ class Trigram(WindowDecoder):
     the distinct tokens that precede an n-gram. The lowest order falls back on the uniform distribution.
     """
 
+    reads_memory = False
+
     class Options(condgen.Decoder.Options):
         discount: float = Field(default=0.75, gt=0, le=1)
         """What is taken off each count."""
@@ -110,6 +112,8 @@ class _Template(Ngrams):
 
 class LogLinear(WindowDecoder):
     """p(y) ∝ exp(w · φ(y₋₂, y₋₁, y)), with indicators for y, (y₋₁, y), (y₋₂, y) and (y₋₂, y₋₁, y)."""
+
+    reads_memory = False
 
     class Options(condgen.Decoder.Options):
         min_count: PositiveInt = 2

@@ -51,7 +51,6 @@ class ResNet(Backbone):
     """A torchvision ResNet without its classifier."""
 
     stride = 32
-    pretrained_rate = 0.01
 
     def __init__(self, name: str) -> None:
         import torchvision  # slow to import, and only needed here

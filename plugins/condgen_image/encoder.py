@@ -63,6 +63,10 @@ class ImageEncoder(condgen.Encoder):
         if isinstance(backbone := self.frozen or self.backbone, ResNet):
             backbone.load(self.weights)
 
+    def optimizer_groups(self) -> list[condgen.ParameterGroup]:
+        tuned = self.backbone
+        return [condgen.ParameterGroup(tuned.parameters(), lr_scale=0.01)] if isinstance(tuned, ResNet) else []
+
     def forward(self, batch: condgen.Features) -> condgen.Memory:
         features = self.backbone(batch) if self.backbone else batch
         states = self.project(features["grid"].to(self.project.weight.dtype))  # [B, S, D]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, strategies as st
 
 import condgen
@@ -9,7 +10,7 @@ from toy import PAIRS, tiny_config, write_lines
 
 
 def prepared(**data):
-    model, corpora = prepare_run(condgen.load_config(tiny_config(data=data)), None)
+    model, corpora = prepare_run(condgen.load_config(tiny_config(data=data)), torch.device("cpu"))
     return model.task().codec, corpora["main"]
 
 
@@ -51,3 +52,54 @@ def test_batches_hold_each_example_once_and_keep_to_their_size(sizes, tokens):
     batches = plan_batches(lengths, tokens, rng=np.random.default_rng(0))
     assert sorted(np.concatenate(batches)) == list(range(len(sizes)))
     assert all(len(batch) == 1 or len(batch) * lengths[batch, 1].max() <= tokens for batch in batches)
+
+
+class Numbers(condgen.Featurizer):
+    def featurize(self, value):
+        return {"values": np.array(value)}
+
+
+class Ignoring(condgen.Encoder):
+    featurizer = Numbers
+
+    def __init__(self, options, inputs):
+        super().__init__(width=16)
+
+
+@pytest.mark.parametrize(
+    "values", [([1, 2], [0.5, 0.75]), ([0.5, 0.75], [1, 2]), ([True, False], [2, 3]), (np.int8([1, 2]), [300, 2**40])]
+)
+def test_arrays_of_several_types_keep_their_values(values):
+    condgen.register("ignoring")(Ignoring)
+    pairs = [(value, "one") for value in values]
+    bench = condgen.prepare(tiny_config(data={"train": pairs, "dev": pairs}) | {"encoder": "ignoring"})
+    task, expected = bench.model.task(), sorted(map(list, values))
+    assert sorted(next(bench.batches()).sources[0]["values"].tolist()) == expected
+    unstored = task.collate(task.codec.encode([condgen.Example(value) for value in values]))
+    assert sorted(unstored.sources[0]["values"].tolist()) == expected
+
+
+class Lengths(condgen.Featurizer):
+    extensions, total = (".txt",), 0
+
+    def fit(self, values):
+        for path in values:
+            self.total += int(path.read_text())
+
+    def featurize(self, value):
+        if not value.exists() or not value.read_text().isdigit():
+            raise condgen.CondgenError("bad file")
+        return {"values": np.array([self.total])}
+
+
+def test_skip_unreadable_holds_for_a_featurizer_whose_fit_opens_the_files(here, caplog):
+    condgen.register("lengths")(type("LengthEncoder", (Ignoring,), {"featurizer": Lengths}))
+    for name, text in {"a.txt": "3", "b.txt": "damaged", "c.txt": "4"}.items():
+        (here / name).write_text(text)
+    pairs = [(name, "one") for name in ("a.txt", "missing.txt", "b.txt", "c.txt")]
+    data = {"train": pairs, "dev": pairs[:1], "skip_unreadable": True}
+    bench = condgen.prepare(tiny_config(data=data) | {"encoder": "lengths"})
+    assert next(bench.batches()).sources[0]["values"].tolist() == [[7], [7]]
+    assert "Skipped 2 training pairs" in caplog.text
+    with pytest.raises(condgen.CondgenError, match=r"memory:2.*missing\.txt"):
+        condgen.prepare(tiny_config(data=data | {"skip_unreadable": False}) | {"encoder": "lengths"})

@@ -48,7 +48,7 @@ def test_loglinear_equals_its_sum_of_feature_weights(tmp_path):
         dict(zip(t.keys.tolist(), t.weight.tolist(), strict=True))
         for t in (decoder.bigrams, decoder.skips, decoder.trigrams)
     ]
-    ids, expected = [0, task.codec.start, *task.codec.target.tokenizer.encode("two two six"), 1], 0
+    ids, expected = [0, task.codec.start, *task.codec.tokenizer.encode("two two six"), 1], 0
     for a, b, token in zip(ids, ids[1:], ids[2:], strict=False):
         features = list(zip(tables, (b, a, a * size + b), strict=True))
         odds = {

@@ -92,7 +92,7 @@ def test_textbook_model_equals_its_equations_in_values_and_gradients(name, depth
         return total
 
     def expected():
-        featurizer, tokenizer = task.codec.sources[""].featurizer, task.codec.target.tokenizer
+        featurizer, tokenizer = task.codec.sources[""].featurizer, task.codec.tokenizer
         return torch.stack(
             [log_probability(featurizer.featurize(s)["tokens"], tokenizer.encode(t)) for s, t in PAIRS[:4]]
         )

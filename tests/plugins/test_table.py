@@ -59,7 +59,7 @@ def test_table_model_pickles_after_use(describer):
 
 def test_integer_keys_are_read_as_their_text(tmp_path):
     def pairs(key):
-        return [({key(2020): n, key(2021): "x", key(7): {key(1999): n}}, f"a {n}") for n in range(6)]
+        return [({key(2020): n, "2021": "x", key(7): {key(1999): n}}, f"a {n}") for n in range(6)]
 
     mixed, found = [{2020: n, "2021": "x", 7: {"1999": n}} for n in range(6)], []
     for key in (int, str):

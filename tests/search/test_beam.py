@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import condgen
-from condgen.search import beam as loop
-from condgen.search.selection import Selection, best_extensions
+from condgen.search.beam import Selection, beam_search, best_extensions
 
-START, A, B = 0, 2, 3
+START, STOP, A, B = range(4)
 
 
 class Bigrams:
@@ -27,7 +26,7 @@ GARDEN_PATH = Bigrams([0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [0.9, 0.05, 0.05])
 
 
 def search(lm, limit=5, beam=5, n_best=1, length_penalty=0):
-    return loop.search(lm, 1, [limit], Selection(beam, n_best, length_penalty))[0]
+    return beam_search(lm, 1, [limit], STOP, Selection(beam, n_best, length_penalty))[0]
 
 
 def test_beam_of_one_is_greedy_and_a_wider_one_does_better():
@@ -53,7 +52,7 @@ def test_model_that_never_stops_ends_at_the_limit_unfinished():
 
 
 def test_each_input_has_its_own_limit():
-    found = loop.search(Bigrams(*[[0.01, 0.9, 0.09]] * 3), 3, [2, 0, 4], Selection(1, 1, 1))
+    found = beam_search(Bigrams(*[[0.01, 0.9, 0.09]] * 3), 3, [2, 0, 4], STOP, Selection(1, 1, 1))
     assert [len(best.tokens) for (best,) in found] == [2, 0, 4]
 
 

@@ -43,7 +43,7 @@ SETS = [names for size in (0, 1, 2) for names in combinations(CONSTRAINTS, size)
 def world(tokenizer, seed):
     """A model, and for each source every output of up to LIMIT tokens with its text and log-probability."""
     model = untrained(tiny_config(data=DATA, width=8, decoder={"tokenizer": tokenizer}), spread=0.5, seed=seed)
-    target = model.task().codec.target.tokenizer
+    target = model.task().codec.tokenizer
     sequences = [ids for length in range(LIMIT + 1) for ids in product(range(2, len(target)), repeat=length)]
     outputs = [condgen.Generation("", tokens=ids, log_prob=0, score=0, finished=True) for ids in sequences]
     texts = [target.decode(ids) for ids in sequences]

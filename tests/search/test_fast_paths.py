@@ -7,7 +7,7 @@ import torch
 import condgen
 from condgen.model.shortlist import translation_table
 from condgen.nn import Linear, steady_weights
-from condgen.nn._cpu.products import Prepared, has_int8
+from condgen.nn._cpu.products import WeightCache, has_int8
 from toy import PAIRS, tiny_config, untrained
 
 SOURCES = [source for source, _ in PAIRS[:40]]
@@ -20,7 +20,7 @@ def test_packed_and_int8_products_equal_the_plain_one_row_by_row():
         plain = layer(x)
         with steady_weights():
             torch.testing.assert_close(layer(x), plain)
-        with Prepared(int8=True).in_force():
+        with WeightCache(int8=True).active():
             together, alone = layer(x), torch.cat([layer(row[None]) for row in x])
     torch.testing.assert_close(together, alone)
     errors = (together - plain).norm(dim=1) / (plain - layer.bias).norm(dim=1)
@@ -54,8 +54,8 @@ def test_translation_table_equals_model_1_written_out():
         table = {
             (s, t): count / sum(c for (other, _), c in counts.items() if other == s) for (s, t), count in counts.items()
         }
-    sources, targets, odds, _ = translation_table(pairs, 9)
-    assert dict(zip(zip(sources, targets, strict=True), odds, strict=True)) == pytest.approx(table)
+    sources, targets, probs, _ = translation_table(pairs, 9)
+    assert dict(zip(zip(sources, targets, strict=True), probs, strict=True)) == pytest.approx(table)
 
 
 def test_shortlist_renormalizes_over_each_inputs_own_tokens(monkeypatch, tmp_path):
@@ -66,8 +66,8 @@ def test_shortlist_renormalizes_over_each_inputs_own_tokens(monkeypatch, tmp_pat
         model.generate(["eins zwei"], **search),
         model.generate(["eins zwei", "vier"], shortlist=1, **search),
     )
-    odds = {each.text: math.exp(each.details[0].log_prob) for each in whole.n_best if each.text in ("", "one", "two")}
+    probs = {each.text: math.exp(each.details[0].log_prob) for each in whole.n_best if each.text in ("", "one", "two")}
     found = {each.text: math.exp(each.details[0].log_prob) for each in short.n_best}
-    assert found == pytest.approx({text: value / sum(odds.values()) for text, value in odds.items()})
+    assert found == pytest.approx({text: value / sum(probs.values()) for text, value in probs.items()})
     model.save(tmp_path)
     assert condgen.load(tmp_path).task().lexicon.best.equal(model.task().lexicon.best)

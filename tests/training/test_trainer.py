@@ -245,8 +245,47 @@ def test_a_kill_during_a_save_leaves_the_last_good_files(here):
     assert 2 in {json.loads(line)["step"] for line in (resumed.folder / "log.jsonl").read_text().splitlines()}
 
 
-def test_a_long_run_takes_a_lower_rate_unless_one_is_given():
-    def halfway(steps, chooses_peak):
-        return Schedule(TrainOptions(decay=0), 1, chooses_peak).rate_factor(steps // 2, 0.5)
+def test_a_long_run_lowers_the_default_learning_rate():
+    schedule = Schedule(TrainOptions(), 1)
+    assert [schedule.long_run_factor(steps // 2, 0.5) for steps in (200, 800, 3200)] == [1, 1, 0.5]
 
-    assert [halfway(800, True), halfway(3200, True), halfway(3200, False)] == [1, 0.5, 1]
+
+@pytest.mark.parametrize(("fixed", "expected"), [(None, {1: 0.0, 2: 0.15, 4: 0.3, 8: 0.4}), (0.2, {1: 0.2, 8: 0.2})])
+def test_dropout_grows_with_the_epochs_unless_it_is_fixed(fixed, expected, monkeypatch, tmp_path):
+    forward, seen = Task.forward, []
+
+    def spy(task, *arguments):
+        seen.append((task.decoder.dropout.rate, task.encoders[0].dropout.rate))
+        return forward(task, *arguments)
+
+    monkeypatch.setattr(Task, "forward", spy)
+    train(tiny_config(epochs=9, batch_tokens=9999, dropout=fixed, encoder={"dropout": 0.05}), tmp_path)
+    assert {epochs: seen[epochs][0] for epochs in expected} == pytest.approx(expected)  # a step is an epoch
+    assert {encoder for _, encoder in seen} == {0.05}
+
+
+def test_progress_in_a_notebook_has_no_cursor_codes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    condgen.train(tiny_config(steps=3), tmp_path)
+    shown = capsys.readouterr().err
+    assert "perplexity" in shown
+    assert "\x1b" not in shown
+
+
+def test_a_model_too_large_for_the_memory_is_refused(tmp_path):
+    with pytest.raises(condgen.CondgenError, match=r"not enough memory.*hidden"):
+        train(tiny_config(decoder={"hidden": 1_000_000}), tmp_path)
+
+
+def test_running_out_of_memory_in_a_step_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setattr(Task, "forward", lambda *_: torch.empty(2**50))
+    with pytest.raises(condgen.CondgenError, match=r"not enough memory.*batch_tokens"):
+        train(tiny_config(), tmp_path)
+
+
+@pytest.mark.parametrize("decoder", ["trigram", "loglinear"])
+def test_a_decoder_that_ignores_its_encoder_is_announced(decoder, caplog):
+    condgen.check(tiny_config() | {"decoder": decoder, "encoder": "none"})
+    assert "ignores" not in caplog.text
+    condgen.check(tiny_config() | {"decoder": decoder})
+    assert f"'{decoder}' ignores its input" in caplog.text

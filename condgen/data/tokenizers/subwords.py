@@ -11,9 +11,8 @@ from itertools import accumulate
 import numpy as np
 import sentencepiece
 
-from condgen.data.tokenizers.words import RESERVED, Token, Tokenizer
 from condgen.errors import CondgenError
-from condgen.interfaces.tokens import PAD, STOP, UNKNOWN
+from condgen.interfaces.tokens import PAD, RESERVED, STOP, UNKNOWN, Token, Tokenizer
 
 _SPACE = "▁"  # how SentencePiece writes a space
 _FIRST_BYTE = len(RESERVED)
@@ -108,11 +107,8 @@ class SubwordTokenizer(Tokenizer):
         ids: list[int] = []
         for letter in self.tokens[id]:
             as_bytes = letter != _SPACE and rng.random() < 0.3
-            ids += (
-                [_FIRST_BYTE + byte for byte in letter.encode()]
-                if as_bytes
-                else self._processor.encode(letter.replace(_SPACE, " "))
-            )
+            in_bytes = [_FIRST_BYTE + byte for byte in letter.encode()]
+            ids += in_bytes if as_bytes else self._processor.encode(letter.replace(_SPACE, " "))
         return ids
 
     def save(self) -> Mapping[str, bytes]:

@@ -1,85 +1,16 @@
-"""The tokenizer interface, and the two tokenizers that look their tokens up in a list."""
+"""The word and character tokenizers, which look their tokens up in a list."""
 
 import json
 import unicodedata
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from condgen.errors import TooLong
-from condgen.interfaces.tokens import UNKNOWN, TokenizerOptions
+from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer
 
-MAX_CHARACTERS = 50_000
 _COMMON = 100  # a token seen this often is never hidden
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts without spaces
-RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
-
-
-class Token(NamedTuple):
-    id: int
-    spelling: str
-    start: int
-    """Where it begins in the text, in characters."""
-
-
-class Tokenizer(ABC):
-    """Turns text into ids and back. Ids 0 to 2 are padding, STOP and UNKNOWN."""
-
-    lossless = False
-    tokens: list[str]
-
-    def __init__(self, options: TokenizerOptions) -> None:
-        self.options = options
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def normalize(self, text: str) -> str:
-        return unicodedata.normalize("NFC", text.lower() if self.options.lowercase else text)
-
-    def encode(self, text: str) -> list[int]:
-        if len(text) > MAX_CHARACTERS:
-            raise TooLong(f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it.")
-        return self._encode(self.normalize(text))
-
-    def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
-        """Other ids for the same text, to train on."""
-        return ids
-
-    def spell_out(self, id: int, rng: np.random.Generator) -> list[int]:
-        """The token's text in the smallest pieces that there are."""
-        return [id]
-
-    def hides(self, id: int, rng: np.random.Generator) -> bool:
-        """Whether to train, this once, as if the token had never been seen."""
-        return False
-
-    def written(self, token: str, id: int | None) -> str:
-        """The text that a token adds, with spaces where it parts words. Half a character is a surrogate."""
-        return token
-
-    @abstractmethod
-    def locate(self, text: str) -> list[Token]:
-        """The tokens that `encode` gives, each with its place."""
-
-    @abstractmethod
-    def fit(self, texts: Iterable[str]) -> None: ...
-
-    @abstractmethod
-    def _encode(self, text: str) -> list[int]: ...
-
-    @abstractmethod
-    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
-        """`unseen` spells the ids past the vocabulary."""
-
-    @abstractmethod
-    def save(self) -> Mapping[str, bytes]: ...
-
-    @abstractmethod
-    def load(self, files: Mapping[str, bytes]) -> None: ...
 
 
 class _ListedTokenizer(Tokenizer):

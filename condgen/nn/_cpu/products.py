@@ -15,42 +15,42 @@ ROW_STEP = 32  # oneDNN compiles and caches a kernel for each shape, so rows are
 
 
 @dataclass
-class Prepared:
+class WeightCache:
     """A cache of what is computed from weights, such as their packed forms. Valid while the weights are unchanged."""
 
     int8: bool = False
     kept: dict[Any, Any] = field(default_factory=dict)
 
     @classmethod
-    def like_present(cls) -> "Prepared":
+    def like_active(cls) -> "WeightCache":
         """An empty cache with the active one's precision, for temporary weights such as a shortlist's."""
-        return cls(int8=(_PREPARED.get() or cls()).int8)
+        return cls(int8=(_ACTIVE_CACHE.get() or cls()).int8)
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
-        token = _PREPARED.set(self)
+    def active(self) -> Iterator[None]:
+        token = _ACTIVE_CACHE.set(self)
         try:
             yield
         finally:
-            _PREPARED.reset(token)
+            _ACTIVE_CACHE.reset(token)
 
 
-_PREPARED: ContextVar[Prepared | None] = ContextVar("prepared", default=None)
+_ACTIVE_CACHE: ContextVar[WeightCache | None] = ContextVar("cache", default=None)
 
 
 def steady_weights() -> AbstractContextManager[None]:
     """A context for a loop over time, in which each `Linear` packs its weight only once. No weight may change in it."""
-    return (_PREPARED.get() or Prepared()).in_force()
+    return (_ACTIVE_CACHE.get() or WeightCache()).active()
 
 
 def cached_in_search(key: object, make: Callable[[], T]) -> T | None:
     """`make()`, cached under `key` within a search or `steady_weights`. None elsewhere, or if gradients are on."""
-    prepared = _PREPARED.get()
-    if prepared is None or torch.is_grad_enabled():
+    cache = _ACTIVE_CACHE.get()
+    if cache is None or torch.is_grad_enabled():
         return None
-    if key not in prepared.kept:
-        prepared.kept[key] = make()
-    return prepared.kept[key]
+    if key not in cache.kept:
+        cache.kept[key] = make()
+    return cache.kept[key]
 
 
 class Linear(nn.Linear):
@@ -63,22 +63,22 @@ class Linear(nn.Linear):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, on the fastest kernel that the context allows."""
-    prepared = _PREPARED.get()
-    if not x.is_cpu or (prepared is None and not torch.is_autocast_enabled("cpu")):
+    cache = _ACTIVE_CACHE.get()
+    if not x.is_cpu or (cache is None and not torch.is_autocast_enabled("cpu")):
         return nn.functional.linear(x, weight, bias)
     rows, shape = x.reshape(-1, x.size(-1)), (*x.shape[:-1], len(weight))
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
-    if prepared is None:
+    if cache is None:
         step = max(ROW_STEP, 2 ** (len(rows).bit_length() - 4))  # adds at most an eighth
         return nn.functional.linear(_pad_rows(rows.to(dtype), step), weight, bias)[: len(rows)].view(shape)
     training = torch.is_grad_enabled()
     key = (weight, dtype, bias) if training else (weight, dtype)  # a tensor hashes by its identity
-    if key not in prepared.kept:
+    if key not in cache.kept:
         if training:
-            prepared.kept[key] = Unrolled(weight, bias, dtype)
+            cache.kept[key] = Unrolled(weight, bias, dtype)
         else:
-            prepared.kept[key] = Quantized(weight) if prepared.int8 and has_int8() else Packed(weight, dtype, ROW_STEP)
-    return prepared.kept[key](rows, bias).view(shape)
+            cache.kept[key] = Quantized(weight) if cache.int8 and has_int8() else Packed(weight, dtype, ROW_STEP)
+    return cache.kept[key](rows, bias).view(shape)
 
 
 class Packed:

@@ -1,11 +1,18 @@
 import json
+import multiprocessing
+import pickle
 import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import condgen
-from toy import PAIRS, tiny_config, write_lines
+from condgen_rnn.decoder import LstmDecoder
+from toy import PAIRS, tiny_config, untrained, write_lines
 
 SOURCES = [source for source, _ in PAIRS[:60]]
 
@@ -95,3 +102,91 @@ def test_decomposed_text_is_the_same_text(model, here):
 def test_examples_without_a_reference_are_announced(model, caplog):
     model.evaluate(["eins", "zwei"], ["one", ""])
     assert "1 examples have no reference" in caplog.text
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_everything_works_whatever_the_callers_gradient_mode(mode, trained, model, tmp_path):
+    expected = model.generate(SOURCES[:3])
+    with mode():
+        loaded = condgen.load(trained, device="cpu")
+        assert loaded.generate(SOURCES[:3]) == pickle.loads(pickle.dumps(model)).generate(SOURCES[:3]) == expected
+        inside = condgen.train(tiny_config(steps=2), tmp_path / "a", progress=False)
+    assert loaded.generate(SOURCES[:3]) == expected
+    assert inside.generate(["eins"]) == condgen.train(tiny_config(steps=2), tmp_path / "b").generate(["eins"])
+
+
+def test_a_model_that_has_searched_goes_to_other_processes(model):
+    model.generate(["eins"], ban=["two"], require=["one"])
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.map(model.generate, [SOURCES[:2]]) == [model.generate(SOURCES[:2])]
+
+
+class Wrapped(NamedTuple):
+    inner: object
+    steps: torch.Tensor
+
+
+@dataclass(frozen=True)
+class TimeMajor(condgen.State):
+    history: torch.Tensor  # [T, B, K]
+
+    def select(self, survivors):
+        own = super().select(survivors)
+        return TimeMajor(own.fixed, own.moving, survivors.take(self.history.movedim(0, 2)).movedim(2, 0))
+
+
+def test_named_tuples_and_state_subclasses_survive_a_search_and_an_ensemble():
+    @condgen.register("own_state")
+    class OwnState(LstmDecoder):
+        def step(self, tokens, state):
+            is_first = not isinstance(state.moving, Wrapped)
+            step = super().step(tokens, state if is_first else condgen.State(state.fixed, state.moving.inner))
+            history = tokens[None] if is_first else torch.cat([state.history, tokens[None]])
+            own = TimeMajor(step.state.fixed, Wrapped(step.state.moving, tokens), history)
+            return condgen.Step(step.log_probs, own)
+
+    plain, own = (untrained(tiny_config(decoder={"type": name})) for name in ("lstm", "own_state"))
+    expected = [each.tokens for each in plain.generate(SOURCES[:4])]
+    for search in ({}, {"ensemble": [own]}):
+        assert [each.tokens for each in own.generate(SOURCES[:4], **search)] == expected
+
+
+@pytest.mark.parametrize("setting", [{"fusion_weight": 0.3}, {"reverse_weight": 1}, {"max_nodes": 9}])
+def test_a_setting_without_its_feature_is_announced_once(setting, trained, caplog):
+    model = condgen.load(trained)
+    model.evaluate(["eins"], ["one"], search_errors=True, max_nodes=9)
+    assert not caplog.text
+    for _ in range(2):
+        model.generate(["eins"], **setting)
+    assert caplog.text.count(f"{next(iter(setting))} has no effect without") == 1
+
+
+def test_mbr_over_a_beam_is_not_outvoted_by_improbable_candidates(model):
+    scores = [model.evaluate(metrics=["exact_match"], **search).scores for search in ({}, {"mbr": "chrf"})]
+    assert scores[1]["exact_match"] >= scores[0]["exact_match"] >= 90
+
+
+def test_scoring_token_by_token_equals_scoring_at_once(model, monkeypatch):
+    targets = [target for _, target in PAIRS[1:61]]
+    at_once = model.score(SOURCES, targets)
+    monkeypatch.setattr("condgen.inference.score._MAX_CELLS", 0)
+    monkeypatch.delattr(condgen.Task, "score")
+    assert model.score(SOURCES, targets) == pytest.approx(at_once, abs=1e-3)
+
+
+def test_a_long_pair_is_scored_without_its_whole_attention_matrix(model):
+    with torch.profiler.profile(profile_memory=True) as profile, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("condgen.inference.score._MAX_CELLS", 200**2)
+        model.score(["eins " * 1000], ["one " * 200])
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * 1000 * 200 * 4
+
+
+def test_an_evaluation_prints_as_its_scores(model):
+    assert repr(model.evaluate(["eins zwei"], ["one two"], metrics=["chrf"])) == (
+        "<condgen.Evaluation of 1 examples: chrf 100.00>"
+    )
+
+
+def test_reading_and_featurizing_data_import_no_torch():
+    program = "import sys, condgen.data.corpus, condgen.data.featurizers; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -12,7 +12,7 @@ import safetensors.numpy
 import torch
 from torch import nn
 
-from condgen.errors import CondgenError
+from condgen.atomic import writing
 from condgen.interfaces.featurizer import Arrays, Featurizer
 from condgen.interfaces.language_model import map_tensors
 
@@ -23,12 +23,12 @@ def cache_folder() -> Path:
 
 
 class FrozenStage:
-    """An entry is named by the stage's layers and weights and by the arrays that went in, so none is ever stale."""
+    """A cached stage. The key is a hash of its layers, its weights and its input, so no entry is ever stale."""
 
     def __init__(self, module: nn.Module, featurizer: Featurizer) -> None:
         self.module, self.featurizer = module.requires_grad_(False), featurizer
 
-    def apply(self, batch: Sequence[Arrays], keep: bool) -> list[Arrays]:
+    def __call__(self, batch: Sequence[Arrays], keep: bool) -> list[Arrays]:
         """The stage's arrays for each value. With `keep`, new ones are added to the cache."""
         paths = [self._folder / _digest(arrays) for arrays in batch]
         results = {path: cached for path in paths if (cached := _read(path))}
@@ -72,12 +72,9 @@ def _read(path: Path) -> Arrays | None:
 
 def _write(path: Path, arrays: Arrays) -> None:
     numbered = {f"{index:03} {name}": array for index, (name, array) in enumerate(arrays.items())}  # keeps their order
-    try:
+    with writing(path.parent, "Set CONDGEN_CACHE to another folder."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:  # runs may share the cache
-            file.write(safetensors.numpy.save(numbered))
-        Path(file.name).replace(path)
-    except OSError as error:
-        raise CondgenError(
-            f"{path.parent} cannot be written: {error.strerror}. Set CONDGEN_CACHE to another folder."
-        ) from None
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # runs may share the cache
+            partial = Path(scratch, path.name)
+            partial.write_bytes(safetensors.numpy.save(numbered))
+            partial.replace(path)

@@ -1,0 +1,38 @@
+"""What encoders and decoders have in common: how training initializes and optimizes their weights."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import cast
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Pretrained parameters, which AdamW updates in place of Muon, and more gently than new ones.
+
+    Attributes:
+        parameters: The members of the group.
+        lr_scale: Their learning rate, as a fraction of the module's.
+    """
+
+    parameters: Iterable[nn.Parameter]
+    _: KW_ONLY
+    lr_scale: float = 1.0
+
+
+class TrainedModule(nn.Module):
+    """The base of `Encoder` and `Decoder`."""
+
+    def get_input_embeddings(self) -> nn.Embedding | None:
+        """The token embeddings that the key `vectors` initializes. By default the attribute `embedding`."""
+        embedding = getattr(self, "embedding", None)
+        return embedding if isinstance(embedding, nn.Embedding) else None
+
+    def optimizer_groups(self) -> Iterable[ParameterGroup]:
+        """Parameters that the default recipe does not suit. A later group overrides an earlier one.
+
+        By default, a group for each submodule with the attribute `pretrained_rate`, which is its `lr_scale`.
+        """
+        marked = (part for part in self.modules() if hasattr(part, "pretrained_rate"))
+        return [ParameterGroup(part.parameters(), lr_scale=cast(float, part.pretrained_rate)) for part in marked]
