@@ -25,7 +25,7 @@ class MinimumBayesRisk:
 
     def __init__(self, options: SearchOptions) -> None:
         (self.metric,) = make_metrics(filter(None, [options.mbr])).values()
-        self.sampled = options.method == "sample"
+        self.options = options
         if self.metric.needs_model:
             raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")
 
@@ -33,7 +33,9 @@ class MinimumBayesRisk:
         return [own and self._rerank(example, own) for example, own in zip(examples, candidates, strict=True)]
 
     def _rerank(self, example: Example, candidates: list[Generation]) -> list[Generation]:
-        log_weights = [0.0 if self.sampled else max(each.log_prob, -1e30) for each in candidates]
+        # A raw probability would favour short candidates, so each is taken as if it had the best one's length.
+        length = (len(candidates[0].tokens) + 1) ** self.options.applied_length_penalty
+        log_weights = [0.0 if self.options.method == "sample" else max(c.score * length, -1e30) for c in candidates]
         weights, highest = dict.fromkeys((each.text for each in candidates), 0.0), max(log_weights)
         for candidate, log_weight in zip(candidates, log_weights, strict=True):
             weights[candidate.text] += math.exp(log_weight - highest)
