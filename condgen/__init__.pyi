@@ -22,10 +22,13 @@ from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featu
 from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
 from .interfaces.metric import Metric as Metric, Sample as Sample
 from .interfaces.module import ParameterGroup as ParameterGroup
+from .interfaces.optimizer import Optimizer as Optimizer
 from .interfaces.preset import Preset as Preset
 from .interfaces.reader import Reader as Reader, Record as Record
 from .interfaces.tokens import (
     TextOptions as TextOptions,
+    Token as Token,
+    Tokenizer as Tokenizer,
     TokenizerOptions as TokenizerOptions,
     Vocabulary as Vocabulary,
 )
@@ -35,6 +38,8 @@ from .options import Options as Options
 from .registry import register as register
 from .report.html import write_report as write_report
 from .report.plot import plot_attention as plot_attention
+from .search.beam import Hypothesis as Hypothesis
+from .search.methods import decode as decode
 from .search.rules import Hypotheses as Hypotheses
 from .serving.server import serve as serve
 from .textfile import read_lines as read_lines

@@ -1,6 +1,6 @@
-"""The readers and metrics that come with the core, offered through the same hook as any plugin's."""
+"""The components that come with the core, offered through the same hook as any plugin's."""
 
-from condgen.hookspecs import Offer, hookimpl
+from condgen.hookspecs import Kind, Offer, hookimpl
 
 _READERS = {
     "csv": ("delimited:CsvReader", "Values separated by commas, semicolons or another delimiter."),
@@ -8,6 +8,16 @@ _READERS = {
     "json": ("structured:JsonReader", "A JSON array of objects."),
     "jsonl": ("structured:JsonLinesReader", "One JSON object on each line."),
     "parquet": ("structured:ParquetReader", "A Parquet table. Needs the 'parquet' extra."),
+}
+_TOKENIZERS = {
+    "subwords": ("subwords:SubwordTokenizer", "Lossless byte-pair subwords."),
+    "words": ("words:WordTokenizer", "Words, with punctuation split off."),
+    "chars": ("words:CharacterTokenizer", "Characters."),
+}
+_OPTIMIZERS = {
+    "muon": ("MuonWithAdamW", "Muon for new matrices, and AdamW for embeddings, vectors and pretrained weights."),
+    "adamw": ("AdamW", "Adam with decoupled weight decay."),
+    "sgd": ("Sgd", "Plain stochastic gradient descent."),
 }
 _METRICS = {
     "bleu": ("translation:Bleu", "sacreBLEU."),
@@ -25,7 +35,10 @@ _METRICS = {
 
 @hookimpl
 def condgen_components() -> list[Offer]:
-    return [
-        *(Offer("reader", name, f"condgen.data.readers.{at}", about) for name, (at, about) in _READERS.items()),
-        *(Offer("metric", name, f"condgen.evaluation.{at}", about) for name, (at, about) in _METRICS.items()),
+    kinds: list[tuple[Kind, str, dict[str, tuple[str, str]]]] = [
+        ("reader", "condgen.data.readers.", _READERS),
+        ("tokenizer", "condgen.data.tokenizers.", _TOKENIZERS),
+        ("optimizer", "condgen.training.optimizers:", _OPTIMIZERS),
+        ("metric", "condgen.evaluation.", _METRICS),
     ]
+    return [Offer(kind, name, home + at, about) for kind, home, offers in kinds for name, (at, about) in offers.items()]

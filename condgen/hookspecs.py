@@ -9,17 +9,24 @@ import pluggy
 hookspec = pluggy.HookspecMarker("condgen")
 hookimpl = pluggy.HookimplMarker("condgen")
 
-Kind = Literal["encoder", "decoder", "metric", "reader", "preset"]
+Kind = Literal["encoder", "decoder", "tokenizer", "optimizer", "metric", "reader", "preset"]
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A named component. Given as "module:Class", it is imported only when someone uses it."""
+    """A named component.
+
+    Attributes:
+        component: The class; or "module:Class", which is imported only when someone uses it.
+        summary: One line, for `condgen plugins`.
+        fallback: Whether it gives way to another plugin's component of the same name, in place of an error.
+    """
 
     kind: Kind
     name: str
     component: str | type
     summary: str
+    fallback: bool = False
 
 
 @hookspec

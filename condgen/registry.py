@@ -8,7 +8,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -49,7 +49,7 @@ class Registry:
 
     def entries(self) -> list[Entry]:
         self._discover()
-        return [entry for _, rivals in sorted(self._entries.items()) for entry in rivals.values()]
+        return [entry for _, rivals in sorted(self._entries.items()) for entry in _preferred(rivals.values())]
 
     def failures(self) -> dict[str, str]:
         """Why each installed plugin that could not be loaded failed."""
@@ -61,7 +61,7 @@ class Registry:
 
     def find(self, kind: Kind, name: str) -> Entry:
         self._discover()
-        rivals = list(self._entries.get((kind, name), {}).values())
+        rivals = _preferred(self._entries.get((kind, name), {}).values())
         if not rivals:
             broken = "".join(f" The plugin {p} failed to load: {why}" for p, why in self._failures.items())
             raise CondgenError(f"There is no {kind} '{name}'. {suggest(name, self.names(kind))}{broken}")
@@ -69,12 +69,27 @@ class Registry:
             raise _clash(rivals[0], rivals[1])
         return rivals[0]
 
+    def require(self, kind: Kind, name: str, origin: str) -> None:
+        """Raises unless a stored model's component is on offer. A fallback and its namesake are not each other."""
+        self._discover()
+        rivals = self._entries.get((kind, name), {})
+        was_fallback = origin in rivals and rivals[origin].offer.fallback
+        if not rivals or (self.find(kind, name).offer.fallback and not was_fallback):
+            raise CondgenError(
+                f"this needs the {kind} '{name}', which came from {origin}. Install that package, "
+                "or pass the module or file as --plugin (in Python, plugins=[...])."
+            )
+        if was_fallback and (other := self.find(kind, name).origin) != origin:
+            raise CondgenError(
+                f"this needs the built-in {kind} '{name}', which {other} replaces. Leave that plugin out."
+            )
+
     def add(self, entry: Entry) -> None:
         """Adds a component, replacing an earlier one of its name from the same origin."""
         self._discover()
         rivals = self._entries.setdefault((entry.offer.kind, entry.offer.name), {})
         for rival in rivals.values():
-            if rival.origin != entry.origin:
+            if rival.origin != entry.origin and rival.offer.fallback == entry.offer.fallback:
                 raise _clash(rival, entry)
         rivals[entry.origin] = entry
 
@@ -108,7 +123,7 @@ registry = Registry()
 
 
 def register(name: str) -> Callable[[ComponentT], ComponentT]:
-    """A class decorator that offers an Encoder, Decoder, Metric, Reader or Preset under `name`.
+    """A class decorator that offers a component, such as an Encoder, under `name`.
 
     Registering a name again from the same module or file replaces it, so a notebook cell can be rerun.
     """
@@ -120,13 +135,17 @@ def register(name: str) -> Callable[[ComponentT], ComponentT]:
         if kind is None:
             raise CondgenError(
                 f"{component.__name__} cannot be registered: derive it from condgen.Encoder, Decoder, "
-                "Metric, Reader or Preset."
+                "Tokenizer, Optimizer, Metric, Reader or Preset."
             )
         summary = inspect.cleandoc(component.__doc__ or "").partition("\n")[0]
         registry.add(Entry(Offer(kind, name, component, summary), _origin(component.__module__)))
         return component
 
     return decorate
+
+
+def _preferred(rivals: Collection[Entry]) -> list[Entry]:
+    return [entry for entry in rivals if not entry.offer.fallback] or list(rivals)
 
 
 def _hooked_entries(plugin: ModuleType) -> list[Entry]:

@@ -1,5 +1,4 @@
 import gzip
-import importlib
 import json
 import random
 import runpy
@@ -11,7 +10,7 @@ import pytest
 
 import condgen
 from condgen.registry import registry
-from toy import PAIRS, WORDS, tiny_config, write_lines
+from toy import PAIRS, WORDS, same_weights, tiny_config, write_lines
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -59,50 +58,31 @@ def test_graph_encoder_reads_edges_and_its_loss_is_weighted_and_logged(here):
     condgen.testing.check(component("graph.py", "encoder", "graph"), [rows[0], {"nodes": list("abcde"), "edges": []}])
 
 
-def test_transformer_package_trains_and_keeps_the_contract(here, monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLES / "transformer")
-    (plugin,) = tomllib.loads((EXAMPLES / "transformer/pyproject.toml").read_text())["project"]["entry-points"][
-        "condgen"
-    ].values()
-    small = {"type": "transformer", "layers": 1}
+def test_package_with_a_tokenizer_and_an_optimizer_trains_resumes_and_searches(here, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "package")
+    project = tomllib.loads((EXAMPLES / "package/pyproject.toml").read_text())["project"]
+    registry.load_plugins(project["entry-points"]["condgen"].values())
+    for kind, name in (("tokenizer", "bytes"), ("optimizer", "lion")):
+        condgen.testing.check(registry.find(kind, name).load())
+    pairs = [(word, f"{word} ✓") for word in WORDS]
     config = tiny_config(
-        data={"train": PAIRS[20:], "dev": PAIRS[:20]},
+        data={"train": pairs, "dev": pairs},
         width=32,
-        encoder=small,
-        decoder=small,
-        steps=250,
-        batch_tokens=200,
+        decoder={"tokenizer": "bytes"},
+        optimizer={"type": "lion", "betas": [0.8, 0.9]},
+        learning_rate=0.01,
         dropout=0,
+        decay=0,
     )
-    assert condgen.train(config, "model", plugins=[plugin], progress=False).evaluate(split="dev").scores["bleu"] > 80
-    modules = importlib.import_module(f"{plugin}.modules")
-    condgen.testing.check(modules.TransformerEncoder, ["a", "a b c d e f g"], hidden=16)
-    condgen.testing.check(modules.TransformerDecoder, hidden=16)
-
-
-def test_pretrained_encoder_takes_the_hub_weights_and_then_needs_no_hub(here):
-    import transformers
-
-    vocabulary = {word: id for id, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    bert = transformers.BertModel(
-        transformers.BertConfig(
-            vocab_size=11, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
-        )
+    condgen.train(config, "cut", overrides={"train.steps": 40}, progress=False)
+    cut, whole = (
+        condgen.train(config, out, overrides={"train.steps": 100}, resume=True, progress=False)
+        for out in ("cut", "all")
     )
-    bert.save_pretrained("bert")
-    write_lines(here / "bert/vocab.txt", vocabulary)
-    config = tiny_config(steps=2) | {
-        "plugins": [EXAMPLES / "pretrained.py"],
-        "encoder": {"type": "pretrained", "model": "bert"},
-    }
-    model = condgen.train(config, "model", progress=False)
-    condgen.testing.check(component("pretrained.py", "encoder", "pretrained"), ["eins", "zwei drei vier"], model="bert")
-    (here / "bert").rename("gone")
-    loaded = condgen.load("model")
-    assert loaded.network.weights()["encoder.main/frozen.model.embeddings.word_embeddings.weight"].equal(
-        bert.embeddings.word_embeddings.weight
-    )
-    assert loaded.score(["eins zwei"], ["one"]) == model.score(["eins zwei"], ["one"])
+    assert same_weights(cut, whole)
+    model = condgen.load("cut")
+    assert [each.text for each in model.generate(WORDS.keys())] == [target for _, target in pairs]
+    assert model.generate(["eins"], require=["fünf"], ban=["eins"])[0].text.split().count("fünf") == 1
 
 
 def test_reader_and_metric(here):

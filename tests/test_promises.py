@@ -17,15 +17,17 @@ from condgen.cli import COMMANDS
 from condgen.registry import registry
 from toy import STORED
 
-EXPECTED = json.loads((STORED / "expected.json").read_text(encoding="utf-8"))
+EXPECTED = {
+    path.parent.name: json.loads(path.read_bytes()) for path in sorted(STORED.parent.glob("format-*/expected.json"))
+}
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_model_of_format_1_gives_its_outputs(name, monkeypatch):
-    monkeypatch.chdir(STORED)
-    found = condgen.load(name, device="cpu").generate([row["input"] for row in EXPECTED[name]])
+@pytest.mark.parametrize(("folder", "name"), [(folder, name) for folder, models in EXPECTED.items() for name in models])
+def test_stored_model_gives_its_outputs(folder, name, monkeypatch):
+    monkeypatch.chdir(STORED.with_name(folder))
+    found = condgen.load(name, device="cpu").generate([row["input"] for row in EXPECTED[folder][name]])
     assert [(each.text, each.log_prob) for each in found] == [
-        (row["text"], pytest.approx(row["log_prob"], abs=1e-3)) for row in EXPECTED[name]
+        (row["text"], pytest.approx(row["log_prob"], abs=1e-3)) for row in EXPECTED[folder][name]
     ]
 
 
@@ -89,7 +91,7 @@ def public_api():
             f"command {command} {flag}" for action in parser._actions for flag in action.option_strings or [action.dest]
         )
     for entry in registry.entries():
-        if entry.origin.startswith("condgen") and entry.origin != "condgen_transformer":
+        if entry.origin.startswith("condgen"):
             yield from names_in(f"{entry.offer.kind} {entry.offer.name}", entry.load().Options)
     schema = condgen.config_schema()
     yield from keys_in("key ", schema)

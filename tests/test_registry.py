@@ -1,14 +1,20 @@
+import copy
 import json
 
 import pytest
 
 import condgen
 from condgen.registry import registry
+from condgen_text.encoder import TextEncoder
 from toy import PAIRS, tiny_config
 
 BAG = """
 import torch
+import copy
+
 import condgen
+from condgen_text.encoder import TextEncoder
+from toy import tiny_config
 
 @condgen.register("bag")
 class Bag(condgen.Encoder):
@@ -22,7 +28,11 @@ class Bag(condgen.Encoder):
         return condgen.Memory(self.embedding(batch["tokens"]), batch.mask)
 """
 OFFER = """
+import copy
+
 import condgen
+from condgen_text.encoder import TextEncoder
+from toy import tiny_config
 
 @condgen.hookimpl
 def condgen_components():
@@ -110,3 +120,16 @@ def test_a_featurizer_that_was_edited_is_the_one_that_runs(here):
         )
         batch = next(condgen.prepare(tiny_config(encoder={"type": "own"}), plugins=["own.py"]).batches())
         assert set(batch.sources[0].mask.sum(1).tolist()) == {length + 1}
+
+
+def test_a_users_component_wins_over_a_newer_built_in_and_neither_opens_the_others_models(here):
+    config = tiny_config(encoder={"type": "transformer"}, steps=0)
+    condgen.train(config, "built_in", progress=False)
+    before = copy.deepcopy(vars(registry))
+    theirs = condgen.register("transformer")(type("Theirs", (TextEncoder,), {"__module__": __name__}))
+    assert type(condgen.train(config, "theirs", progress=False).task().encoders[0]) is theirs
+    with pytest.raises(condgen.CondgenError, match="needs the built-in encoder 'transformer'"):
+        condgen.load("built_in")
+    vars(registry).update(before)
+    with pytest.raises(condgen.CondgenError, match="needs the encoder 'transformer', which came from"):
+        condgen.load("theirs")

@@ -145,3 +145,46 @@ def test_check_gives_the_same_verdicts_where_gradients_are_off(mode):
         with pytest.raises(ContractError, match="not finite"):
             check(broken_encoder(lambda self, x: (x * 0).sqrt()), TEXTS)
         assert not torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("name", ["subwords", "words", "chars", "muon", "adamw", "sgd"])
+def test_built_in_tokenizers_and_optimizers_keep_the_contract(name):
+    check(registry.find("optimizer" if name in ("muon", "adamw", "sgd") else "tokenizer", name).load())
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"stop": 0}, "different ids"),
+        ({"tokenize": lambda self, text: [1]}, "neither 'stop' nor 'pad'"),
+        ({"decode": lambda self, ids: "a"}, "has other ids"),
+        ({"locate": lambda self, text: []}, "'locate' must"),
+        ({"load": lambda self, files: None}, "Save and load"),
+    ],
+)
+def test_faulty_tokenizer_is_told_why(fault, message):
+    with pytest.raises(ContractError, match=message):
+        check(type("Faulty", (registry.find("tokenizer", "chars").load(),), fault))
+
+
+class Counting(torch.optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            group["params"][0].data *= 1 - group["lr"] / self.steps
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda groups: torch.optim.SGD(groups[1:]), "exactly one group"),
+        (lambda groups: torch.optim.SGD([{"params": group["params"]} for group in groups]), "keep its keys"),
+        (lambda groups: torch.optim.SGD(groups, maximize=True), "do not lower"),
+        (Counting, "resumed optimizer"),
+    ],
+)
+def test_faulty_optimizer_is_told_why(build, message):
+    with pytest.raises(ContractError, match=message):
+        check(type("Faulty", (condgen.Optimizer,), {"build": staticmethod(build)}))

@@ -53,7 +53,8 @@ def options_of(component: Any) -> type[Options]:
     options = component.Options
     if not (isinstance(options, type) and issubclass(options, Options)):
         raise CondgenError(f"{component.__name__}.Options must derive from condgen.Options.")
-    reserved = MODULE_KEYS if getattr(component, "kind", None) in ("encoder", "decoder") else ["type"]
+    by_kind = {"encoder": MODULE_KEYS, "decoder": MODULE_KEYS, "tokenizer": []}
+    reserved = by_kind.get(getattr(component, "kind", ""), ["type"])
     for name in {field.alias or name for name, field in options.model_fields.items()} & set(reserved):
         raise CondgenError(f"{component.__name__} has an option '{name}', a key that condgen reads itself. Rename it.")
     return options

@@ -11,6 +11,7 @@ from condgen.config.schema import SPLITS, DataConfig, SplitFiles, TaskConfig, Tr
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
+from condgen.interfaces.tokens import TokenizerOptions
 from condgen.options import Options
 from condgen.registry import registry
 
@@ -48,7 +49,7 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
         "encoders": _each(encoder),
         "decoders": _each(decoder),
         "tasks": _each(_object(task)),
-        "train": _object(_keys(TrainOptions)),
+        "train": _object(_keys(TrainOptions) | {"optimizer": _component("optimizer", Choice)}),
         "search": _object(_keys(SearchOptions) | {"mbr": metric}),
     }
     definitions = {
@@ -97,6 +98,9 @@ def _keys(options: type[Options], skip: str = "") -> Schema:
         if "$ref" not in node:
             return {"anyOf": [own, own.get("items", {})]} if own.get("type") == "array" and "default" in own else own
         target = inline(whole["$defs"][node["$ref"].rpartition("/")[2]])
+        if node["$ref"].endswith("TokenizerOptions"):  # a plugin's tokenizer has keys of its own
+            for name in registry.names("tokenizer") if not issubclass(options, TokenizerOptions) else ():
+                target["properties"] = _option_keys("tokenizer", name) | target["properties"]
         bare = target.get("properties", {}).get("type")  # a bare name is short for {type: name}
         return own | {"anyOf": [target, *filter(None, [bare])]}
 

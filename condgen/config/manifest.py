@@ -8,7 +8,7 @@ from condgen.config.schema import Config
 from condgen.errors import CondgenError, at
 from condgen.options import Options, validate
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "condgen.json"
 FILE_NAME = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
 
@@ -31,6 +31,10 @@ class Manifest(Options):
     """The featurizers' files, with their SHA-256 sums."""
     data: dict[str, DataFacts]
     """By task."""
+    tied: dict[str, str] = {}
+    """Each further name of a tied weight, with the name that it is stored by."""
+    frozen: bool = False
+    """Whether the weights that are not trained stand in a file of their own."""
 
 
 def read_manifest(folder: Path) -> Manifest:

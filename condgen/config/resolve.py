@@ -13,7 +13,7 @@ from condgen.config.schema import SPLITS, Choice, Config, Module, SearchOptions,
 from condgen.errors import CondgenError, at, suggest
 from condgen.hookspecs import Kind
 from condgen.interfaces.preset import Preset
-from condgen.options import KeyPath, OptionsT, validate
+from condgen.options import KeyPath, Options, OptionsT, validate
 from condgen.registry import registry
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -68,10 +68,15 @@ class _Resolver:
             "encoders": self.modules["encoder"],
             "decoders": self.modules["decoder"],
             "tasks": tasks,
-            "train": self._with_defaults(TrainOptions, "train", self.preset.train),
+            "train": self._train(),
             "search": self._search(),
         }
         return self._validate(Config, values, ())
+
+    def _train(self) -> TrainOptions:
+        train = self._with_defaults(TrainOptions, "train", self.preset.train)
+        choice = self._choice("optimizer", train.model_dump()["optimizer"], ("train", "optimizer"), None)
+        return train.model_copy(update={"optimizer": choice if choice.model_extra else choice.type})
 
     def _search(self) -> SearchOptions:
         search = self._with_defaults(SearchOptions, "search", self.preset.search)
@@ -177,10 +182,19 @@ class _Resolver:
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
         options = self._validate(model, {**defaults, **(choice.model_extra or {})}, path, choice.type)
-        located = {
-            name: self.document.locate((*path, name), value) for name, value in options if isinstance(value, Path)
-        }
-        return Choice(type=choice.type, **options.model_copy(update=located).model_dump(mode="json", by_alias=True))
+        values = self._located(options, path).model_dump(mode="json", by_alias=True, serialize_as_any=True)
+        return Choice(type=choice.type, **values)
+
+    def _located(self, options: OptionsT, path: KeyPath) -> OptionsT:
+        """The options with every path in them made absolute."""
+        locate = self.document.locate
+        paths: dict[str, Any] = {key: locate((*path, key), value) for key, value in options if isinstance(value, Path)}
+        for key, field in type(options).model_fields.items():
+            if field.json_schema_extra == {"format": "name-or-path"}:  # a path only if there is such a file
+                found = locate((*path, key), getattr(options, key))
+                paths |= {key: str(found)} if os.access(found, os.F_OK) else {}
+        nested = {key: self._located(value, (*path, key)) for key, value in options if isinstance(value, Options)}
+        return options.model_copy(update=paths | nested)
 
     def _check_sources(self, task: TaskConfig, path: KeyPath) -> None:
         for files in filter(None, (getattr(task.data, split) for split in SPLITS)):

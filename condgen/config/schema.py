@@ -25,6 +25,11 @@ Name = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
 Fields = str | list[str]
 SPLITS = ("train", "dev", "test")
 IN_MEMORY = "memory"
+SMALL_DATA = 5000  # pairs
+SMALL_DATA_ADVICE = (
+    f"With under {SMALL_DATA:,} pairs, a pretrained model usually does far better than one trained from scratch. "
+    "For English text or tables, try {type: pretrained, model: google-t5/t5-small} as both encoder and decoder."
+)
 
 
 class Rows:
@@ -53,6 +58,8 @@ class SplitFiles(Options):
     """Where files that the sources name, such as pictures, lie. By default beside the data file."""
     only: Path | None = None
     """A file with a source on each line. Rows with other sources are left out."""
+    first: PositiveInt | None = None
+    """Use only this many rows, from the top."""
     lists: Literal["references", "tokens"] | None = None
     """What a list in the target field holds. Needed only where that is unclear."""
 
@@ -134,8 +141,8 @@ class TaskConfig(Options):
 class TrainOptions(Options):
     epochs: PositiveFloat | None = None
     """Passes over the data. The first budget reached ends the run; with none, the data's size sets this."""
-    steps: PositiveInt | None = None
-    """Updates."""
+    steps: NonNegativeInt | None = None
+    """Updates. With 0, the model is saved as it starts."""
     minutes: PositiveFloat | None = None
     """Time for training and validation, summed over resumes. Preparing the data is not counted."""
     batch_tokens: PositiveInt | None = None
@@ -144,16 +151,17 @@ class TrainOptions(Options):
     """Batches in each update, for each process."""
     temperature: PositiveFloat = 1.0
     """Tasks are sampled in proportion to weight × batches ** (1 / this). Higher evens them out."""
-    optimizer: Literal["muon", "adamw", "sgd"] = "muon"
-    """muon uses Muon for matrices, and AdamW for embeddings and vectors."""
+    optimizer: str | Choice = "muon"
+    """muon, adamw, sgd or a plugin's. muon uses AdamW for embeddings, vectors and pretrained weights."""
     learning_rate: PositiveFloat | None = None
-    """The peak learning rate. By default 0.01 (muon), 0.005 (adamw) or 1 (sgd); less in a run of over 800 steps."""
+    """The peak learning rate. By default 0.01 (muon), 0.005 (adamw) or 1 (sgd); less in a run of over 800 steps.
+    Pretrained weights have defaults of their own."""
     warmup: NonNegativeInt = 30
     """Steps over which the learning rate rises to its peak."""
     decay: float = Field(default=0.7, ge=0, le=1)
     """The last share of the budget, over which the learning rate decays linearly to zero."""
     weight_decay: NonNegativeFloat = 0.15
-    """Decoupled weight decay, for muon and adamw."""
+    """Decoupled weight decay, for muon and adamw. Pretrained models take none."""
     clip: NonNegativeFloat = 1.0
     """The largest gradient norm; 0 for no clipping."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)

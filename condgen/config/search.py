@@ -47,6 +47,8 @@ class SearchOptions(Options):
     """The fewest tokens in an output."""
     max_length: int | None = Field(default=None, ge=1, le=100_000)
     """The most tokens. By default 1.25 times the longest training target, plus 5, plus any prefix and phrases."""
+    max_length_ratio: float | None = Field(default=None, gt=0, le=100)
+    """Makes the default `max_length` follow each input: this times its positions, plus 5."""
     no_repeat_ngram: NonNegativeInt = 0
     """No sequence of this many tokens may stand twice in an output; 0 allows all."""
     prefix: str = ""
@@ -108,9 +110,8 @@ class SearchOptions(Options):
     def other_models(self) -> list[Any]:
         return [model for model in (*self.ensemble, self.reverse, self.fusion) if model is not None]
 
-    @property
-    def ineffective(self) -> list[str]:
-        """A message for each setting that was given without the feature that it belongs to."""
+    def ineffective(self, given: Mapping[str, Any]) -> list[str]:
+        """A message for each setting that is `given`, or not its default, without the feature that it belongs to."""
         features = {
             "fusion_weight": ("fusion", self.fusion is not None),
             "reverse_weight": ("reverse", self.reverse is not None),
@@ -119,7 +120,7 @@ class SearchOptions(Options):
         return [
             f"{name} has no effect without '{feature}'. Set that too, or leave it out."
             for name, (feature, is_on) in features.items()
-            if not is_on and getattr(self, name) != SearchOptions.model_fields[name].default
+            if not is_on and (given.get(name) is not None or getattr(self, name) != _default(name))
         ]
 
     def changed(self, changes: Mapping[str, Any]) -> "SearchOptions":
@@ -137,7 +138,7 @@ class SearchOptions(Options):
     def _settings_combine(self) -> Self:
         for method, names in SETTINGS_OF.items():
             for name in names:
-                if method != self.method and getattr(self, name) != SearchOptions.model_fields[name].default:
+                if method != self.method and getattr(self, name) != _default(name):
                     raise ValueError(
                         f"{name} is a setting of the method '{method}', not of '{self.method}'. Set 'method'"
                     )
@@ -161,3 +162,7 @@ class SearchOptions(Options):
             )
         if self.diversity:
             raise ValueError("required phrases and diversity each decide which hypotheses survive. Keep one")
+
+
+def _default(name: str) -> Any:
+    return SearchOptions.model_fields[name].default

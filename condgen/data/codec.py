@@ -16,7 +16,7 @@ from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import Example, as_text, is_blank
 from condgen.data.readers.fields import pick
 from condgen.data.readers.reading import join_sources
-from condgen.errors import CondgenError, at
+from condgen.errors import CondgenError, TooLong, at
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
 from condgen.interfaces.tokens import Tokenizer
 
@@ -43,6 +43,9 @@ class Source:
     def size(self, arrays: Arrays) -> int:
         return len(next(iter(arrays.values()))) if self.frozen else self.featurizer.size(arrays)
 
+    def length(self, arrays: Arrays) -> int:
+        return self.size(arrays) if self.frozen else self.featurizer.limited_length(arrays)
+
     def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
         return arrays if self.frozen else self.featurizer.perturb(arrays, rng)
 
@@ -59,6 +62,7 @@ class Codec:
     start: int  # the id of this task's START
     size: int  # of the decoder's vocabulary
     copies: bool
+    max_target_length: Callable[[int], int | None]  # the decoder's, beside a source of a length
 
     @property
     def extensions(self) -> tuple[str, ...]:
@@ -109,7 +113,21 @@ class Codec:
             ids = tokenizer.encode(as_text(target))
             if item.unseen:
                 ids = [item.unseen.get(token.spelling, token.id) for token in tokenizer.locate(as_text(target))]
+        if (room := self.fitting_length(item, len(ids))) < len(ids):
+            raise TooLong(
+                f"the target has {len(ids):,} tokens, and the decoder has positions for {room:,}. Shorten it."
+            )
         return replace(item, target=[*ids, tokenizer.stop])
+
+    def fitting_length(self, item: Item, length: int) -> int:
+        """`length`, or as many tokens as the decoder has positions for beside this input and STOP."""
+        room = self.max_target_length(source := self.source_length(item))
+        if room is not None and room < 2:
+            raise TooLong(f"the input takes {source:,} positions, and leaves the decoder none to write in. Shorten it.")
+        return length if room is None else min(length, room - 1)
+
+    def source_length(self, item: Item) -> int:
+        return sum(source.length(arrays) for source, arrays in zip(self.sources.values(), item.sources, strict=False))
 
     def pairs(self, item: Item, example: Example) -> list[Item]:
         """The example's `item` with each of its references."""
@@ -127,7 +145,7 @@ class Codec:
         return [text[start:end] for start, end in pairwise(ends)]
 
     def lengths(self, item: Item) -> tuple[int, int]:
-        """The positions of the input and of the target."""
+        """What the input and the target take of a batch."""
         sizes = (source.size(arrays) for source, arrays in zip(self.sources.values(), item.sources, strict=True))
         return sum(sizes), len(item.target)
 

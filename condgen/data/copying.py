@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from condgen.interfaces.featurizer import Arrays
-from condgen.interfaces.tokens import PAD, UNKNOWN, Tokenizer
+from condgen.interfaces.tokens import PAD, Tokenizer
 
 _SPELLING_RATE = 0.1  # of the training pairs
 
@@ -22,7 +22,8 @@ def make_slots(texts: Sequence[str], tokenizer: Tokenizer, unseen: dict[str, int
     indent = len(text) - len(text.lstrip())
     tokens, positions = [], []
     for token in tokenizer.locate(text.strip()):
-        tokens.append(unseen.setdefault(token.spelling, size + len(unseen)) if token.id == UNKNOWN else token.id)
+        is_unknown = token.id == tokenizer.unknown
+        tokens.append(unseen.setdefault(token.spelling, size + len(unseen)) if is_unknown else token.id)
         positions.append(min(bisect_right(ends, indent + token.start), len(texts) - 1))
     return {"tokens": np.array([*tokens, PAD], np.int32), "positions": np.array([*positions, 0], np.int32)}
 

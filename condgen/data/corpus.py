@@ -17,10 +17,12 @@ from condgen.data.examples import Example, fingerprint
 from condgen.data.splits import Splits
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
+from condgen.interfaces.tokens import Tokenizer
 
 logger = logging.getLogger("condgen")
 Progress = Callable[[str], None]
 _CHUNK = 256
+_OVER_A_LIMIT = "longer than the model can read"
 _UNREADABLE = "whose file is missing or damaged"
 
 
@@ -32,6 +34,7 @@ class Corpus:
     lengths: NDArray[np.int32]  # [N, (source, target)]
     held_out: Mapping[str, list[Example]]
     digest: str  # tells whether a resumed run has the data that it began with
+    unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
 
 
 def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int, progress: Progress) -> Corpus:
@@ -61,6 +64,7 @@ def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int
     if not len(builder.items):
         raise CondgenError(" ".join(["There is nothing to train on.", *builder.skipped.messages()]))
     builder.skipped.warn()
+    builder.unknown.warn()
     for name, examples in held_out.items():
         if leaked := len(examples) - unmet[name].total():
             logger.warning(f"{leaked:,} of {len(examples):,} {name} examples also stand in the training data.")
@@ -68,7 +72,7 @@ def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int
     for example in held_out["dev"]:  # the best model so far was chosen on these
         builder.digest.update(repr((example.references, 0 if codec.extensions else builder.identity(example))).encode())
     lengths = np.asarray(builder.lengths, np.int32).reshape(-1, 2)
-    return Corpus(builder.items, lengths, held_out, builder.digest.hexdigest())
+    return Corpus(builder.items, lengths, held_out, builder.digest.hexdigest(), builder.unknown.shares)
 
 
 def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:
@@ -93,6 +97,7 @@ def _with_remedy(error: CondgenError, codec: Codec) -> CondgenError:
 class _Input:
     number: int
     size: int
+    room: int | None  # for target tokens
     bare: Item  # without its arrays
 
 
@@ -104,6 +109,7 @@ class _Builder:
         self.lengths = array("i")
         self.digest = hashlib.blake2b(digest_size=16)
         self.skipped = Skipped("training pair")
+        self.unknown = _UnknownTokens()
         self._known: dict[int, _Input | str] = {}  # or the reason to skip it
         self._too_long = f"longer than data.max_length ({self.data.max_length:,} tokens)"
 
@@ -129,27 +135,61 @@ class _Builder:
 
     def _add_input(self, pair: Example, result: Item | CondgenError) -> _Input | str:
         if isinstance(result, TooLong):
-            return self._too_long
+            return _OVER_A_LIMIT
         if isinstance(result, CondgenError):
             if self.data.skip_unreadable and self.codec.extensions:
                 return _UNREADABLE
             raise _with_remedy(result, self.codec)
-        size = self.codec.lengths(result)[0]
-        if size > self.data.max_length:
+        size, length = self.codec.lengths(result)[0], self.codec.source_length(result)
+        if length > self.data.max_length:
             return self._too_long
         with at(pair.place):
-            return _Input(self.items.add_input(result), size, replace(result, sources=(), slots=()))
+            number = self.items.add_input(result)
+        for (name, source), arrays in zip(self.codec.sources.items(), result.sources, strict=True):
+            featurizer = source.featurizer
+            if isinstance(featurizer.tokenizer, Tokenizer) and featurizer.token_array in arrays:
+                self.unknown.count(name or "source", arrays[featurizer.token_array], featurizer.tokenizer, pair)
+        return _Input(number, size, self.codec.max_target_length(length), replace(result, sources=(), slots=()))
 
     def _add_target(self, input: _Input, pair: Example) -> str | None:
         try:
             target = self.codec.with_target(input.bare, pair.references[0]).target
         except TooLong:
-            return self._too_long
+            return _OVER_A_LIMIT
+        if input.room is not None and len(target) > input.room:
+            return _OVER_A_LIMIT
         if len(target) > self.data.max_length:
             return self._too_long
+        self.unknown.count("target", np.asarray(target), self.codec.tokenizer, pair)
         self.items.add_target(input.number, target)
         self.lengths.extend((input.size, len(target)))
         return None
+
+
+class _UnknownTokens:
+    """Counts the tokens of each side that its tokenizer cannot spell."""
+
+    def __init__(self) -> None:
+        self._unknown: Counter[str] = Counter()
+        self._total: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {side: self._unknown[side] / total for side, total in self._total.items() if total}
+
+    def count(self, side: str, ids: NDArray[np.integer], tokenizer: Tokenizer, example: Example) -> None:
+        self._total[side] += len(ids)
+        if not tokenizer.lossless and (unknown := np.count_nonzero(ids == tokenizer.unknown)):
+            self._unknown[side] += int(unknown)
+            self._first.setdefault(side, example.place)
+
+    def warn(self) -> None:
+        for side, place in self._first.items():
+            logger.warning(
+                f"{self._unknown[side]:,} {side} tokens of the training data ({self.shares[side]:.2%}) are unknown: "
+                f"the tokenizer cannot spell them. The first is at {place}."
+            )
 
 
 class Skipped:

@@ -10,17 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from condgen.data.examples import as_text
-from condgen.data.tokenizers.subwords import SubwordTokenizer
-from condgen.data.tokenizers.words import CharacterTokenizer, WordTokenizer
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
-from condgen.interfaces.tokens import UNKNOWN, Tokenizer, TokenizerOptions
+from condgen.interfaces.tokens import Tokenizer, TokenizerOptions
+from condgen.registry import registry
 
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
     """A tokenizer that is yet to be fitted or loaded."""
-    types: Any = {"subwords": SubwordTokenizer, "words": WordTokenizer, "chars": CharacterTokenizer}
-    return types[options.type](options)
+    return registry.find("tokenizer", options.type).load()(options)
 
 
 class TextFeaturizer(Featurizer):
@@ -28,9 +26,11 @@ class TextFeaturizer(Featurizer):
 
     tokenizer: Tokenizer
 
-    def __init__(self, options: Any) -> None:
+    def __init__(self, options: Any, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(options)
-        self.tokenizer = make_tokenizer(getattr(options, "tokenizer", TokenizerOptions()))
+        self.tokenizer = (
+            make_tokenizer(getattr(options, "tokenizer", TokenizerOptions())) if tokenizer is None else tokenizer
+        )
 
     @property
     def vocabulary_size(self) -> int:
@@ -49,8 +49,8 @@ class TextFeaturizer(Featurizer):
 
     def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
         ids = self.tokenizer.perturb(arrays["tokens"].tolist(), rng)
-        if not self.tokenizer.lossless:
-            ids = [UNKNOWN if self.tokenizer.hides(id, rng) else id for id in ids]
+        if not self.tokenizer.lossless and (unknown := self.tokenizer.unknown) is not None:
+            ids = [unknown if self.tokenizer.hides(id, rng) else id for id in ids]
         return {**arrays, "tokens": np.array(ids, np.int32)}
 
     def collate(self, batch: Sequence[Arrays]) -> Features:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -12,7 +13,7 @@ from typing import Any
 
 from condgen.config.data_section import guess_format
 from condgen.config.resolve import load_config
-from condgen.config.schema import SPLITS
+from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
 from condgen.data.examples import Example
 from condgen.data.readers.fields import has, normalize_name
 from condgen.data.readers.reading import read_examples, read_records
@@ -58,9 +59,8 @@ def draft_config(
     is_plain = format == "lines" and "source" not in splits["train"]
     config = load_config({"data": keys | splits, "encoder": "none" if is_plain else "text", "decoder": "lstm"})
     task = config.tasks["main"]
-    examples = [
-        each for each in islice(read_examples(task.data.train, list(task.encoders)), _SAMPLE) if each.references
-    ]
+    rows = list(islice(read_examples(task.data.train, list(task.encoders)), SMALL_DATA))
+    examples = [each for each in rows[:_SAMPLE] if each.references]
     if not examples:
         raise CondgenError(
             f"{paths[0]} has no example with a target among its first {_SAMPLE}. Check the file and its fields."
@@ -74,6 +74,7 @@ def draft_config(
         "data:",
         *(f"  {key}: {_as_yaml(value, Path(folder))}" for key, value in (keys | splits).items()),
         *([] if "test" in splits else ["  split: {test: 0.05}    # held out for 'condgen evaluate'"]),
+        *(f"# {line}" for line in textwrap.wrap(SMALL_DATA_ADVICE, 110) if len(rows) < SMALL_DATA and not is_plain),
         f"encoder: {'none' if is_plain else _guess_encoder(examples)}    # 'condgen plugins' lists the choices",
         "decoder:",
         "  type: lstm",

@@ -104,7 +104,7 @@ def sweep(
 
 def _scores(config: Config, folder: Path, split: str, progress: bool) -> TaskScores:
     """Trains and scores one run. Its `scores.json` caches the scores by split and search settings."""
-    others = _digest(ModelFolder(folder_and_task(model)[0]).weights_path for model in config.search.other_models)
+    others = _digest(path for model in config.search.other_models for path in _weight_files(folder_and_task(model)[0]))
     path, key = folder / "scores.json", f"{split} {config.search.model_dump_json(exclude_defaults=True)} {others[:8]}"
     try:
         cached: dict[str, TaskScores] = json.loads(path.read_bytes())
@@ -129,7 +129,7 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
     """Readable settings, and a digest of all that training depends on, so that no stale run is reported."""
     digest = hashlib.sha256(config.model_dump_json(exclude={"search"}).encode())
     for _, _, module in config.modules():
-        starts = (module.origin and ModelFolder(module.origin).weights_path, module.vectors)
+        starts = (*(_weight_files(module.origin) if module.origin else ()), module.vectors)
         digest.update(_digest(filter(None, starts)).encode())
     for task in config.tasks.values():
         digest.update(_digest(task.data.files()).encode())
@@ -148,3 +148,8 @@ def _digest(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def _weight_files(model: Path) -> list[Path]:
+    folder = ModelFolder(model)
+    return [folder.weights_path, *([folder.frozen_path] if folder.frozen_path.exists() else [])]

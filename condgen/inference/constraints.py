@@ -9,7 +9,6 @@ from condgen.data.codec import Item
 from condgen.data.examples import Example, as_text
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
-from condgen.interfaces.tokens import UNKNOWN
 from condgen.model.task import Task
 from condgen.search.methods import Constraints
 from condgen.search.phrases import Phrase
@@ -55,7 +54,8 @@ class ConstraintBuilder:
         if options.shortlist and (prefix or phrases):
             raise CondgenError("a shortlist may lack the tokens of a prefix or a required phrase. Leave it out.")
         extra = len(prefix) + sum(len(phrase.tokens) + 1 for phrase in phrases)
-        limit = options.max_length or max(self.max_length + extra, options.min_length)
+        limit = options.max_length or max(self._default_limit(item) + extra, options.min_length)
+        limit = self.task.codec.fitting_length(item, limit)
         if len(prefix) > limit:
             raise CondgenError(f"the prefix has {len(prefix)} tokens, and max_length is {limit}. Raise it.")
         return Constraints(index, limit, prefix, phrases, self._banned, item.unseen)
@@ -65,6 +65,10 @@ class ConstraintBuilder:
         for name, values in self._per_input.items():
             if any(values):
                 raise CondgenError(f"{name} has more entries than the {self._count:,} inputs. They must match.")
+
+    def _default_limit(self, item: Item) -> int:
+        ratio = self.options.max_length_ratio
+        return self.max_length if ratio is None else round(ratio * self.task.codec.source_length(item)) + 5
 
     def _next_entries(self) -> dict[str, Any]:
         own = {name: next(values, _MISSING) for name, values in self._per_input.items()}
@@ -76,11 +80,9 @@ class ConstraintBuilder:
     def _tokens(self, text: str, item: Item) -> Sequence[int]:
         codec = self.task.codec
         tokens = codec.with_target(item, text).target[:-1]
-        if UNKNOWN in tokens:
-            word = codec.tokenizer.locate(as_text(text))[tokens.index(UNKNOWN)].spelling.strip()
-            raise CondgenError(
-                f"the model cannot write '{word}', which its vocabulary lacks. A subword model can write anything."
-            )
+        if codec.tokenizer.unknown in tokens:
+            word = codec.tokenizer.locate(as_text(text))[tokens.index(codec.tokenizer.unknown)].spelling.strip()
+            raise CondgenError(f"the model cannot write '{word}', which its vocabulary lacks. Use other words.")
         return tokens
 
 

@@ -27,7 +27,7 @@ from condgen.inference.reranking import MinimumBayesRisk, NoisyChannel, Reranker
 from condgen.inference.results import Evaluation, Generation
 from condgen.inference.score import score, token_details
 from condgen.model.device import choose_device, isolated, out_of_memory
-from condgen.model.folder import ModelFolder, serialize_tensors
+from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network, make_featurizers
 from condgen.model.shortlist import Shortlisted
 from condgen.model.task import Task
@@ -190,8 +190,8 @@ class Model:
         `overwrite` replaces a model there, which stays until the new one is whole.
         """
         with ModelFolder(out).replacing(overwrite=overwrite) as folder:
-            folder.create(self.config, self.network.featurizers, self.facts)
-            write_atomically(folder.weights_path, serialize_tensors(self.network.weights()))
+            folder.create(self.network, self.facts)
+            write_atomically(folder.weights_path, tensor_file(folder.unsaved(self.network.weights())))
 
     def _generator(self, name: str | None, /, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
         """Checks a call's search settings, and opens the other models that they name."""
@@ -203,7 +203,7 @@ class Model:
             options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
         if rule is not None and not callable(rule):
             raise CondgenError("rule must be a function of (scores, hypotheses) that returns scores.")
-        for message in set(options.ineffective) - self._warned:
+        for message in set(options.ineffective(changes)) - self._warned:
             self._warned.add(message)
             logger.warning(message)
 
@@ -257,12 +257,8 @@ def load(
     registry.load_plugins(plugins)
     config = override_stored(manifest.config, overrides or {})
     for kind, name, choice in config.modules():
-        if choice.type not in registry.names(kind):
-            origin = manifest.origins[f"{kind}.{name}"]
-            raise CondgenError(
-                f"{path} needs the {kind} '{choice.type}', which came from {origin}. Install that package, "
-                "or pass the module or file as --plugin (in Python, plugins=[...])."
-            )
+        with at(path):
+            registry.require(kind, choice.type, manifest.origins[f"{kind}.{name}"])
     weights = folder.read_weights()
     featurizers = make_featurizers(config)
     for part, featurizer in featurizers.items():

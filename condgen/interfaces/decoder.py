@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from condgen.interfaces.encoder import Memory
+from condgen.interfaces.encoder import Encoder, Memory
 from condgen.interfaces.language_model import State, Step, map_tensors
 from condgen.interfaces.module import TrainedModule
-from condgen.interfaces.tokens import TextOptions
+from condgen.interfaces.tokens import TextOptions, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,22 @@ class Decoder(TrainedModule):
         super().__init__()
         self.memory_width, self.copies = memory_width, copies
 
+    @classmethod
+    def make_tokenizer(cls, options: Any) -> Tokenizer | None:
+        """A tokenizer of its own, yet to be fitted or loaded; or None to take the one that `options.tokenizer` names.
+
+        It is saved with the model and comes back as `vocabulary.tokenizer`, so it may carry the architecture too.
+        """
+        return None
+
+    def connect_encoder(self, encoder: Encoder) -> bool:
+        """Called with each encoder that feeds it, to share weights. Returns whether to project that one's memory."""
+        return encoder.width != self.memory_width
+
+    def max_target_length(self, source_length: int) -> int | None:
+        """The most target tokens, STOP included, that it has positions for beside a source; or None for any."""
+        return None
+
     def fit(self, targets: Iterable[Targets]) -> None:
         """Sees the training targets, in shuffled batches, before the first update. It need not read them all.
 
@@ -82,7 +98,10 @@ class Decoder(TrainedModule):
         """
 
     def forward(self, memory: Memory, tokens: Tensor) -> Tensor:
-        """The log-probabilities [B, T, V] of what follows each prefix of `tokens` [B, T]."""
+        """The log-probabilities [B, T, V] of what follows each prefix of `tokens` [B, T].
+
+        V may end before the STARTs, which no output holds.
+        """
         raise NotImplementedError
 
     def start(self, memory: Memory) -> State:

@@ -75,9 +75,6 @@ class Encoder(TrainedModule):
         self.width = width
         self.frozen: nn.Module | None = None
 
-    def initialize(self) -> None:
-        """Loads pretrained weights. Called only when training starts afresh, so it alone may download."""
-
     def forward(self, batch: Features) -> Memory:
         """Encodes a batch. Neither padding nor batch mates may change an input's memory."""
         raise NotImplementedError

@@ -15,6 +15,8 @@ from condgen.errors import CondgenError, suggest
 
 if TYPE_CHECKING:
     from torch import Tensor
+else:
+    Tensor = Any
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -68,7 +70,7 @@ class Featurizer(ABC):
         tokenizer: The tokenizer behind those ids, if any. The key `vectors` looks its words up.
     """
 
-    extensions: ClassVar[tuple[str, ...]] = ()
+    extensions: tuple[str, ...] = ()
     token_array: ClassVar[str] = "tokens"
     tokenizer: Any = None
 
@@ -115,8 +117,12 @@ class Featurizer(ABC):
         return arrays
 
     def size(self, arrays: Arrays) -> int:
-        """How many positions the value takes, for batching and the length limit."""
+        """How many positions the value takes. Batches hold a fixed number of them."""
         return len(next(iter(arrays.values())))
+
+    def limited_length(self, arrays: Arrays) -> int:
+        """The length that limits such as `data.max_length` apply to; by default `size`."""
+        return self.size(arrays)
 
     def collate(self, batch: Sequence[Arrays]) -> Features:
         """Joins the arrays of several values into a batch, by default by padding with zeros."""

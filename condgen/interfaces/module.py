@@ -14,15 +14,28 @@ class ParameterGroup:
     Attributes:
         parameters: The members of the group.
         lr_scale: Their learning rate, as a fraction of the module's.
+        learning_rate: The module's learning rate for them, unless the configuration gives one.
+        weight_decay: Their weight decay, in place of `train.weight_decay`.
     """
 
     parameters: Iterable[nn.Parameter]
     _: KW_ONLY
     lr_scale: float = 1.0
+    learning_rate: float | None = None
+    weight_decay: float | None = None
 
 
 class TrainedModule(nn.Module):
-    """The base of `Encoder` and `Decoder`."""
+    """The base of `Encoder` and `Decoder`.
+
+    Attributes:
+        max_default_epochs: The most epochs that a run with no budget should train it for, if it learns in few.
+    """
+
+    max_default_epochs: float | None = None
+
+    def initialize(self) -> None:
+        """Loads pretrained weights. Called only when training starts afresh, so it may download."""
 
     def get_input_embeddings(self) -> nn.Embedding | None:
         """The token embeddings that the key `vectors` initializes. By default the attribute `embedding`."""

@@ -2,15 +2,16 @@
 
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from condgen.errors import TooLong
+from condgen.errors import CondgenError, TooLong
 from condgen.options import Options
+from condgen.registry import registry
 
 PAD, STOP, UNKNOWN = 0, 1, 2
 RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
@@ -25,17 +26,20 @@ class Vocabulary:
     Attributes:
         size: V, the number of ids.
         banned: Ids that must get no probability: padding, every START, and UNKNOWN where no text needs it.
+        tokenizer: The fitted tokenizer, for a decoder that brings its own.
     """
 
     size: int
     banned: tuple[int, ...]
+    _: KW_ONLY
+    tokenizer: "Tokenizer | None" = None
 
 
 class TokenizerOptions(Options):
     """How text is split into tokens."""
 
-    type: Literal["subwords", "words", "chars"] = "subwords"
-    """Lossless byte-pair subwords, words, or characters."""
+    type: str = "subwords"
+    """subwords (lossless byte-pair ones), words, chars, or a plugin's tokenizer."""
     size: int | None = Field(default=None, gt=3)
     """The most tokens in the vocabulary. By default sized to the corpus for subwords, else unlimited."""
     lowercase: bool = False
@@ -53,10 +57,19 @@ class TokenizerOptions(Options):
     split_punctuation: bool = True
     """Words without a separator: punctuation at a word's edges is a token, and is joined back on."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"type": value} if isinstance(value, str) else value
+    def _as_the_tokenizers_own(cls, value: Any, handler: Callable[[Any], Any]) -> Any:
+        """Takes a bare name too, and checks the keys against the options of the tokenizer that is named."""
+        value = {"type": value} if isinstance(value, str) else value
+        name = value.get("type") if cls is TokenizerOptions and isinstance(value, Mapping) else None
+        if name in (None, "subwords", "words", "chars"):  # defaults are made while plugins are being imported
+            return handler(value)
+        try:
+            own = registry.find("tokenizer", str(name)).load().Options
+        except CondgenError as error:
+            raise ValueError(f"{error} For a plugin's tokenizer, name the plugin too (--plugin)") from None
+        return handler(value) if own is cls else own.model_validate(value)
 
     @model_validator(mode="after")
     def _options_fit_the_type(self) -> Self:
@@ -68,7 +81,7 @@ class TokenizerOptions(Options):
             "split_punctuation": ["words"],
         }
         for name, types in only_for.items():
-            if self.type not in types and getattr(self, name) != TokenizerOptions.model_fields[name].default:
+            if self.type not in types and getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f"'{name}' is for {' and '.join(types)}, not for {self.type}")
         return self
 
@@ -77,11 +90,11 @@ class TextOptions(Options):
     """Base options for a component that reads or writes text."""
 
     tokenizer: TokenizerOptions = TokenizerOptions()
-    """subwords, words or chars, alone or with options."""
+    """A tokenizer's name, alone or with options."""
 
 
 class Token(NamedTuple):
-    """A token of a text: its id, its spelling, and the character at which it starts."""
+    """A token of a text: its id, its spelling in `Tokenizer.tokens`, and the character at which it starts."""
 
     id: int
     spelling: str
@@ -89,25 +102,77 @@ class Token(NamedTuple):
 
 
 class Tokenizer(ABC):
-    """Turns text into ids and back. Ids 0 to 2 are padding, STOP and UNKNOWN."""
+    """The base class of tokenizers. One is built as `cls(options)`, and then fitted or loaded.
 
-    lossless = False
-    stop = STOP
+    Its own options go in a subclass of `TokenizerOptions`, called `Options`.
+
+    Attributes:
+        tokens: The spelling of each id. `fit` and `load` set it.
+        stop: The id that ends every text.
+        pad: An id that stands for no text, so that no decoder may write it; or None.
+        unknown: The id of text that the vocabulary lacks; or None.
+        lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
+    """
+
+    kind: ClassVar = "tokenizer"
+    Options: ClassVar[type[TokenizerOptions]] = TokenizerOptions
+
     tokens: list[str]
+    stop: int = STOP
+    pad: int | None = PAD
+    unknown: int | None = UNKNOWN
+    lossless: bool = False
 
-    def __init__(self, options: TokenizerOptions) -> None:
+    def __init__(self, options: Any) -> None:
         self.options = options
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @abstractmethod
+    def fit(self, texts: Iterable[str]) -> None:
+        """Learns or fetches the vocabulary."""
+
+    @abstractmethod
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of a normalized text, without `stop`."""
+
+    @abstractmethod
+    def save(self) -> Mapping[str, bytes]:
+        """The vocabulary, as named files for the model folder. Never a pickle."""
+
+    @abstractmethod
+    def load(self, files: Mapping[str, bytes]) -> None:
+        """Restores what `save` returned."""
+
     def normalize(self, text: str) -> str:
+        """The text in NFC, and lowercased if the options say so."""
         return unicodedata.normalize("NFC", text.lower() if self.options.lowercase else text)
 
     def encode(self, text: str) -> list[int]:
+        """Normalizes and tokenizes a text, or raises TooLong."""
         if len(text) > MAX_CHARACTERS:
             raise TooLong(f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it.")
-        return self._encode(self.normalize(text))
+        return self.tokenize(self.normalize(text))
+
+    def written(self, token: str, id: int | None) -> str:
+        """The text that a token adds, spaces included; by default its spelling. A copied word has no `id`."""
+        return token
+
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
+        """The text of `ids`; by default their `written` texts, joined. `unseen` spells the ids past the vocabulary."""
+        copied = unseen or {}
+        return "".join(self.written(*((copied[id], None) if id in copied else (self.tokens[id], id))) for id in ids)
+
+    def locate(self, text: str) -> list[Token]:
+        """The tokens of `encode` with their places, for copying and reports. By default found by their text."""
+        ids, text, tokens, cursor = self.encode(text), self.normalize(text), [], 0
+        for id in ids:
+            written = self.written(self.tokens[id], id).strip()
+            found = text.find(written, cursor)
+            tokens.append(Token(id, self.tokens[id], max(found, cursor)))
+            cursor = found + len(written) if found >= 0 else cursor
+        return tokens
 
     def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
         """Another segmentation of the same text, to train on."""
@@ -120,27 +185,3 @@ class Tokenizer(ABC):
     def hides(self, id: int, rng: np.random.Generator) -> bool:
         """Word dropout: whether to train, this once, as if the token were out of the vocabulary."""
         return False
-
-    def written(self, token: str, id: int | None) -> str:
-        """The text that a token adds, with spaces where it parts words. Half a character is a surrogate."""
-        return token
-
-    @abstractmethod
-    def locate(self, text: str) -> list[Token]:
-        """The tokens that `encode` gives, each with its place."""
-
-    @abstractmethod
-    def fit(self, texts: Iterable[str]) -> None: ...
-
-    @abstractmethod
-    def _encode(self, text: str) -> list[int]: ...
-
-    @abstractmethod
-    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
-        """`unseen` spells the ids past the vocabulary."""
-
-    @abstractmethod
-    def save(self) -> Mapping[str, bytes]: ...
-
-    @abstractmethod
-    def load(self, files: Mapping[str, bytes]) -> None: ...

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from weakref import WeakValueDictionary
 
 import psutil
 import torch
@@ -73,12 +74,12 @@ def weights_must_fit() -> Iterator[None]:
 
     The system grants such allocations, and then kills the process while they are initialized.
     """
-    sizes: dict[int, int] = {}
+    alive: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def count(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
         if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
-            sizes[id(parameter)] = parameter.nbytes
-        if sum(sizes.values()) > limit:
+            alive[id(parameter)] = parameter
+        if sum(each.nbytes for each in alive.values()) > limit:
             raise MemoryError
 
     limit = psutil.virtual_memory().total // 2

@@ -7,7 +7,7 @@ from typing import Any
 
 from condgen.atomic import write_atomically
 from condgen.config.schema import SPLITS, Config
-from condgen.model.folder import ModelFolder, serialize_tensors
+from condgen.model.folder import ModelFolder, tensor_file
 
 logger = logging.getLogger("condgen")
 
@@ -17,10 +17,10 @@ def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
     source = ModelFolder(model)
     manifest, weights = source.read_manifest(), source.read_weights()
     with ModelFolder(out).replacing(overwrite=False) as copy:
-        copy.write_manifest(manifest.model_copy(update={"config": _portable(manifest.config)}))
+        copy.write_manifest(manifest.model_copy(update={"config": _portable(manifest.config), "frozen": False}))
         for name in manifest.files:
             write_atomically(copy.path / name, source.read_file(manifest, name))
-        write_atomically(copy.weights_path, serialize_tensors(weights))
+        write_atomically(copy.weights_path, tensor_file(weights))
 
 
 def _portable(config: Config) -> Config:
@@ -44,6 +44,8 @@ def _portable(config: Config) -> Config:
 def _cut(section: dict[str, Any], *paths: str) -> None:
     """Cuts the keys that are known to be `paths`, and any plugin's option that leads into a folder here."""
     for key, value in section.items():
+        if key == "tokenizer" and isinstance(value, dict):
+            _cut(value)
         folder = Path(value).parent if isinstance(value, str) else Path()
         if key in paths or (folder.is_absolute() and folder.name and folder.is_dir()):
             section[key] = _file_names(value)

@@ -12,14 +12,14 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from condgen.atomic import partial_path, write_atomically, writing
+from condgen.atomic import STAGED, Contents, partial_path, write_atomically, writing
 from condgen.config.manifest import FILE_NAME, MANIFEST, DataFacts, Manifest, damaged, read_manifest
-from condgen.config.schema import Config
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
+from condgen.model.network import Network
 from condgen.registry import registry
 
-_STAGED, _COMMITTED = ".staged", ".committed"  # a new model inside the folder: being written, and whole
+_COMMITTED = ".committed"  # what a staged model is renamed to once it is whole
 
 
 class ModelFolder:
@@ -30,16 +30,20 @@ class ModelFolder:
         self.path = path
         self.manifest_path = path / MANIFEST
         self.weights_path = path / "weights.safetensors"
+        self.frozen_path = path / "frozen.safetensors"
         self.checkpoint_path = path / "checkpoint.safetensors"
         self.log_path = path / "log.jsonl"
         self.report_path = path / "report.html"
+        for link in (path / name for name in (STAGED, _COMMITTED) if os.path.islink(path / name)):  # noqa: PTH114
+            raise CondgenError(f"{link} is a link, which condgen never makes and will not follow. Delete it.")
         if os.access(path / _COMMITTED, os.F_OK):
             with writing(path), filelock.FileLock(path / ".swap.lock"):  # a reader may come in the middle of a swap
                 self._swap_in(path / _COMMITTED)
             (path / ".swap.lock").unlink(missing_ok=True)
 
-    def create(self, config: Config, featurizers: Mapping[str, Featurizer], facts: Mapping[str, DataFacts]) -> None:
-        """Writes all but the weights."""
+    def create(self, network: Network, facts: Mapping[str, DataFacts]) -> None:
+        """Writes all that training does not change, the frozen weights included."""
+        config, featurizers, frozen = network.config, network.featurizers, network.frozen_weights()
         files = {f"{part}.{name}": data for part, f in featurizers.items() for name, data in f.save().items()}
         for name in files:
             if not FILE_NAME.fullmatch(name):
@@ -49,7 +53,12 @@ class ModelFolder:
             for kind, name, choice in config.modules()
         }
         sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        self.write_manifest(Manifest(config=config, origins=origins, files=sums, data=dict(facts)))
+        tied = network.tied_weights()
+        self.write_manifest(
+            Manifest(config=config, origins=origins, files=sums, data=dict(facts), tied=tied, frozen=bool(frozen))
+        )
+        if frozen:
+            write_atomically(self.frozen_path, tensor_file(frozen))
         for name, data in files.items():
             write_atomically(self.path / name, data)
 
@@ -79,7 +88,15 @@ class ModelFolder:
     def read_weights(self) -> dict[str, Tensor]:
         if not self.weights_path.exists():
             raise CondgenError(f"{self.path} has no weights yet. Let training reach a validation, or --resume it.")
-        return read_tensors(self.weights_path)[0]
+        return self.read_frozen() | read_tensors(self.weights_path)[0]
+
+    def read_frozen(self) -> dict[str, Tensor]:
+        return read_tensors(self.frozen_path)[0] if self.read_manifest().frozen else {}
+
+    def unsaved(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`weights` without the frozen ones. They are compared, since a module may update one without a gradient."""
+        frozen = self.read_frozen()
+        return {name: w for name, w in weights.items() if name not in frozen or not frozen[name].equal(w.cpu())}
 
     @property
     def holds_model(self) -> bool:
@@ -99,23 +116,23 @@ class ModelFolder:
 
     def files(self) -> list[Path]:
         """All that condgen writes here, with the manifest last."""
-        fixed = [self.checkpoint_path, self.weights_path, self.log_path, self.report_path]
+        fixed = [self.checkpoint_path, self.weights_path, self.frozen_path, self.log_path, self.report_path]
         return [*fixed, *(self.path / name for name in self.read_manifest().files), self.manifest_path]
 
     def staged(self) -> "ModelFolder":
         """A hidden folder inside this one, to write a new model to while the old one stays whole."""
-        return ModelFolder(self.path / _STAGED)
+        return ModelFolder(self.path / STAGED)
 
     def commit(self) -> None:
         """Makes a staged model replace the one around it, whose folder this then is. Others are left as they are."""
-        if self.path.name == _STAGED:
+        if self.path.name == STAGED:
             with writing(self.path.parent):
                 self.path.replace(self.path.with_name(_COMMITTED))
             self._point_at(self.path.parent)
 
     def discard(self) -> None:
         """Removes a staged model."""
-        if self.path.name == _STAGED:
+        if self.path.name == STAGED:
             shutil.rmtree(self.path, ignore_errors=True)
 
     @contextmanager
@@ -148,16 +165,31 @@ class ModelFolder:
         new.rmdir()
 
 
-def serialize_tensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    # Clones, because safetensors refuses views of one buffer, which is how cuDNN keeps an RNN's weights.
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    return safetensors.torch.save(copies, metadata)
+def tensor_file(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> Contents:
+    """The contents of a safetensors file, to be written straight from the tensors' memory."""
+
+    def write(path: Path) -> None:
+        path.touch()
+        mode, own, seen = path.stat().st_mode, {}, set()
+        for name, tensor in tensors.items():
+            tensor = tensor.detach().cpu().contiguous()
+            storage = tensor.untyped_storage()  # safetensors refuses views, and tensors that share one
+            own[name] = tensor.clone() if storage.nbytes() != tensor.nbytes or storage.data_ptr() in seen else tensor
+            seen.add(storage.data_ptr())
+        try:
+            safetensors.torch.save_file(own, path, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
+        path.chmod(mode)  # safetensors makes its files private
+
+    return write
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, mapped from the file and so only to be copied from; and the metadata."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (OSError, safetensors.SafetensorError) as error:
         raise damaged(path, error) from None

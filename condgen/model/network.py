@@ -1,6 +1,7 @@
 """Builds the modules that a configuration names, once each, and the tasks that share them."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,9 @@ from condgen.config.schema import Config
 from condgen.data.codec import Codec, Source
 from condgen.data.featurizers import TextFeaturizer
 from condgen.errors import CondgenError
+from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.featurizer import Featurizer
-from condgen.interfaces.tokens import PAD, UNKNOWN, Tokenizer, Vocabulary
+from condgen.interfaces.tokens import Tokenizer, Vocabulary
 from condgen.model.frozen import FrozenStage
 from condgen.model.shortlist import Lexicon
 from condgen.model.task import Bridge, Task
@@ -25,8 +27,15 @@ def make_featurizers(config: Config) -> dict[str, Featurizer]:
             raise CondgenError(f"{component.__name__} needs a 'featurizer', such as condgen.TextFeaturizer.")
         featurizers[f"encoder.{name}"] = component.featurizer(options)
     for name, choice in config.decoders.items():
-        featurizers[f"decoder.{name}"] = TextFeaturizer(choice.load("decoder")[1])
+        component, options = choice.load("decoder")
+        featurizers[f"decoder.{name}"] = TextFeaturizer(options, component.make_tokenizer(options))
     return featurizers
+
+
+def make_vocabulary(tokenizer: Tokenizer, tasks: int) -> Vocabulary:
+    unwritten = [id for id in (tokenizer.pad, *[tokenizer.unknown] * tokenizer.lossless) if id is not None]
+    size = len(tokenizer) + tasks
+    return Vocabulary(size, (*unwritten, *range(len(tokenizer), size)), tokenizer=tokenizer)
 
 
 class Network(nn.Module):
@@ -46,21 +55,30 @@ class Network(nn.Module):
         for name, choice in config.decoders.items():
             component, options = choice.load("decoder")
             self.parts[f"decoder.{name}"] = component(options, self._vocabulary(name))
+        self.tasks = {name: self._task(name) for name in config.tasks}
         for kind, name, module in config.modules():
             if module.freeze:
                 self.parts[f"{kind}.{name}"].requires_grad_(False)
-        self.tasks = {name: self._task(name) for name in config.tasks}
         self._registered = nn.ModuleList(self.tasks.values())  # a ModuleDict refuses names such as "train"
 
     def weights(self) -> dict[str, Tensor]:
         """Every tensor by name, as in "decoder.english/embedding.weight". A tied one stands once."""
-        weights, seen = {}, set()
-        for name, part in self.parts.items():
-            for key, tensor in part.state_dict(keep_vars=True).items():
-                if id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    weights[f"{name}/{key}"] = tensor
-        return weights
+        tied = self.tied_weights()
+        return {name: tensor for name, tensor in self._all_weights().items() if name not in tied}
+
+    def tied_weights(self) -> dict[str, str]:
+        """Each further name of a tied tensor, with the name that it is stored by."""
+        first: dict[int, str] = {}
+        names = {name: first.setdefault(id(tensor), name) for name, tensor in self._all_weights().items()}
+        return {name: stored for name, stored in names.items() if name != stored}
+
+    def frozen_weights(self) -> dict[str, Tensor]:
+        """The parameters that are not trained."""
+        return {name: w for name, w in self.weights().items() if isinstance(w, nn.Parameter) and not w.requires_grad}
+
+    def _all_weights(self) -> dict[str, Tensor]:
+        states = {name: part.state_dict(keep_vars=True) for name, part in self.parts.items()}
+        return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     @torch.no_grad()
     def load_weights(self, saved: Mapping[str, Tensor]) -> None:
@@ -86,12 +104,11 @@ class Network(nn.Module):
         return {name: id for id, name in enumerate(tasks, len(self._tokenizer(decoder)))}
 
     def _vocabulary(self, decoder: str) -> Vocabulary:
-        tokenizer, starts = self._tokenizer(decoder), self.starts(decoder).values()
-        return Vocabulary(len(tokenizer) + len(starts), (PAD, *[UNKNOWN] * tokenizer.lossless, *starts))
+        return make_vocabulary(self._tokenizer(decoder), len(self.starts(decoder)))
 
     def _task(self, name: str) -> Task:
         task = self.config.tasks[name]
-        decoder = self.parts[f"decoder.{task.decoder}"]
+        decoder = cast(Decoder, self.parts[f"decoder.{task.decoder}"])
         encoders, bridges = [], []
         for encoder in task.encoders.values():
             encoders.append(self.parts[f"encoder.{encoder}"])
@@ -101,6 +118,6 @@ class Network(nn.Module):
             bridges.append(self.parts[bridge])
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
         start, size = self.starts(task.decoder)[name], self._vocabulary(task.decoder).size
-        codec = Codec(sources, self._tokenizer(task.decoder), start, size, bool(decoder.copies))
+        codec = Codec(sources, self._tokenizer(task.decoder), start, size, decoder.copies, decoder.max_target_length)
         lexicon = self.parts.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
         return Task(name, codec, encoders, bridges, decoder, lexicon)  # type: ignore[arg-type]

@@ -51,9 +51,9 @@ class Bridge(nn.Module):
 
     def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
         super().__init__()
-        fits = encoder.width == decoder.memory_width
+        projects = decoder.connect_encoder(encoder)
         self.width, self.name = encoder.width, type(encoder).__name__
-        self.project = None if fits else Linear(encoder.width, decoder.memory_width)
+        self.project = Linear(encoder.width, decoder.memory_width) if projects else None
 
     def forward(self, memory: Memory) -> Memory:
         if memory.states.shape != (*memory.mask.shape, self.width):

@@ -16,6 +16,7 @@ from condgen.nn.layers import Embedding
 from condgen.nn.pointer import Copies
 
 _LOGITS_AT_ONCE = {"cpu": 2**22}  # about what a processor's cache holds
+_MIN_CHUNK = 512  # rows; each chunk costs a pass over the weight's gradient
 
 
 class _Rows:
@@ -132,12 +133,12 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
             mean_logit = x.to(exact) @ mean_row + uniform @ bias.nan_to_num(neginf=0)
             # The uniform part of q is the same in every row, so its share of the gradients needs no logits.
             grad_x, grad_bias = (-epsilon * mean_row).repeat(count, 1), -epsilon * count * uniform
-            grad_weight = torch.outer(-epsilon * uniform, x.sum(0, dtype=exact))
+            grad_weight = torch.outer(-epsilon * uniform, x.sum(0, dtype=exact)) if ctx.needs_input_grad[1] else None
             x = nn.functional.pad(x.to(fast), (0, 0, 0, -count % ROW_STEP))
             weight, bias = weight.to(fast), bias.to(fast)
             copy_only, gold = (gold >= len(weight))[:, None], gold.masked_fill(gold >= len(weight), STOP)[:, None]
             sums = uniform.new_empty(count, 2)  # the logsumexp of all scores, and of the gold token's
-            size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight) // ROW_STEP, 1) * ROW_STEP
+            size = max(_LOGITS_AT_ONCE.get(device, 2**27) // len(weight) // ROW_STEP, _MIN_CHUNK // ROW_STEP) * ROW_STEP
             for start in range(0, count, size):
                 chunk, rows = x[start : start + size], slice(start, min(start + size, count))
                 table = torch.addmm(bias, chunk, weight.T)  # the logits, and then their gradient
@@ -154,7 +155,8 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
                 table[len(real) :] = 0
                 grad_bias += real.sum(0)
                 grad_x[rows] += (table @ weight)[: len(real)]
-                grad_weight += table.T @ chunk
+                if grad_weight is not None:
+                    grad_weight += table.T @ chunk
             nll, uniform_nll = (sums[:, 0] - sums[:, 1]).sum(), (sums[:, 0] - mean_logit).sum()
             grad_copy_sums = None if copy_sums is None else (copy_sums - sums).exp()
             if grad_copy_sums is not None:

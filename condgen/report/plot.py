@@ -2,7 +2,7 @@
 
 import io
 import os
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +23,18 @@ _MAX_LABELS = 80  # a longer input shows only its most attended positions
 _PICTURES_IN_A_ROW = 5
 
 
-@dataclass(frozen=True, kw_only=True)
 class AttentionPlot(Generation):
     """A `Generation` with the matplotlib `figure` of its attention. A notebook displays it as that figure."""
 
-    figure: "Figure" = field(repr=False, compare=False)
+    __slots__ = ("figure",)  # not a field, so that it compares, converts and pickles as a plain Generation
+    figure: "Figure"
+    __hash__ = Generation.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return Generation(**vars(self)) == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Generation, **vars(self)), ()
 
     def _repr_png_(self) -> bytes:
         return _render(self.figure, "png")
@@ -55,7 +62,9 @@ def plot_attention(
     draw(figure, views, words, weights)
     if out is not None:
         write_atomically(Path(out), _render(figure, Path(out).suffix.lower()[1:]))
-    return AttentionPlot(**vars(output), figure=figure)
+    plot = AttentionPlot(**vars(output))
+    object.__setattr__(plot, "figure", figure)
+    return plot
 
 
 def _render(figure: "Figure", format: str) -> bytes:

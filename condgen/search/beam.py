@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -39,14 +39,22 @@ def beam_search(
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """An output that has ended."""
+    """An output of `decode`, in token ids.
 
-    tokens: tuple[int, ...]  # without STOP
-    log_prob: float  # the model's own, with STOP
+    Attributes:
+        tokens: Its ids, without the one that stops it.
+        log_prob: The model's own log-probability of it, stop included.
+        score: What outputs are ranked by: `log_prob` under the rules and penalties.
+        finished: False if it was cut off at the length limit.
+        proved: Under exact search, whether the proof was completed.
+    """
+
+    tokens: tuple[int, ...]
+    log_prob: float
     score: float
     finished: bool
-    slot: int = 0  # its place in the beam when it ended
-    proved: bool | None = None  # under exact search
+    _slot: int = field(default=0, repr=False)  # its place in the beam when it ended
+    proved: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,25 @@
 """Runs the search that the settings ask for, by choosing the rules and the selection for the one loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
-from condgen.config.search import SearchOptions
+from condgen.config.search import SETTINGS_OF, SearchOptions
+from condgen.errors import CondgenError
 from condgen.interfaces.language_model import ConditionalLM
+from condgen.nn import steady_weights
 from condgen.search.beam import Hypothesis, Rule, Selection, beam_search
 from condgen.search.phrases import Banned, DynamicAllocation, Phrase, Required
 from condgen.search.rules import CoveragePenalty, MinLength, NoRepeats, Prefixes, ScoreRule, UserRule
 from condgen.search.selections import BranchAndBound, Diverse, Sampling
 from condgen.search.spelling import Matcher
+
+_TOKEN_LEVEL = {"method", "beam", "n_best", "length_penalty", "min_length", "no_repeat_ngram", "max_nodes"}.union(
+    *SETTINGS_OF.values()
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,24 @@ class Constraints:
     def are_met_by(self, outputs: Sequence[Sequence[int]]) -> bool:
         """Whether every output holds every required phrase."""
         return all(phrase.is_in(output) for phrase in self.required for output in outputs)
+
+
+def decode(
+    lm: ConditionalLM, inputs: Sized, *, max_length: int, stop: int = 1, rule: ScoreRule | None = None, **search: Any
+) -> list[list[Hypothesis]]:
+    """Searches any `ConditionalLM`, and returns the `n_best` outputs for each of a batch of `inputs`, best first.
+
+    `inputs` has a length, and goes to `lm.start` as it is. The token `stop` ends an output. Further arguments are
+    those keys of `search:` that need no text and no other model, such as `beam=5` or `method="sample"`.
+    """
+    options = SearchOptions().changed(search | {"max_length": max_length})
+    for name in sorted(search.keys() - _TOKEN_LEVEL):
+        raise CondgenError(f"{name} needs a whole model, not only a ConditionalLM. Use Model.generate.")
+    if options.method == "exact" and len(inputs) > 1:
+        raise CondgenError("Exact search takes one input at a time.")
+    batch = [Constraints(index, max_length) for index in range(len(inputs))]
+    with torch.no_grad(), steady_weights():
+        return run_search(lm, inputs, batch, stop, options, rule) if batch else []
 
 
 def run_search(

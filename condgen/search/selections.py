@@ -74,7 +74,7 @@ class Sampling(Selection):
 
     def results(self, ended: list[Hypothesis]) -> list[Hypothesis]:
         """In the order drawn: the first is then a fair sample, and not the best of several."""
-        return sorted(ended, key=lambda hypothesis: hypothesis.slot)
+        return sorted(ended, key=lambda hypothesis: hypothesis._slot)
 
     def _weights(self, scores: Tensor) -> Tensor:
         options = self.options

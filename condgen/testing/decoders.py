@@ -10,21 +10,26 @@ from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.encoder import Memory, Slots
 from condgen.interfaces.language_model import Survivors, map_tensors
 from condgen.interfaces.tokens import PAD, STOP, Vocabulary
+from condgen.model.network import make_vocabulary
 from condgen.testing.expectations import RANDOM_IN_EVAL, UNSAVED, copy_weights, expect, expect_gradients, expect_same
+from condgen.testing.tokenizers import TEXTS, check_tokenizer
 
-_START = 11
-_VOCABULARY = Vocabulary(_START + 1, (PAD, _START))
+_TOKENS = 11  # the ids that the checks use
 
 
 def check_decoder(component: Any, options: Any) -> None:
-    decoder = component(options, _VOCABULARY)
+    vocabulary = Vocabulary(_TOKENS + 1, (PAD, _TOKENS))
+    if (tokenizer := component.make_tokenizer(options)) is not None:
+        check_tokenizer(tokenizer, lambda: component.make_tokenizer(options), TEXTS)
+        vocabulary = make_vocabulary(tokenizer, tasks=1)
+    decoder, start = component(options, vocabulary), vocabulary.size - 1
     outputs = torch.tensor([[3, 4, 5, 3, 4, STOP], [6, 7, STOP, 0, 0, 0], [8, 3, 9, 10, STOP, 0]])
-    targets = Targets(outputs.roll(1, 1).index_fill(1, torch.tensor([0]), _START) * (outputs > 0), outputs, outputs > 0)
+    targets = Targets(outputs.roll(1, 1).index_fill(1, torch.tensor([0]), start) * (outputs > 0), outputs, outputs > 0)
     decoder.fit([targets, targets])
     decoder.eval()
     memory, tokens = _memory(decoder), targets.inputs
     log_probs = decoder(memory, tokens)
-    _check_distribution(log_probs, tokens)
+    _check_distribution(log_probs, tokens, vocabulary)
     expect_same([log_probs], [decoder(memory, tokens)], RANDOM_IN_EVAL)
     _check_independence(decoder, memory, tokens, log_probs)
     _check_stepping(decoder, memory, tokens)
@@ -34,7 +39,7 @@ def check_decoder(component: Any, options: Any) -> None:
         [plain.total, plain.nll, plain.tokens],
         "'loss' disagrees with 'forward'. Return sums over the real positions, STOP included, and not means.",
     )
-    rebuilt = component(options, _VOCABULARY).eval()
+    rebuilt = component(options, vocabulary).eval()
     copy_weights(decoder, rebuilt)
     expect_same([log_probs], [rebuilt(memory, tokens)], UNSAVED)
     loss = decoder.train().loss(memory, targets, 0.1)
@@ -47,10 +52,10 @@ def _memory(decoder: Decoder) -> Memory:
     return Memory(torch.randn(3, 5, decoder.memory_width), mask, slots=slots if decoder.copies else None)
 
 
-def _check_distribution(log_probs: Tensor, tokens: Tensor) -> None:
-    wanted = (*tokens.shape, _VOCABULARY.size)
+def _check_distribution(log_probs: Tensor, tokens: Tensor, vocabulary: Vocabulary) -> None:
+    wanted = (*tokens.shape, vocabulary.size)
     expect(
-        log_probs.shape == wanted,
+        log_probs.shape in (wanted, (*tokens.shape, vocabulary.size - 1)),  # START may be left out
         f"'forward' gave the shape {tuple(log_probs.shape)}, not [B, T, vocabulary.size] = {wanted}.",
     )
     expect_same(
@@ -59,7 +64,7 @@ def _check_distribution(log_probs: Tensor, tokens: Tensor) -> None:
         "'forward' must give log-probabilities. End it with log_softmax.",
     )
     expect(
-        log_probs[..., list(_VOCABULARY.banned)].isneginf().all(),
+        log_probs[..., [id for id in vocabulary.banned if id < log_probs.size(2)]].isneginf().all(),
         "Padding or START has some probability. Give vocabulary.banned logits of -inf, as condgen.nn.OutputLayer does.",
     )
 
@@ -104,4 +109,4 @@ def _check_stepping(decoder: Decoder, memory: Memory, tokens: Tensor) -> None:
             memory, prefixes = map_tensors(lambda tensor: tensor[kept], (memory, prefixes))  # noqa: B023
         parents = torch.tensor([min(length, 1), 0]).repeat(len(prefixes), 1)
         state = step.state.select(Survivors(parents, kept))
-        prefixes = torch.cat([prefixes[:, parents[0]], torch.randint(3, _START, (len(prefixes), 2, 1))], dim=-1)
+        prefixes = torch.cat([prefixes[:, parents[0]], torch.randint(3, _TOKENS, (len(prefixes), 2, 1))], dim=-1)

@@ -23,8 +23,8 @@ def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
         hasattr(component, "featurizer"), "The encoder has no 'featurizer'. Set one, such as condgen.TextFeaturizer."
     )
     featurizer = component.featurizer(options)
-    values = [located(sample, Example(sample), featurizer) for sample in samples]
-    featurizer.fit(values)
+    featurizer.fit([located(sample, Example(sample), featurizer) for sample in samples])
+    values = [located(sample, Example(sample), featurizer) for sample in samples]  # `fit` may set its extensions
     arrays = _featurize(featurizer, values)
     encoder = component(options, featurizer).eval()
     batch = featurizer.collate(arrays)

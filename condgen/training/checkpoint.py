@@ -7,9 +7,10 @@ from typing import Any
 import pydantic
 from torch import Tensor
 
+from condgen.atomic import Contents
 from condgen.config.schema import Config
 from condgen.errors import CondgenError
-from condgen.model.folder import ModelFolder, read_tensors, serialize_tensors
+from condgen.model.folder import ModelFolder, read_tensors, tensor_file
 from condgen.training.stream import Position
 
 # What a resumed run may change: none of it touches the weights' shapes or the order of the data.
@@ -31,12 +32,13 @@ class RunState(pydantic.BaseModel):
     validated_at: int | None = None
     validation_seconds: float | None = None
     validations_since_best: int = 0
+    max_default_epochs: float = 60  # a run keeps the default budget that it began with; this was format 1's
     bad_steps: int = 0  # in a row, whose gradient was not finite
 
 
-def serialize_checkpoint(state: RunState, groups: Mapping[str, Mapping[str, Tensor]]) -> bytes:
+def checkpoint_file(state: RunState, groups: Mapping[str, Mapping[str, Tensor]]) -> Contents:
     tensors = {f"{group}:{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
-    return serialize_tensors(tensors, {"state": state.model_dump_json()})
+    return tensor_file(tensors, {"state": state.model_dump_json()})
 
 
 def read_checkpoint(path: Path) -> tuple[RunState, dict[str, dict[str, Tensor]]]:
@@ -63,17 +65,19 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
         return None
     if not resume:
         raise CondgenError(f"{folder.path} holds an earlier run. Pass --resume to go on, or --overwrite to replace it.")
-    run = folder.staged() if folder.staged().checkpoint_path.exists() else folder  # a replacement that was cut short
-    if not run.checkpoint_path.exists():
+    runs = [run for run in (folder.staged(), folder) if run.checkpoint_path.exists()]  # a replacement comes first
+    if not runs:
         raise CondgenError(f"{folder.path} holds a model but no checkpoint to resume. Pass --overwrite to replace it.")
-    before, now = _fixed_settings(run.read_manifest().config), _fixed_settings(config)
-    for key in sorted(before.keys() | now.keys()):
-        if before.get(key) != now.get(key):
-            raise CondgenError(
-                f"{folder.path} cannot be resumed: {key} was {before.get(key)} and is now {now.get(key)}. "
-                "Change it back, or start again with --overwrite."
-            )
-    return run
+    for run in runs:
+        before, now = _fixed_settings(run.read_manifest().config), _fixed_settings(config)
+        key = min((key for key in before.keys() | now.keys() if before.get(key) != now.get(key)), default=None)
+        if key is None:
+            return run
+    assert key is not None
+    raise CondgenError(
+        f"{folder.path} cannot be resumed: {key} was {before.get(key)} and is now {now.get(key)}. "
+        "Change it back, or start again with --overwrite."
+    )
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

@@ -20,10 +20,10 @@ from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.model import Model
 from condgen.interfaces.decoder import Decoder, Targets
-from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
 from condgen.interfaces.metric import Sample
+from condgen.interfaces.module import TrainedModule
 from condgen.model.device import out_of_memory, seed, weights_must_fit
 from condgen.model.folder import ModelFolder
 from condgen.model.network import Network, make_featurizers
@@ -55,7 +55,7 @@ def prepare_run(
         network = Network(config, featurizers).to(device)
     if resumed:
         with at(resumed.checkpoint_path):
-            network.load_weights(read_checkpoint(resumed.checkpoint_path)[1].get("weights", {}))
+            network.load_weights(resumed.read_frozen() | read_checkpoint(resumed.checkpoint_path)[1].get("weights", {}))
     else:
         _initialize(network, pretrained=not dry_run)
     corpora, facts = {}, {}
@@ -96,9 +96,10 @@ def _fitted_featurizers(
 def _initialize(network: Network, *, pretrained: bool) -> None:
     for kind, name, module in network.config.modules():
         part = network.parts[f"{kind}.{name}"]
-        if isinstance(part, Encoder) and pretrained and not module.origin:
+        assert isinstance(part, TrainedModule)
+        if pretrained and not module.origin:
             part.initialize()
-        if module.vectors and isinstance(part, Encoder | Decoder):
+        if module.vectors:
             with at(f"The {kind} '{name}'"):
                 load_vectors(part, network.featurizers[f"{kind}.{name}"], module.vectors)
     transfer_weights(network)

@@ -10,9 +10,12 @@ import filelock
 import numpy as np
 
 from condgen.atomic import writing
+from condgen.config.manifest import FORMAT
 from condgen.config.resolve import ConfigSource, load_config
+from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE
 from condgen.errors import CondgenError
 from condgen.inference.model import Model
+from condgen.interfaces.module import TrainedModule
 from condgen.model.device import choose_device, isolated, out_of_memory
 from condgen.model.folder import ModelFolder
 from condgen.model.task import Batch
@@ -80,10 +83,10 @@ def _open_run(trainer: Trainer, model: Model, *, replaces: bool, resumed: bool) 
     folder = trainer.folder
     if resumed:
         trainer.resume()
-        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config}))
+        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config, "format": FORMAT}))
         return
     folder.discard()
-    folder.create(model.config, model.network.featurizers, model.facts)
+    folder.create(model.network, model.facts)
     if not replaces:
         folder.commit()
 
@@ -126,7 +129,10 @@ def check(
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> dict[str, Any]:
-    """Does all that `train` does before its first step. Returns the resolved `config` and the data's `sizes`."""
+    """Does all that `train` does before its first step.
+
+    Returns the resolved `config`, the data's `sizes`, and any `advice`.
+    """
     resolved = load_config(config, overrides=overrides, plugins=plugins)
     with isolated(device := choose_device(resolved.train.device)):
         model, corpora = prepare_run(resolved, device, dry_run=True)
@@ -134,13 +140,23 @@ def check(
     for name, corpus in corpora.items():
         sizes.setdefault("tasks", {})[name] = {
             "examples": {"train": len(corpus.items)} | {split: len(rows) for split, rows in corpus.held_out.items()},
+            "unknown_tokens": {side: round(share, 5) for side, share in corpus.unknown.items()},
             "target_vocabulary": len(model.task(name).codec.tokenizer),
             **{
                 f"{side}_length": {"median": int(np.median(lengths)), "longest": int(lengths.max())}
                 for side, lengths in zip(("source", "target"), corpus.lengths.T, strict=True)
             },
         }
-    return {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
+    report = {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
+    pairs = sum(len(corpus.items) for corpus in corpora.values())
+    return report | ({"advice": SMALL_DATA_ADVICE} if pairs < SMALL_DATA and _starts_from_scratch(model) else {})
+
+
+def _starts_from_scratch(model: Model) -> bool:
+    modules: list[Any] = [
+        (model.network.parts[f"{kind}.{name}"], module) for kind, name, module in model.config.modules()
+    ]
+    return not any(module.origin or type(part).initialize is not TrainedModule.initialize for part, module in modules)
 
 
 class Workbench:

@@ -6,11 +6,7 @@ from dataclasses import dataclass
 from condgen.config.schema import TrainOptions
 
 _SHORT_RUN = 800  # steps. Past this, the best peak rate falls with the root of the run's length.
-
-
-def default_epochs(pairs: int) -> int:
-    """A small corpus needs many passes and a large one few: 60 for 500 pairs, 8 for 30,000, 2 for 500,000."""
-    return min(max(round(1400 / math.sqrt(pairs)), 2), 60)
+MAX_DEFAULT_EPOCHS = 25  # small batches are slow, so more would make a small corpus take longer than a large one
 
 
 def default_batch_tokens(tokens: int) -> int:
@@ -29,11 +25,15 @@ class Schedule:
 
     options: TrainOptions
     pairs: int
+    max_default_epochs: float = MAX_DEFAULT_EPOCHS
 
     @property
     def epochs(self) -> float | None:
+        """With no budget, a small corpus gets many epochs and a large one few: 8 for 30,000 pairs, 2 for 500,000."""
         options = self.options
-        return options.epochs if options.epochs or options.steps or options.minutes else default_epochs(self.pairs)
+        if options.epochs or options.minutes or options.steps is not None:
+            return options.epochs
+        return min(max(round(1400 / math.sqrt(self.pairs)), 2), self.max_default_epochs)
 
     def progress(self, step: int, epochs: float, seconds: float, reserve: float) -> float:
         """The fraction used of whichever budget is nearest its end. `reserve` seconds are kept for validating."""

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,17 +14,18 @@ from condgen.atomic import write_all_atomically
 from condgen.data.corpus import Corpus
 from condgen.errors import CondgenError, Diverged, Interrupted
 from condgen.inference.model import Model
+from condgen.interfaces.module import TrainedModule
 from condgen.model.device import autocast, compute_dtype, seed
-from condgen.model.folder import ModelFolder, serialize_tensors
+from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network
 from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, Update, Validation
-from condgen.training.checkpoint import RunState, read_checkpoint, serialize_checkpoint
+from condgen.training.checkpoint import RunState, checkpoint_file, read_checkpoint
 from condgen.training.clock import Clock
 from condgen.training.distributed import Distributed
-from condgen.training.optimizer import Optimizer, WeightAverage
-from condgen.training.schedule import Schedule, default_batch_tokens, default_dropout
+from condgen.training.optimization import ScheduledOptimizer, WeightAverage
+from condgen.training.schedule import MAX_DEFAULT_EPOCHS, Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
 from condgen.training.validation import Validator
 
@@ -40,12 +42,14 @@ class Trainer:
         self.config, self.options = model.config, model.config.train
         trained = {name: corpus for name, corpus in corpora.items() if self.network.tasks[name].is_trainable}
         self.streams = {name: self._stream(name, corpus) for name, corpus in trained.items()}
-        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in trained.values()) or 1)
-        self.state = RunState(digests={name: corpus.digest for name, corpus in corpora.items()})
+        modules = [part for part in self.network.parts.values() if isinstance(part, TrainedModule)]
+        epochs = min(module.max_default_epochs or MAX_DEFAULT_EPOCHS for module in modules)
+        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in trained.values()) or 1, epochs)
+        self.state = RunState(digests={name: each.digest for name, each in corpora.items()}, max_default_epochs=epochs)
         dtype = compute_dtype(self.options.precision, group.device)
         group.require_same(self.state.digests, "their data")
         group.require_same((self.options, dtype), "'train', or in precision")
-        self.optimizer = Optimizer(self.network, dtype)
+        self.optimizer = ScheduledOptimizer(self.network, dtype)
         self.losses = group.wrap(_TaskLosses(self.network)) if self.optimizer.parameters else _TaskLosses(self.network)
         self.average = WeightAverage(self.network, self.options.average)
         self.validator = Validator(model, corpora)
@@ -74,7 +78,7 @@ class Trainer:
                     self._save()
                 if self.clock.interrupted and not self._is_over():
                     # Weights too, if there are none yet, so that the folder is a model however early it stops.
-                    self._save(serialize_tensors(self.network.weights()) if state.best is None else None)
+                    self._save(with_weights=state.best is None)
                     raise Interrupted(
                         f"Stopped after step {state.step:,} and saved. "
                         "To go on, run the same command with --resume (in Python, resume=True)."
@@ -117,7 +121,7 @@ class Trainer:
             epoch=self._epochs(),
             seconds=self.clock.seconds,
             spent=self._progress(),
-            learning_rate=self.optimizer.lr * (lr_factor * long_run_factor),
+            learning_rate=self.optimizer.reported_lr * (lr_factor * long_run_factor),
             tokens=int(tokens),
             loss=nll / tokens,
             auxiliary={name: total / tokens for name, total in zip(names, auxiliary, strict=True)},
@@ -142,32 +146,28 @@ class Trainer:
         began, state, group = self.clock.seconds, self.state, self.distributed
         with self.average.applied():
             scores = group.broadcast(self.validator.scores() if group.is_main else {})
-            rank = self.validator.rank(scores)
-            best = all(map(math.isfinite, rank)) and (state.best is None or rank > state.best)
-            weights = serialize_tensors(self.network.weights()) if best else None
+        rank = self.validator.rank(scores)
+        best = all(map(math.isfinite, rank)) and (state.best is None or rank > state.best)
         state.best, state.validations_since_best = (rank, 0) if best else (state.best, state.validations_since_best + 1)
         self.clock.tick()
         state.validated_at, state.validation_seconds = state.step, self.clock.seconds - began
-        self._save(weights)
+        self._save(with_weights=best)
         validation = Validation(step=state.step, epoch=self._epochs(), seconds=state.seconds, scores=scores, best=best)
         self.clock.tick(stopped=any([callback.on_validation(validation) for callback in callbacks]))  # noqa: C419
 
-    def _save(self, weights: bytes | None = None) -> None:
+    def _save(self, *, with_weights: bool = False) -> None:
         """Writes the checkpoint, and with it any new best weights: both or neither."""
         self._saved_at = self.state.seconds = self.clock.seconds
         self.state.positions = {name: stream.position for name, stream in self.streams.items()}
         self.state.batch_tokens = {name: stream.tokens for name, stream in self.streams.items()}
         if not self.distributed.is_main:
             return
-        groups = {
-            "weights": self.network.weights(),
-            "optimizer": self.optimizer.state(),
-            "average": self.average.tensors,
-        }
-        files = {self.folder.weights_path: weights} if weights else {}
-        write_all_atomically(files | {self.folder.checkpoint_path: serialize_checkpoint(self.state, groups)})
-        if weights:
-            self.folder.commit()  # a model that this run replaces has stayed until now
+        weights = self.folder.unsaved(self.network.weights())
+        groups = {"weights": weights, "optimizer": self.optimizer.state(), "average": self.average.tensors}
+        files = {self.folder.weights_path: tensor_file(weights | self.average.tensors)} if with_weights else {}
+        write_all_atomically(files | {self.folder.checkpoint_path: checkpoint_file(self.state, groups)})
+        if with_weights and self.state.best is not None:
+            self.folder.commit()  # a model that this run replaces stays until this one is validated
 
     def resume(self) -> None:
         """Restores all but the weights from the folder's checkpoint."""
@@ -179,7 +179,7 @@ class Trainer:
             )
         if any(size != self.streams[name].tokens for name, size in state.batch_tokens.items()):
             raise CondgenError(f"{self.folder.path} was trained by another number of processes. Use as many again.")
-        self.state = state
+        self.state, self.schedule = state, replace(self.schedule, max_default_epochs=state.max_default_epochs)
         self.optimizer.load_state(groups.get("optimizer", {}))
         for name, tensor in groups.get("average", {}).items():
             self.average.tensors[name].copy_(tensor)
@@ -226,7 +226,7 @@ class Trainer:
     def _is_over(self) -> bool:
         out_of_patience = self.state.validations_since_best >= (self.options.patience or math.inf)
         ended = self._progress() >= 1 or out_of_patience or self.clock.stopped
-        return not self.streams or (self.state.step > 0 and ended)
+        return not self.streams or self.options.steps == 0 or (self.state.step > 0 and ended)
 
     def _progress(self) -> float:
         reserve = self.state.validation_seconds

@@ -29,10 +29,11 @@ def transfer_featurizer(kind: str, module: Module, featurizer: Featurizer) -> No
 
 def transfer_weights(network: Network) -> None:
     """For every module that has `from`; and for the bridge between two that come from one model."""
-    config = network.config
+    config, tied = network.config, network.tied_weights()
     for origin in dict.fromkeys(module.origin for _, _, module in config.modules() if module.origin):
         folder, weights = ModelFolder(origin), network.weights()
         saved = folder.read_weights()
+        saved |= {name: saved[stored] for name, stored in folder.read_manifest().tied.items() if stored in saved}
         encoders, decoders = (
             {name: module.from_module for name, module in modules.items() if module.origin == origin}
             for modules in (config.encoders, config.decoders)
@@ -47,9 +48,11 @@ def transfer_weights(network: Network) -> None:
                 name for name, task in folder.read_manifest().config.tasks.items() if task.decoder == old_decoder
             ]
             for name, tensor in _renamed(saved, f"decoder.{old_decoder}", f"decoder.{decoder}").items():
-                weights[name] = _with_starts(tensor, weights.get(name, tensor), network, decoder, old_tasks)
+                weights[name] = _with_starts(
+                    tensor, weights.get(tied.get(name, name), tensor), network, decoder, old_tasks
+                )
         with at(origin):
-            network.load_weights(weights)
+            network.load_weights({tied.get(name, name): tensor for name, tensor in weights.items()})
 
 
 def _renamed(saved: Mapping[str, Tensor], old: str, new: str) -> dict[str, Tensor]:

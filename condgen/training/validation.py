@@ -9,6 +9,8 @@ from condgen.data.corpus import Corpus
 from condgen.evaluation.scores import Scores, make_metrics
 from condgen.inference.model import Model
 
+_KEPT_SETTINGS = {"min_length", "max_length", "max_length_ratio", "no_repeat_ngram", "precision"}
+
 
 class Validator:
     def __init__(self, model: Model, corpora: Mapping[str, Corpus]) -> None:
@@ -27,8 +29,8 @@ class Validator:
 
     def scores(self) -> dict[str, Scores]:
         """Each task's dev scores under greedy search, which keeps only the settings on length and repeats."""
-        kept = self.model.config.search.model_dump(include={"min_length", "max_length", "no_repeat_ngram", "precision"})
-        greedy = dict(SearchOptions(beam=1, batch_size=256, **kept))
+        kept = self.model.config.search.model_dump(include=_KEPT_SETTINGS)
+        greedy = dict.fromkeys(SearchOptions.model_fields) | kept | {"beam": 1, "batch_size": 256}
         return {
             name: self.model.evaluate(self.corpora[name].held_out["dev"], metrics=specs, task=name, **greedy).scores
             for name, specs in self.specs.items()

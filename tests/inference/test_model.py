@@ -190,3 +190,11 @@ def test_an_evaluation_prints_as_its_scores(model):
 def test_reading_and_featurizing_data_import_no_torch():
     program = "import sys, condgen.data.corpus, condgen.data.featurizers; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_the_length_limit_may_follow_the_input(model):
+    def never_stop(scores, hypotheses):
+        return scores.index_fill(2, torch.tensor([1]), -1e3)
+
+    found = model.generate(["eins", "eins zwei drei"], max_length_ratio=3, beam=1, rule=never_stop)
+    assert [len(each.tokens) for each in found] == [3 * 2 + 5, 3 * 4 + 5]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from itertools import count
 from pathlib import Path
 
@@ -91,3 +92,25 @@ def test_a_replacing_run_that_crashes_before_its_first_weights_can_be_resumed(tr
     assert same_weights(condgen.load(out), model)
     condgen.train(config, out, resume=True, progress=False)
     assert same_weights(condgen.load(out), condgen.train(config, tmp_path / "whole", progress=False))
+
+
+def test_an_interrupted_replacement_keeps_the_old_model_and_its_run(tmp_path):
+    class Interrupt(condgen.Callback):
+        def on_update(self, update):
+            signal.raise_signal(signal.SIGINT)
+
+    old = condgen.train(tiny_config(steps=2), tmp_path, progress=False)
+    with pytest.raises(KeyboardInterrupt):
+        condgen.train(tiny_config(steps=9, width=8), tmp_path, overwrite=True, callbacks=[Interrupt()], progress=False)
+    assert same_weights(condgen.load(tmp_path), old)
+    assert condgen.train(tiny_config(steps=3), tmp_path, resume=True, progress=False).config.train.steps == 3
+
+
+@pytest.mark.parametrize("name", [".committed", ".staged"])
+def test_a_link_in_a_received_folder_is_not_followed(name, trained, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").write_text("mine")
+    (shutil.copytree(trained, tmp_path / "received") / name).symlink_to(tmp_path / "mine")
+    with pytest.raises(condgen.CondgenError, match="is a link"):
+        condgen.load(tmp_path / "received")
+    assert (tmp_path / "mine/notes.txt").read_text() == "mine"

@@ -39,3 +39,13 @@ def test_a_look_ahead_without_gradients_costs_none_later():
             layer(x)
         layer(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad, torch.full((3, 4), 2.0))
+
+
+@pytest.mark.parametrize("shape", [(3, 20), (5, 9, 20)])
+def test_linear_in_bf16_equals_the_plain_one_with_its_gradients(shape):
+    torch.manual_seed(0)
+    layer, x = condgen.nn.Linear(20, 7), torch.randn(shape, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = layer(x).relu_(), torch.nn.functional.linear(x, layer.weight, layer.bias).relu()
+    fast, plain = ([y, *torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])] for y in outputs)
+    torch.testing.assert_close(fast, plain, atol=0.02, rtol=0.02)

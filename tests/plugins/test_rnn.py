@@ -59,6 +59,7 @@ def test_padding_and_batch_mates_change_nothing(random_model):
 @pytest.mark.parametrize("tied", [False, True])
 def test_fused_loss_equals_the_plain_one(smoothing, tied, monkeypatch):
     monkeypatch.setitem(output._LOGITS_AT_ONCE, "cpu", 1)  # several chunks
+    monkeypatch.setattr(output, "_MIN_CHUNK", 32)
     task = untrained(tiny_config(decoder={"tie_embeddings": tied})).task()
     batch = batch_of(task, PAIRS[:40])
     fused, plain = (

@@ -65,3 +65,17 @@ def test_blockwise_top_k_equals_the_plain_one(size):
     found = best_extensions(scores, totals, 5)
     assert found.totals.equal(best)
     assert (found.parents * size + found.tokens).equal(index)
+
+
+def test_any_language_model_can_be_searched_with_its_own_stop_token():
+    class Shifted(Bigrams):
+        def start(self, inputs):
+            return super().start(len(inputs))
+
+    lm = Shifted([0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [0.9, 0.05, 0.05])
+    found = condgen.decode(lm, "ab", max_length=5, n_best=2, length_penalty=0)
+    assert [[each.tokens for each in own] for own in found] == [[(B,), (A,)]] * 2
+    ((exact,),) = condgen.decode(lm, "a", max_length=5, stop=B, method="exact")
+    assert (exact.tokens, exact.log_prob, exact.proved) == ((), pytest.approx(math.log(0.4)), True)
+    with pytest.raises(condgen.CondgenError, match="ban needs a whole model"):
+        condgen.decode(lm, "a", max_length=5, ban=["x"])

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import condgen
 from condgen.model.folder import ModelFolder
 from condgen.training import distributed
-from condgen.training.optimizer import Optimizer
+from condgen.training.optimization import ScheduledOptimizer
 from condgen.training.trainer import Trainer
 from equations import assert_same_values_and_gradients
 from toy import PAIRS, batch_of, tiny_config, untrained
@@ -116,7 +116,7 @@ def test_on_mps_the_optimizer_scales_and_skips_by_itself(skip):
     def after_a_step(divisor):
         network = condgen.prepare(tiny_config(optimizer="sgd")).model.network
         network.tasks["main"](batch_of(network.tasks["main"], PAIRS[:5])).total.backward()
-        optimizer = Optimizer(network, torch.float32)
+        optimizer = ScheduledOptimizer(network, torch.float32)
         if divisor.is_mps:  # as its kernels do
             optimizer.parts[0].register_step_pre_hook(lambda sgd, *_: vars(sgd).update(grad_scale=None, found_inf=None))
         optimizer.step(1, 1, divisor, torch.tensor(skip))

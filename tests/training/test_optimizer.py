@@ -3,8 +3,8 @@ import torch
 
 import condgen
 from condgen.training.checkpoint import read_checkpoint
-from condgen.training.muon import orthogonalize
-from condgen.training.optimizer import Optimizer
+from condgen.training.optimization import ScheduledOptimizer
+from condgen.training.optimizers import orthogonalize
 from condgen_text.encoder import TextEncoder
 from toy import tiny_config
 
@@ -28,7 +28,7 @@ def test_orthogonalizing_a_wide_matrix_from_its_gram_equals_the_plain_iteration(
 def rates(config, long_run_factor=1.0):
     """Each weight's optimizer and learning rate."""
     network = condgen.prepare(config).model.network
-    optimizer = Optimizer(network, torch.float32)
+    optimizer = ScheduledOptimizer(network, torch.float32)
     optimizer.step(1.0, long_run_factor, torch.tensor(1.0), torch.tensor(0.0))
     groups = [(type(part).__name__, group) for part in optimizer.parts for group in part.param_groups]
     found = {parameter: (name, round(group["lr"], 9)) for name, group in groups for parameter in group["params"]}
@@ -89,3 +89,36 @@ def test_resuming_is_exact_for_weights_in_another_memory_layout(tmp_path):
 
     train("cut", 2)
     torch.testing.assert_close(train("cut", 4), train("whole", 4), atol=0, rtol=0)
+
+
+def test_a_group_brings_its_own_defaults_unless_a_rate_is_given():
+    @condgen.register("own")
+    class Own(TextEncoder):
+        def optimizer_groups(self):
+            return [condgen.ParameterGroup(self.parameters(), learning_rate=1e-4, weight_decay=0)]
+
+    for train, encoder, expected in [({}, {}, 1e-4), ({"learning_rate": 0.5}, {}, 0.5), ({}, {"learning_rate": 2}, 2)]:
+        assert rates(tiny_config(encoder={"type": "own", **encoder}, **train))[f"encoder.{MATRIX}"] == (
+            "AdamW",
+            expected,
+        )
+    network = condgen.prepare(tiny_config(encoder={"type": "own"}, optimizer="adamw")).model.network
+    (adamw,) = ScheduledOptimizer(network, torch.float32).parts
+    assert [group["weight_decay"] for group in adamw.param_groups] == [0, 0.15]
+
+
+def test_any_torch_optimizer_gets_the_mean_clipped_gradient(tmp_path):
+    @condgen.register("plain")
+    class Plain(condgen.Optimizer):
+        learning_rate = 1.0
+
+        def build(self, groups):
+            return torch.optim.SGD([group | {"weight_decay": 0} for group in groups])
+
+    plain, fused = (
+        condgen.train(tiny_config(steps=3, warmup=0, clip=0.1, optimizer=name), tmp_path / name, progress=False)
+        for name in ("plain", "sgd")
+    )
+    torch.testing.assert_close(plain.network.weights(), fused.network.weights())
+    with pytest.raises(condgen.CondgenError, match=r"no optimizer 'plane'\. Did you mean 'plain'"):
+        condgen.load_config(tiny_config(optimizer="plane"))

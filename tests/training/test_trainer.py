@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 
 import condgen
@@ -13,6 +14,7 @@ from condgen.errors import Interrupted
 from condgen.model.device import has_bf16
 from condgen.model.task import Task
 from condgen.training.schedule import Schedule
+from condgen_text.encoder import TextEncoder
 from toy import PAIRS, same_weights, tiny_config
 
 
@@ -289,3 +291,41 @@ def test_a_decoder_that_ignores_its_encoder_is_announced(decoder, caplog):
     assert "ignores" not in caplog.text
     condgen.check(tiny_config() | {"decoder": decoder})
     assert f"'{decoder}' ignores its input" in caplog.text
+
+
+def test_no_steps_saves_the_model_as_it_starts(tmp_path):
+    assert not recorded(tiny_config(steps=0), tmp_path).updates
+    assert same_weights(condgen.load(tmp_path), condgen.prepare(tiny_config()).model)
+
+
+def test_frozen_weights_are_written_once_unless_they_change(tmp_path):
+    def stored(name):
+        return {key.removeprefix("weights:") for key in safetensors.torch.load_file(tmp_path / f"{name}.safetensors")}
+
+    class Drifting(TextEncoder):
+        def forward(self, batch):
+            self.norm.bias.data += 0.01 * self.training
+            return super().forward(batch)
+
+    condgen.register("drifting")(Drifting)
+    config = tiny_config(encoder={"type": "drifting", "freeze": True}, steps=2)
+    model = train(config, tmp_path)
+    frozen = {name for name in model.network.weights() if name.startswith("encoder")}
+    assert stored("frozen") == frozen
+    assert stored("weights") & frozen == stored("checkpoint") & frozen == {"encoder.main/norm.bias"}
+    assert condgen.load(tmp_path).task().encoders[0].norm.bias.tolist() == pytest.approx([0.02] * 16)
+    (tmp_path / "frozen.safetensors").unlink()
+    with pytest.raises(condgen.CondgenError, match=r"frozen\.safetensors is damaged or missing"):
+        condgen.load(tmp_path)
+
+
+def test_small_data_gets_advice_and_unknown_tokens_are_counted(caplog):
+    data = {"train": [("eins", "one one one two")], "dev": PAIRS[:1]}
+    report = condgen.check(tiny_config(data=data, decoder={"tokenizer": {"type": "words", "min_count": 2}}))
+    assert "t5-small" in report["advice"]
+    assert report["sizes"]["tasks"]["main"]["unknown_tokens"] == {"source": 0, "target": 0.2}
+    assert "1 target tokens of the training data (20.00%) are unknown" in caplog.text
+    assert "advice" not in condgen.check(tiny_config(data=data | {"train": PAIRS[:100] * 50}))
+    assert condgen.check(tiny_config(data={"train": PAIRS, "dev": PAIRS, "first": 7}))["sizes"]["tasks"]["main"][
+        "examples"
+    ] == {"train": 7, "dev": 7}

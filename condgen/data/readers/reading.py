@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ def read_examples(files: SplitFiles, sources: Sequence[str], *, targets: bool = 
     `sources` are the names of the task's sources: [""] for one, and none for a plain language model.
     """
     examples = _LineExamples(files, sources) if files.line_aligned else _RecordExamples(files, sources, targets)
-    return examples if files.only is None else _FilteredExamples(examples, files.only)
+    listed = examples if files.only is None else _FilteredExamples(examples, files.only)
+    return listed if files.first is None else _First(listed, files.first)
 
 
 def read_records(path: Path, format: str, wanted: Sequence[str] = (), **options: Any) -> Iterator[Record]:
@@ -73,6 +75,15 @@ def _source_fields(files: SplitFiles, names: Sequence[str], default: Fields) -> 
 
 def _as_list(fields: Fields | None) -> list[str]:
     return [fields] if isinstance(fields, str) else fields or []
+
+
+@dataclass(frozen=True)
+class _First:
+    examples: Iterable[Example]
+    count: int
+
+    def __iter__(self) -> Iterator[Example]:
+        return islice(self.examples, self.count)
 
 
 class _FilteredExamples:

@@ -62,7 +62,7 @@ class SubwordTokenizer(Tokenizer):
         )
         self.load({"subwords.model": model.getvalue()})
 
-    def _encode(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         if not text:
             return []
         first, *rest = (" " + text).split(_SPACE)

@@ -26,7 +26,7 @@ class _ListedTokenizer(Tokenizer):
         room = self.options.size and self.options.size - len(RESERVED)
         self._use({token: counts[token] for token in ranked[:room] if counts[token] >= self.options.min_count})
 
-    def _encode(self, text: str) -> list[int]:
+    def tokenize(self, text: str) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in self._split(text)]
 
     def locate(self, text: str) -> list[Token]:
@@ -57,6 +57,8 @@ class _ListedTokenizer(Tokenizer):
 
 
 class CharacterTokenizer(_ListedTokenizer):
+    """A token for each character."""
+
     def _split(self, text: str) -> list[str]:
         return list(text)
 

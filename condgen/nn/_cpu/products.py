@@ -66,11 +66,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     cache = _ACTIVE_CACHE.get()
     if not x.is_cpu or (cache is None and not torch.is_autocast_enabled("cpu")):
         return nn.functional.linear(x, weight, bias)
-    rows, shape = x.reshape(-1, x.size(-1)), (*x.shape[:-1], len(weight))
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     if cache is None:
-        step = max(ROW_STEP, 2 ** (len(rows).bit_length() - 4))  # adds at most an eighth
-        return nn.functional.linear(_pad_rows(rows.to(dtype), step), weight, bias)[: len(rows)].view(shape)
+        return _PaddedProduct.apply(x, weight, bias, dtype)
     training = torch.is_grad_enabled()
     key = (weight, dtype, bias) if training else (weight, dtype)  # a tensor hashes by its identity
     if key not in cache.kept:
@@ -78,7 +76,39 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             cache.kept[key] = Unrolled(weight, bias, dtype)
         else:
             cache.kept[key] = Quantized(weight) if cache.int8 and has_int8() else Packed(weight, dtype, ROW_STEP)
-    return cache.kept[key](rows, bias).view(shape)
+    return cache.kept[key](x.reshape(-1, x.size(-1)), bias).view(*x.shape[:-1], len(weight))
+
+
+class _PaddedProduct(torch.autograd.Function):
+    """A linear layer in `dtype`, with its rows padded to one of few numbers. Casting and padding are one copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        rows, weight = _cast_and_pad(x, dtype), weight.to(dtype)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        output = nn.functional.linear(rows, weight, None if bias is None else bias.to(dtype))
+        return output.resize_(*x.shape[:-1], len(weight))  # drops the padding, and is no view, so it may be changed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
+        padded = _cast_and_pad(gradient, weight.dtype)
+        return (
+            (padded @ weight).resize_(*gradient.shape[:-1], weight.size(1)) if needed[0] else None,
+            padded.T @ rows if needed[1] else None,
+            padded.sum(0) if needed[2] else None,
+            None,
+        )
+
+
+def _cast_and_pad(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., width] to [rows, width], with at most an eighth more rows of zeros."""
+    count = x.shape[:-1].numel()
+    padding = -count % max(ROW_STEP, 2 ** (count.bit_length() - 4)) if count > 8 else 0
+    rows = x.new_empty(count + padding, x.size(-1), dtype=dtype)
+    rows[:count].view(x.shape).copy_(x)
+    rows[count:] = 0
+    return rows
 
 
 class Packed:

@@ -1,14 +1,50 @@
-"""Muon (Jordan et al., 2024): an optimizer for matrices."""
+"""The built-in optimizers: Muon (Jordan et al., 2024) with AdamW, plain AdamW, and SGD."""
 
-from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from condgen.interfaces.optimizer import Optimizer
+
+Groups = list[dict[str, Any]]
 MOMENTUM = 0.85
 # The first three polynomials of Polar Express (Amsel et al., 2025) do the work of four of Muon's usual one.
 _ITERATIONS = [(8.2051, -22.9019, 16.4607), (4.0669, -2.8612, 0.5184), (3.9096, -2.8234, 0.5250)]
+_ADAMW_LR_SCALE = 1.5  # beside Muon, embeddings and vectors move this much faster
+
+
+class Sgd(Optimizer):
+    learning_rate = 1.0
+
+    def build(self, groups: Groups) -> torch.optim.Optimizer:
+        return torch.optim.SGD(_merged([group | {"weight_decay": 0} for group in groups]), fused=True)
+
+
+class AdamW(Optimizer):
+    learning_rate = 5e-3
+
+    def build(self, groups: Groups) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(_merged(groups), betas=(MOMENTUM, 0.98), fused=True)
+
+
+class MuonWithAdamW(Optimizer):
+    learning_rate = 1e-2
+
+    def build(self, groups: Groups) -> list[torch.optim.Optimizer]:
+        matrices = [group for group in groups if group["role"] == "matrix"]
+        scales = {"other": _ADAMW_LR_SCALE, "pretrained": 1}
+        rest = [group | {"lr": group["lr"] * scales[group["role"]]} for group in groups if group["role"] in scales]
+        return [*([Muon(_merged(matrices), {})] if matrices else []), *([AdamW(None).build(rest)] if rest else [])]
+
+
+def _merged(groups: Groups) -> Groups:
+    """Joins like groups. Checkpoints know a parameter by its index in this order: by rate, as those first appear."""
+    rates = list(dict.fromkeys(group["lr"] for group in groups))
+    ordered = sorted(groups, key=lambda group: rates.index(group["lr"]))
+    alike = groupby(ordered, lambda group: group | {"params": None, "role": None})
+    return [settings | {"params": [p for group in run for p in group["params"]]} for settings, run in alike]
 
 
 class Muon(torch.optim.Optimizer):
@@ -17,18 +53,15 @@ class Muon(torch.optim.Optimizer):
     torch's own Muon always iterates in bf16, which is several times slower where that is emulated.
     """
 
+    _step_supports_amp_scaling = True
     grad_scale: Tensor
     found_inf: Tensor
 
-    def __init__(self, groups: Iterable[dict[str, Any]], weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(groups, {"lr": 0.0, "weight_decay": weight_decay})
-        self.dtype = dtype
-
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        go = 1 - self.found_inf
+        applies = 1 - self.found_inf
         for group in self.param_groups:
-            shrink = 1 - group["lr"] * group["weight_decay"] * go
+            shrink = 1 - group["lr"] * group["weight_decay"] * applies
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
@@ -36,10 +69,11 @@ class Muon(torch.optim.Optimizer):
                 if not state:
                     state["momentum"] = torch.zeros_like(parameter)
                 gradient = parameter.grad.div_(self.grad_scale).nan_to_num_(0, 0, 0)
-                state["momentum"].lerp_(gradient, (1 - MOMENTUM) * go)
+                state["momentum"].lerp_(gradient, (1 - MOMENTUM) * applies)
                 direction = gradient.lerp_(state["momentum"], MOMENTUM).flatten(1)
-                update = orthogonalize(direction.to(self.dtype)).reshape(parameter.shape)
-                parameter.mul_(shrink).addcmul_(update, go, value=-group["lr"] * 0.2 * max(direction.shape) ** 0.5)
+                update = orthogonalize(direction.to(group["compute_dtype"])).reshape(parameter.shape)
+                size = group["lr"] * 0.2 * max(direction.shape) ** 0.5
+                parameter.mul_(shrink).addcmul_(update, applies, value=-size)
 
 
 def orthogonalize(x: Tensor) -> Tensor:

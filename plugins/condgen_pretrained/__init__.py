@@ -1,0 +1,14 @@
+"""Pretrained models from the Hugging Face Hub, as encoders and decoders. They need the `pretrained` extra."""
+
+import condgen
+
+_OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
+    ("encoder", "pretrained", "encoder:PretrainedEncoder", "T5's or BART's encoder, BERT, ViT, or a GPT's prompt."),
+    ("decoder", "pretrained", "decoder:PretrainedDecoder", "T5's or BART's decoder, or a causal model like GPT-2."),
+    ("tokenizer", "huggingface", "tokenizer:JsonTokenizer", "A tokenizer.json file."),
+]
+
+
+@condgen.hookimpl
+def condgen_components() -> list[condgen.Offer]:
+    return [condgen.Offer(kind, name, f"{__name__}.{at}", about, fallback=True) for kind, name, at, about in _OFFERS]

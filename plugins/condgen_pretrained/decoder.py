@@ -1,0 +1,228 @@
+"""A pretrained model as a decoder: the second half of an encoder-decoder, or a causal language model."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import condgen
+from condgen.nn import OutputLayer, Shortlist
+from condgen_pretrained import attention
+from condgen_pretrained.attention import KeyValues, additive, as_cache, from_cache
+from condgen_pretrained.encoder import PretrainedEncoder
+from condgen_pretrained.hub import HubOptions, require
+from condgen_pretrained.tokenizer import ModelTokenizer
+from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
+
+_TASK_ROWS = 32  # so that a decoder can start `from` one that served another number of tasks
+
+
+class _Fixed(NamedTuple):
+    memory: condgen.Memory | None  # until the first step has read it
+    mask: Tensor  # [B, S]
+    key_values: KeyValues  # the source's part of the cache: [B, H, S, d]
+    shortlist: Shortlist | None
+
+
+class PretrainedDecoder(condgen.Decoder):
+    """An encoder-decoder attends to the memory. A causal model reads it as the embeddings before its output."""
+
+    Options = HubOptions  # type: ignore[assignment]
+    max_default_epochs = MAX_DEFAULT_EPOCHS
+
+    @classmethod
+    def make_tokenizer(cls, options: HubOptions) -> ModelTokenizer:
+        return ModelTokenizer(options, for_targets=True)
+
+    def __init__(self, options: HubOptions, vocabulary: condgen.Vocabulary) -> None:
+        tokenizer = vocabulary.tokenizer
+        assert isinstance(tokenizer, ModelTokenizer)
+        self.architecture = tokenizer.architecture
+        whole = self.architecture.build(options.dropout, attention.implementation())
+        config, head = whole.config, whole.get_output_embeddings()
+        super().__init__(memory_width=config.hidden_size)
+        self.is_causal, self.size = self.architecture.family == "causal", len(tokenizer)
+        self.body = Tunable(whole.get_decoder(), options.lora)
+        limits = (getattr(config, key, None) for key in ("max_position_embeddings", "sliding_window"))
+        self.max_positions = min(filter(None, limits), default=None)
+        self.output_scale = config.hidden_size**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
+        self.output = OutputLayer(condgen.Vocabulary(self.size, ()), head.in_features)
+        self.output.bias.requires_grad_(False)
+        self.output.embedding.requires_grad_(not options.lora)
+        if head.weight is self.get_input_embeddings().weight:
+            self.output.embedding.weight = head.weight
+        if self.is_causal:
+            self.start_ids = tokenizer.template.ids_before[:1] or [tokenizer.stop]
+        else:
+            self.start_ids = [config.decoder_start_token_id, *tokenizer.template.ids_before]
+        tasks = vocabulary.size - self.size
+        self.task_embedding = nn.Embedding.from_pretrained(
+            torch.zeros(max(tasks, _TASK_ROWS), config.hidden_size), freeze=tasks == 1
+        )
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.body.model.get_input_embeddings()
+
+    def connect_encoder(self, encoder: condgen.Encoder) -> bool:
+        """The two halves of one model share their embeddings and `lora`, and need no projection."""
+        if not isinstance(encoder, PretrainedEncoder) or encoder.architecture != self.architecture:
+            return True
+        if encoder.body is not None and any(weight.requires_grad for weight in encoder.parameters()) | self.is_causal:
+            for half in (encoder.body, self.body):
+                if (rank := encoder.body.lora or self.body.lora) and not half.lora:
+                    half.add_adapters(rank)
+                    self.output.requires_grad_(False)
+            theirs = encoder.body.model if self.is_causal else encoder.body.model.get_input_embeddings()
+            if self.is_causal or getattr(self.body.model.config, "share_encoder_decoder_embeddings", True):
+                theirs.weight = self.get_input_embeddings().weight
+        return False
+
+    def max_target_length(self, source_length: int) -> int | None:
+        used = max(source_length, 1) if self.is_causal else len(self.start_ids)
+        return self.max_positions and self.max_positions - used + 1
+
+    def optimizer_groups(self) -> list[condgen.ParameterGroup]:
+        return [self.body.group(self.output.parameters())]
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Loads the weights, and refuses a model for which this class does not compute what transformers does."""
+        whole, was_training = self.architecture.download(), self.training
+        ids = torch.arange(3, 8)[None] % self.size
+        with self.architecture.checking():
+            states = whole.get_input_embeddings()(ids[:, :2])
+            if self.is_causal:
+                logits = whole(input_ids=ids).logits[:, 1:]
+            else:
+                starts = torch.cat([torch.tensor([self.start_ids]), ids[:, 2:]], 1)
+                logits = whole(encoder_outputs=(states,), decoder_input_ids=starts).logits[:, -4:]
+            head = whole.get_output_embeddings()
+            self.output.embedding.weight.copy_(head.weight)
+            if (bias := getattr(whole, "final_logits_bias", head.bias)) is not None:
+                self.output.bias.copy_(bias.flatten())
+            self.body.load(whole.get_decoder())
+            device = self.output.bias.device
+            memory = condgen.Memory(states.to(device), torch.ones(1, 2, dtype=torch.bool, device=device))
+            tokens = torch.cat([torch.tensor([[self.size]]), ids[:, 2:]], 1).to(device)
+            found, state = [self.eval()(memory, tokens)], self.start(memory)
+            for token in tokens.split(1, dim=1):
+                found.append((step := self.step(token, state)).log_probs)
+                state = step.state
+        self.train(was_training)
+        if not torch.allclose(torch.cat(found, 1).cpu(), logits.log_softmax(-1).repeat(1, 2, 1), rtol=1e-2, atol=1e-2):
+            raise self.architecture.unsupported("its outputs here differ from those of transformers")
+
+    def forward(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
+        return self.output(self._decode(memory, tokens))
+
+    def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
+        return self.output.loss(self._decode(memory, targets.inputs), targets, smoothing)
+
+    def start(self, memory: condgen.Memory) -> condgen.State:
+        """`moving` becomes the cache of the output so far: [B, K, H, T, d] for each layer's keys and values."""
+        return condgen.State(_Fixed(memory, memory.mask, (), self.output.shortlist(memory)), ())
+
+    def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
+        fixed, source = state.fixed, attention.Source()
+        own = as_cache([(keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in state.moving])
+        is_first = fixed.memory is not None
+        embedded = self._embed(fixed.memory, tokens) if is_first else self.get_input_embeddings()(tokens.reshape(-1, 1))
+        step = self._causal_step if self.is_causal else self._cross_attending_step
+        hidden, key_values, weights = step(embedded, own, fixed, source, tokens.size(1))
+        hidden = (hidden[:, -1] * self.output_scale).unflatten(0, tokens.shape)
+        moving = [tuple(part.unflatten(0, tokens.shape) for part in layer) for layer in from_cache(own)]
+        return condgen.Step(
+            fixed.shortlist.log_probs(hidden) if fixed.shortlist else self.output(hidden),
+            condgen.State(fixed._replace(memory=None, key_values=key_values), moving),
+            attention=weights.unflatten(0, tokens.shape),
+        )
+
+    def _cross_attending_step(
+        self, embedded: Tensor, own: Any, fixed: _Fixed, source: attention.Source, width: int
+    ) -> tuple[Tensor, KeyValues, Tensor]:
+        cross = as_cache(fixed.key_values)
+        hidden = self.body.model(
+            inputs_embeds=embedded,
+            attention_mask=None if fixed.memory is None else additive(_causal(embedded)),
+            encoder_hidden_states=embedded if fixed.memory is None else fixed.memory.states,  # unread once cached
+            encoder_attention_mask=additive(fixed.mask.repeat_interleave(width, 0)[:, None, None]),
+            cache=require().EncoderDecoderCache(own, cross),
+            source=source,
+        ).last_hidden_state
+        return hidden, fixed.key_values or _contiguous(from_cache(cross)), torch.stack(source.weights).mean(0)
+
+    def _causal_step(
+        self, embedded: Tensor, own: Any, fixed: _Fixed, source: attention.Source, width: int
+    ) -> tuple[Tensor, KeyValues, Tensor]:
+        prefix_mask, last = _split_last(fixed.mask)
+        source.prompt = fixed.key_values
+        if fixed.memory is not None:
+            self._run_causal(fixed.memory.states, prefix_mask, cache := as_cache(()))
+            source.prompt = _contiguous(from_cache(cache))
+        prefix_mask, last = prefix_mask.repeat_interleave(width, 0), last.repeat_interleave(width, 0)
+        source.prompt_mask = additive(prefix_mask[:, None, None])
+        positions = self._within_limit(prefix_mask.sum(1, keepdim=True) + own.get_seq_length())
+        hidden = self.body.model(inputs_embeds=embedded, position_ids=positions, cache=own, source=source)
+        weights = torch.stack(source.weights).mean(0)
+        weights = weights[:, :-1] + last * weights[:, -1:]
+        return hidden.last_hidden_state, source.prompt, weights / weights.sum(1, keepdim=True)
+
+    def _decode(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
+        """The last hidden states [B, T, D] for whole targets."""
+        embedded = self._embed(memory, tokens)
+        if self.is_causal:
+            mask = torch.cat([_split_last(memory.mask)[0], torch.ones_like(tokens, dtype=torch.bool)], dim=1)
+            hidden = self._run_causal(torch.cat([memory.states, embedded], dim=1), mask, None)
+        else:
+            hidden = self.body.model(
+                inputs_embeds=embedded,
+                attention_mask=additive(_causal(embedded)),
+                encoder_hidden_states=memory.states,
+                encoder_attention_mask=additive(memory.mask[:, None, None]),
+                use_cache=False,
+            ).last_hidden_state
+        return hidden[:, -tokens.size(1) :] * self.output_scale
+
+    def _run_causal(self, embedded: Tensor, mask: Tensor, cache: Any) -> Tensor:
+        """Padding may stand anywhere in `mask` [B, L]: it takes up no position."""
+        return self.body.model(
+            inputs_embeds=embedded.to(self.output.bias.dtype),
+            attention_mask=additive(_causal(embedded) & mask[:, None, None]),
+            position_ids=self._within_limit(mask.cumsum(1) - 1),
+            cache=cache,
+            use_cache=cache is not None,
+        ).last_hidden_state
+
+    def _embed(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
+        """The embeddings of `tokens` [B, T], with the model's own beginning in place of the task's START.
+
+        A causal model goes on directly from its prompt, so it begins with the memory's last position.
+        """
+        embed = self.get_input_embeddings()
+        start = embed(tokens.new_tensor(self.start_ids)).expand(len(tokens), -1, -1)
+        if self.is_causal:
+            last = (memory.states * _split_last(memory.mask)[1].unsqueeze(-1)).sum(1, keepdim=True)
+            start = torch.where(last.any(-1, keepdim=True), last, start)  # without an encoder, the memory is zero
+        start = start + self.task_embedding(tokens[:, :1] - self.size) * start.detach().std(-1, keepdim=True)
+        return torch.cat([start, embed(tokens[:, 1:])], dim=1)
+
+    def _within_limit(self, positions: Tensor) -> Tensor:
+        """Only padding can stand outside the model's positions: longer texts have been refused."""
+        return positions.clamp(0, self.max_positions and self.max_positions - 1)
+
+
+def _causal(x: Tensor) -> Tensor:
+    """For `x` [B, T, D], which positions each may attend to: [1, 1, T, T]."""
+    return x.new_ones(1, 1, x.size(1), x.size(1), dtype=torch.bool).tril()
+
+
+def _split_last(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """`mask` [B, S] as two: all its real positions but the last, and the last."""
+    last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    return mask & ~last, last
+
+
+def _contiguous(key_values: KeyValues) -> KeyValues:
+    """Laid out, once, as every step's attention reads them."""
+    dtype = torch.promote_types(key_values[0][0].dtype, torch.float32)
+    return [(keys.to(dtype).contiguous(), values.to(dtype).contiguous()) for keys, values in key_values]

@@ -1,0 +1,112 @@
+"""A pretrained model as an encoder."""
+
+from typing import Any
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+import condgen
+from condgen.nn import steady_weights
+from condgen_pretrained import attention
+from condgen_pretrained.featurizer import PictureInputs, PretrainedFeaturizer, TextInputs
+from condgen_pretrained.hub import Family, HubOptions
+from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
+
+
+class PretrainedEncoder(condgen.Encoder):
+    """The memory is the model's last hidden states. For a causal model it is the prompt's token embeddings."""
+
+    class Options(HubOptions):
+        prompt: str = ""
+        """Text to put before each input, such as "summarize: "; or around it, with {source} in its place."""
+        finetune: bool | None = None
+        """Train the encoder. If not, its outputs are computed once and cached. By default true for one half of
+        a model that also writes, and with `lora`; false for BERT's family, ViT and DINOv2."""
+        size: int | None = Field(default=None, ge=16, le=1024)
+        """Pictures: the side that they are scaled to. By default the model's own."""
+        grid: PositiveInt = 7
+        """Pictures: the patches are averaged down to at most this many along each side."""
+
+    featurizer = PretrainedFeaturizer
+
+    def __init__(self, options: Options, inputs: PretrainedFeaturizer) -> None:
+        self.architecture, family = inputs.architecture, inputs.architecture.family
+        super().__init__(width=self.architecture.config().hidden_size)
+        if options.lora and options.finetune is False:
+            raise condgen.CondgenError("The encoder has 'lora' to train, and 'finetune: false'. Keep one.")
+        writes = family in ("encoder-decoder", "causal")
+        whole = self.architecture.build(options.dropout, attention.implementation() if writes else None)
+        body = _Body(_encoder_of(whole, family), options.lora, family, inputs.inner)
+        is_tuned = (writes or bool(options.lora)) if options.finetune is None else options.finetune
+        self.body = body if is_tuned or family == "causal" else None  # embeddings are not worth a cache
+        self.frozen = None if self.body else body
+        if not is_tuned:
+            body.requires_grad_(False)
+        self.max_default_epochs = MAX_DEFAULT_EPOCHS if is_tuned else None
+
+    def initialize(self) -> None:
+        body: Any = self.body or self.frozen
+        body.load(_encoder_of(self.architecture.download(), body.family))
+
+    def optimizer_groups(self) -> list[condgen.ParameterGroup]:
+        return [self.body.group()] if self.body else []
+
+    def forward(self, batch: condgen.Features) -> condgen.Memory:
+        features = self.body.encode(batch) if self.body else batch
+        states = features["states"]
+        return condgen.Memory(states.to(torch.promote_types(states.dtype, torch.float32)), features.mask)
+
+
+class _Body(Tunable):
+    """From `tokens` or `pixels` to `states` [B, S, D]."""
+
+    moments: Tensor  # [(mean, std), 3]
+
+    def __init__(self, model: nn.Module, lora: int | None, family: Family, inputs: TextInputs | PictureInputs) -> None:
+        super().__init__(model, lora)
+        self.family = family
+        if isinstance(inputs, PictureInputs):
+            self.patches, self.grid = inputs.patches, inputs.options.grid
+            moments = [inputs.settings.get(key, [0.5] * 3) for key in ("image_mean", "image_std")]
+            self.register_buffer("moments", torch.tensor(moments))
+        elif (offset := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
+            inputs.max_tokens -= offset + 1  # RoBERTa's positions start after its padding id
+
+    def extra_repr(self) -> str:
+        """Part of the key of the cache."""
+        return f"grid={getattr(self, 'grid', None)}"
+
+    def forward(self, batch: condgen.Features) -> condgen.Features:
+        """As a frozen stage. Half precision halves the cache; T5's states would overflow it."""
+        with steady_weights():
+            features = self.encode(batch)
+        states = features["states"] if self.family == "encoder-decoder" else features["states"].half()
+        return condgen.Features({"states": states}, features.masks)
+
+    def encode(self, batch: condgen.Features) -> condgen.Features:
+        if self.family == "picture encoder":
+            states = self._encode_pictures(batch["pixels"])
+            return condgen.Features({"states": states}, {"states": batch.mask.new_ones(states.shape[:2])})
+        if self.family == "causal":
+            states = self.model(batch["tokens"])
+        else:
+            mask = batch.mask if self.family == "text encoder" else attention.additive(batch.mask[:, None, None])
+            states = self.model(input_ids=batch["tokens"], attention_mask=mask).last_hidden_state
+        return condgen.Features({"states": states}, {"states": batch.mask})
+
+    def _encode_pictures(self, pixels: Tensor) -> Tensor:
+        standard = (pixels.to(self.moments.dtype) / 255 - self.moments[0]) / self.moments[1]
+        states = self.model(standard.permute(0, 3, 1, 2), interpolate_pos_encoding=True).last_hidden_state
+        patches = states[:, -(self.patches**2) :].transpose(1, 2).unflatten(2, (self.patches, self.patches))
+        pooled = nn.functional.adaptive_avg_pool2d(patches, self.grid).flatten(2).transpose(1, 2)
+        return torch.cat([states[:, :1], pooled], dim=1)
+
+
+def _encoder_of(whole: Any, family: Family) -> nn.Module:
+    if family == "encoder-decoder":
+        return whole.get_encoder()
+    if family == "causal":
+        return whole.get_input_embeddings()
+    whole.pooler = whole.embeddings.mask_token = None  # they serve only classification and pretraining
+    return whole

@@ -1,0 +1,150 @@
+"""Prepares inputs for a pretrained encoder: text and tables with its tokenizer, and pictures at its size."""
+
+import json
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import condgen
+from condgen_image.pictures import PictureFeaturizer
+from condgen_pretrained.hub import Architecture
+from condgen_pretrained.tokenizer import ModelTokenizer
+from condgen_table.cells import read_cells
+
+MAX_TOKENS = 4096  # for a model with relative positions, whose attention still grows with their square
+_MAX_WARNINGS = 5
+logger = logging.getLogger("condgen")
+
+
+class PretrainedFeaturizer(condgen.Featurizer):
+    """Stands for the featurizer that suits the model, which is known only once that is fetched or loaded."""
+
+    inner: "TextInputs | PictureInputs"
+
+    def fit(self, values: Iterable[Any]) -> None:
+        architecture, folder = Architecture.fetch(self.options)
+        if architecture.family == "picture encoder":
+            path = folder / "preprocessor_config.json"
+            self.load(architecture.save() | {"preprocessor.json": path.read_bytes() if path.exists() else b"{}"})
+        else:
+            tokenizer = ModelTokenizer(self.options, for_targets=False)
+            tokenizer.fit(())
+            self.load(tokenizer.save())
+
+    def save(self) -> Mapping[str, bytes]:
+        return self._files
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self._files, self.architecture = dict(files), Architecture.load(self.options, files)
+        self.inner = (PictureInputs if "preprocessor.json" in files else TextInputs)(self.options, files)
+        self.extensions, self.tokenizer = self.inner.extensions, self.inner.tokenizer
+
+    def featurize(self, value: Any) -> condgen.Arrays:
+        return self.inner.featurize(value)
+
+    def texts(self, value: Any) -> Sequence[str]:
+        return self.inner.texts(value)
+
+    def labels(self, value: Any) -> Sequence[condgen.Label]:
+        return self.inner.labels(value)
+
+    def picture(self, value: Any) -> Any:
+        return self.inner.picture(value)
+
+    def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
+        return self.inner.phrases(value, fields)
+
+    def size(self, arrays: condgen.Arrays) -> int:
+        return self.inner.size(arrays)
+
+    def limited_length(self, arrays: condgen.Arrays) -> int:
+        return self.inner.limited_length(arrays)
+
+
+class TextInputs(condgen.Featurizer):
+    """A text or a table to `tokens` [S]: within the prompt, and that within the model's template."""
+
+    tokenizer: ModelTokenizer
+
+    def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
+        super().__init__(options)
+        self.tokenizer = ModelTokenizer(options, for_targets=False)
+        self.tokenizer.load(files)
+        self.max_tokens = getattr(self.tokenizer.architecture.config(), "max_position_embeddings", MAX_TOKENS)
+        before, _, after = options.prompt.partition("{source}")
+        template = self.tokenizer.template
+        self._before, self._after = template.text_before + before, after + template.text_after
+        self._unspelt: set[str] = set()
+
+    def featurize(self, value: Any) -> condgen.Arrays:
+        template, text = self.tokenizer.template, self._before + self._as_text(value) + self._after
+        ids = self.tokenizer.encode(text)
+        if self.tokenizer.unknown in ids:
+            self._warn_of_unknown(text)
+        ids = [*template.ids_before, *ids, *template.ids_after] or [self.tokenizer.stop]
+        if len(ids) > self.max_tokens:
+            raise condgen.TooLong(
+                f"the input has {len(ids):,} tokens, and {self.options.model} reads {self.max_tokens:,}. Shorten it."
+            )
+        return {"tokens": np.array(ids, np.int32)}
+
+    def texts(self, value: Any) -> list[str]:
+        """The prompt's and the template's positions have none."""
+        template, text = self.tokenizer.template, self._as_text(value)
+        starts = [max(t.start - len(self._before), 0) for t in self.tokenizer.locate(self._before + text + self._after)]
+        own = [(text + " ")[start:end] for start, end in pairwise([*starts, len(text) + 1])]
+        return [*[""] * len(template.ids_before), *own, *[""] * len(template.ids_after)] or [""]
+
+    def phrases(self, value: Any, fields: Sequence[str]) -> list[str]:
+        cells = read_cells(value)
+        if all(cell.field == "value" for cell in cells):
+            raise condgen.CondgenError("require_fields needs inputs that have fields, and this one is plain text.")
+        return [cell.value for cell in cells if cell.is_in(fields)]
+
+    def _as_text(self, value: Any) -> str:
+        """A table reads "name: The Eagle | food: French", with a semicolon between records."""
+        is_words = isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value)
+        if isinstance(value, str | int | float) or is_words:
+            return self.tokenizer.normalize(" ".join(map(str, value)) if is_words else str(value)).strip()
+        records: dict[Any, list[str]] = {}
+        for cell in read_cells(value):
+            records.setdefault(cell.entity, []).append(f"{cell.field}: {cell.value}")
+        return "; ".join(" | ".join(cells) for cells in records.values())
+
+    def _warn_of_unknown(self, text: str) -> None:
+        for token in self.tokenizer.locate(text):
+            spelling = token.spelling.strip()
+            if (
+                token.id == self.tokenizer.unknown
+                and spelling not in self._unspelt
+                and len(self._unspelt) < _MAX_WARNINGS
+            ):
+                self._unspelt.add(spelling)
+                logger.warning(f"The tokenizer of {self.options.model} cannot spell {spelling!r:.40} in an input.")
+
+
+class PictureInputs(PictureFeaturizer):
+    """A picture to `pixels` [side, side, 3]. The memory is the class token, and then the pooled grid of patches."""
+
+    def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
+        self.settings, config = json.loads(files["preprocessor.json"]), Architecture.load(options, files).config()
+        usual = self.settings.get("crop_size") or self.settings.get("size") or config.image_size
+        side = options.size or (min(usual.values()) if isinstance(usual, dict) else usual)
+        self.patches = side // config.patch_size  # along each side
+        if not self.patches:
+            raise condgen.CondgenError(f"size is {side}, less than one patch of {options.model}. Raise it.")
+        super().__init__(SimpleNamespace(side=side, grid=min(options.grid, self.patches)))
+
+    def labels(self, value: Any) -> list[condgen.Label]:
+        return [condgen.Label("whole picture"), *super().labels(value)]
+
+    def size(self, arrays: condgen.Arrays) -> int:
+        """Tuning the encoder costs by its patches, and not by the pooled grid."""
+        return self.patches**2
+
+    def limited_length(self, arrays: condgen.Arrays) -> int:
+        return 1 + self.options.grid**2
