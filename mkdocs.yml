@@ -40,6 +40,7 @@ nav:
       - data.md
       - configuration.md
       - models.md
+      - pretrained.md
       - training.md
       - multitask.md
   - Use a model:

@@ -14,6 +14,7 @@ import pytest
 
 import condgen
 from condgen.cli import COMMANDS
+from condgen.interfaces.module import TrainedModule
 from condgen.registry import registry
 from toy import STORED
 
@@ -63,9 +64,10 @@ def names_in(prefix, value):
         value.model_rebuild()
         yield from (f"{prefix}.{field.alias or name}" for name, field in value.model_fields.items())
     elif inspect.isclass(value):
-        for name in dict.fromkeys([*vars(value), *getattr(value, "__annotations__", {})]):
+        members = (vars(TrainedModule) if issubclass(value, TrainedModule) else {}) | vars(value)
+        for name in dict.fromkeys([*members, *getattr(value, "__annotations__", {})]):
             if not name.startswith("_"):
-                member = vars(value).get(name)
+                member = members.get(name)
                 yield from names_in(f"{prefix}.{name}", member if inspect.isfunction(member) else None)
         if "__init__" in vars(value) and not hasattr(value, "__dataclass_fields__"):
             yield from names_in(prefix, value.__init__)

@@ -1,9 +1,10 @@
-"""Runs tasks over items without training, in batches of like length."""
+"""Runs tasks over items without training, in batches of like length and on packed weights."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from condgen.data.batching import plan_batches
 from condgen.data.codec import Item
 from condgen.model.device import out_of_memory
 from condgen.model.task import Task
+from condgen.nn._cpu.products import WeightCache
 
 T = TypeVar("T")
 _WORKERS = 2  # more would wait for Python's lock
+_WEIGHT_CACHES: WeakKeyDictionary[Task, tuple[object, WeightCache]] = WeakKeyDictionary()
 
 
 def run_batched(
@@ -64,3 +67,14 @@ def eval_mode(*tasks: Task) -> Iterator[None]:
     finally:
         for task in were_training:
             task.train()
+
+
+def weight_cache(tasks: Sequence[Task], precision: str) -> WeightCache:
+    """The weights as they were packed for the last search, unless they have changed since."""
+    weights = [weight.detach() for task in tasks for weight in task.parameters()]
+    versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
+    sums = torch.stack([weight.sum() for weight in weights] or [torch.zeros(())])  # fused optimizers keep the version
+    stamp = precision, versions, sums.tolist()
+    if _WEIGHT_CACHES.get(tasks[0], (None,))[0] != stamp:
+        _WEIGHT_CACHES[tasks[0]] = stamp, WeightCache(int8=precision == "int8")
+    return _WEIGHT_CACHES[tasks[0]][1]

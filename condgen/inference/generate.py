@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -14,15 +13,13 @@ from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
 from condgen.data.examples import Example
 from condgen.errors import at
-from condgen.inference.batched import eval_mode, run_batched
+from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.constraints import ConstraintBuilder
 from condgen.inference.ensemble import Ensemble
 from condgen.inference.reranking import Reranker
 from condgen.inference.results import Generation
 from condgen.inference.score import token_details
 from condgen.model.device import autocast
-from condgen.model.task import Task
-from condgen.nn._cpu.products import WeightCache
 from condgen.search.methods import Constraints, run_search
 from condgen.search.rules import ScoreRule
 
@@ -32,7 +29,6 @@ _BATCH_HYPOTHESES = 2560
 _BATCH_TOKENS = 16_000  # shrinks the batches of very long sources
 _EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
 _IMPOSSIBLE = Generation("", tokens=(), log_prob=-math.inf, score=-math.inf, finished=False)
-_WEIGHT_CACHES: WeakKeyDictionary[Task, tuple[object, WeightCache]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Generator:
 
     def __post_init__(self) -> None:
         self.task = self.lm.tasks[0]
-        self._weight_cache = _weight_cache(self.lm.tasks, self.options.precision)
+        self._weight_cache = weight_cache(self.lm.tasks, self.options.precision)
 
     def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
         """An output for each example; the empty one for a blank source. `last` says that no more will come."""
@@ -124,14 +120,3 @@ class Generator:
                 )
                 for each in own
             ]
-
-
-def _weight_cache(tasks: Sequence[Task], precision: str) -> WeightCache:
-    """The weights as they were packed for the last search, unless they have changed since."""
-    weights = [weight.detach() for task in tasks for weight in task.parameters()]
-    versions = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
-    sums = torch.stack([weight.sum() for weight in weights] or [torch.zeros(())])  # fused optimizers keep the version
-    stamp = precision, versions, sums.tolist()
-    if _WEIGHT_CACHES.get(tasks[0], (None,))[0] != stamp:
-        _WEIGHT_CACHES[tasks[0]] = stamp, WeightCache(int8=precision == "int8")
-    return _WEIGHT_CACHES[tasks[0]][1]

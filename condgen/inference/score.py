@@ -13,13 +13,12 @@ from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
 from condgen.data.examples import Example, is_blank
 from condgen.errors import at
-from condgen.inference.batched import eval_mode, run_batched
+from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.results import TokenDetail
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.language_model import ConditionalLM, Step, Survivors
 from condgen.interfaces.metric import Sample
 from condgen.model.task import Task
-from condgen.nn import steady_weights
 
 _BATCH_TOKENS = 1000
 _MAX_CELLS = 2**25  # of target × (source + target + vocabulary); a larger pair is scored a token at a time
@@ -65,13 +64,12 @@ def _score_items(task: Task, items: Sequence[Item]) -> list[float]:
         if target * (source + target + task.codec.size) <= _MAX_CELLS or type(task.decoder).step is Decoder.step:
             return task.score(batch).sum(1).tolist()
         totals, targets = torch.zeros(len(batch), dtype=torch.float64), batch.targets
-        with steady_weights():
-            steps = _forced_steps(task, batch, targets.outputs[:, None])
-            for (log_probs, _), real in zip(steps, targets.mask.T, strict=True):
-                totals += log_probs[:, 0].masked_fill(~real, 0).cpu()
+        steps = _forced_steps(task, batch, targets.outputs[:, None])
+        for (log_probs, _), real in zip(steps, targets.mask.T, strict=True):
+            totals += log_probs[:, 0].masked_fill(~real, 0).cpu()
         return totals.tolist()
 
-    with eval_mode(task):
+    with eval_mode(task), weight_cache([task], "fp32").active():
         return run_batched(task, items, run, _BATCH_TOKENS)
 
 

@@ -30,7 +30,7 @@ class Validator:
     def scores(self) -> dict[str, Scores]:
         """Each task's dev scores under greedy search, which keeps only the settings on length and repeats."""
         kept = self.model.config.search.model_dump(include=_KEPT_SETTINGS)
-        greedy = dict.fromkeys(SearchOptions.model_fields) | kept | {"beam": 1, "batch_size": 256}
+        greedy: dict[str, Any] = dict.fromkeys(SearchOptions.model_fields) | kept | {"beam": 1, "batch_size": 256}
         return {
             name: self.model.evaluate(self.corpora[name].held_out["dev"], metrics=specs, task=name, **greedy).scores
             for name, specs in self.specs.items()
