@@ -49,7 +49,7 @@ class PretrainedDecoder(condgen.Decoder):
         self.output = OutputLayer(condgen.Vocabulary(self.size, ()), head.in_features)
         self.output.bias.requires_grad_(False)
         self.output.embedding.requires_grad_(not options.lora)
-        if head.weight is self.get_input_embeddings().weight:
+        if head.weight is self.get_input_embeddings().weight and not self.architecture.has_own_head:
             self.output.embedding.weight = head.weight
         if self.is_causal:
             self.start_ids = tokenizer.template.ids_before[:1] or [tokenizer.stop]
@@ -67,15 +67,19 @@ class PretrainedDecoder(condgen.Decoder):
         """The two halves of one model share their embeddings and `lora`, and need no projection."""
         if not isinstance(encoder, PretrainedEncoder) or encoder.architecture != self.architecture:
             return True
-        if encoder.body is not None and any(weight.requires_grad for weight in encoder.parameters()) | self.is_causal:
-            for half in (encoder.body, self.body):
-                if (rank := encoder.body.lora or self.body.lora) and not half.lora:
-                    half.add_adapters(rank)
-                    self.output.requires_grad_(False)
-            theirs = encoder.body.model if self.is_causal else encoder.body.model.get_input_embeddings()
-            if self.is_causal or getattr(self.body.model.config, "share_encoder_decoder_embeddings", True):
-                theirs.weight = self.get_input_embeddings().weight
+        if encoder.is_tuned:
+            self._tune_together(encoder)
         return False
+
+    def _tune_together(self, encoder: PretrainedEncoder) -> None:
+        assert encoder.body is not None
+        if rank := encoder.body.lora or self.body.lora:
+            self.output.requires_grad_(False)
+            for half in (encoder.body, self.body):
+                if not half.lora:
+                    half.add_adapters(rank)
+        if getattr(self.body.model.config, "share_encoder_decoder_embeddings", True):  # Marian's may differ
+            encoder.get_input_embeddings().weight = self.get_input_embeddings().weight
 
     def max_target_length(self, source_length: int) -> int | None:
         used = max(source_length, 1) if self.is_causal else len(self.start_ids)

@@ -33,17 +33,21 @@ class PretrainedEncoder(condgen.Encoder):
     def __init__(self, options: Options, inputs: PretrainedFeaturizer) -> None:
         self.architecture, family = inputs.architecture, inputs.architecture.family
         super().__init__(width=self.architecture.config().hidden_size)
-        if options.lora and options.finetune is False:
-            raise condgen.CondgenError("The encoder has 'lora' to train, and 'finetune: false'. Keep one.")
         writes = family in ("encoder-decoder", "causal")
+        self.is_tuned = (writes or bool(options.lora)) if options.finetune is None else options.finetune
+        if not self.is_tuned:
+            options.refuse("lora", "dropout", meant_for="an encoder that is trained ('finetune: true')")
         whole = self.architecture.build(options.dropout, attention.implementation() if writes else None)
         body = _Body(_encoder_of(whole, family), options.lora, family, inputs.inner)
-        is_tuned = (writes or bool(options.lora)) if options.finetune is None else options.finetune
-        self.body = body if is_tuned or family == "causal" else None  # embeddings are not worth a cache
+        self.body = body if self.is_tuned or family == "causal" else None  # embeddings are not worth a cache
         self.frozen = None if self.body else body
-        if not is_tuned:
+        if not self.is_tuned:
             body.requires_grad_(False)
-        self.max_default_epochs = MAX_DEFAULT_EPOCHS if is_tuned else None
+        self.max_default_epochs = MAX_DEFAULT_EPOCHS if self.is_tuned else None
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        body: Any = self.body or self.frozen
+        return body.model if body.family == "causal" else body.model.get_input_embeddings()
 
     def initialize(self) -> None:
         body: Any = self.body or self.frozen

@@ -56,6 +56,8 @@ class PretrainedFeaturizer(condgen.Featurizer):
         return self.inner.picture(value)
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
+        if self.extensions:
+            raise condgen.CondgenError("require_fields needs inputs that have fields, and this one is a picture.")
         return self.inner.phrases(value, fields)
 
     def size(self, arrays: condgen.Arrays) -> int:
@@ -72,6 +74,7 @@ class TextInputs(condgen.Featurizer):
 
     def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
         super().__init__(options)
+        options.refuse("size", "grid", meant_for="pictures, and this model reads text")
         self.tokenizer = ModelTokenizer(options, for_targets=False)
         self.tokenizer.load(files)
         self.max_tokens = getattr(self.tokenizer.architecture.config(), "max_position_embeddings", MAX_TOKENS)
@@ -131,6 +134,7 @@ class PictureInputs(PictureFeaturizer):
     """A picture to `pixels` [side, side, 3]. The memory is the class token, and then the pooled grid of patches."""
 
     def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
+        options.refuse("prompt", meant_for="text, and this model reads pictures")
         self.settings, config = json.loads(files["preprocessor.json"]), Architecture.load(options, files).config()
         usual = self.settings.get("crop_size") or self.settings.get("size") or config.image_size
         side = options.size or (min(usual.values()) if isinstance(usual, dict) else usual)

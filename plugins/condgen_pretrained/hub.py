@@ -3,8 +3,9 @@
 import importlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,8 +18,8 @@ Family = Literal["encoder-decoder", "causal", "text encoder", "picture encoder"]
 _AUTO_CLASSES = {"encoder-decoder": "AutoModelForSeq2SeqLM", "causal": "AutoModelForCausalLM"}
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors"]
-# Keys with which a configuration could name code to fetch, or a folder of the machine that wrote it.
-_UNSAFE_KEYS = ("implementation", "auto_map", "kernel", "name_or_path")
+# Keys with which a configuration could name code to fetch, pickled weights, or a folder of the machine that wrote it.
+_UNSAFE_KEYS = ("implementation", "auto_map", "kernel", "name_or_path", "transformers_weights")
 FAMILIES = (
     "Supported are encoder-decoders such as T5, BART and Marian; causal models such as GPT-2 and SmolLM2; "
     "and, as encoders, BERT's family, ViT and DINOv2."
@@ -34,6 +35,12 @@ class HubOptions(condgen.Options):
     """Train only LoRA adapters of this rank. Given for one half of a model, it holds for both."""
     dropout: float | None = Field(default=None, ge=0, lt=1)
     """By default the model's own."""
+
+    def refuse(self, *names: str, meant_for: str) -> None:
+        """Raises if any of these options, which can have no effect here, is set."""
+        for name in names:
+            if (value := getattr(self, name)) and value != type(self).model_fields[name].default:
+                raise condgen.CondgenError(f"{self.model}: '{name}' is for {meant_for}. Leave it out.")
 
 
 def require(module: str = "transformers") -> Any:
@@ -57,6 +64,8 @@ class Architecture:
     @classmethod
     def fetch(cls, options: HubOptions) -> tuple["Architecture", Path]:
         """With the folder that holds its tokenizer's files."""
+        if is_folder := Path(options.model).is_dir():
+            options.refuse("revision", meant_for="a model on the Hub, and not for a folder")
         folder = _snapshot(options.model, options.revision, _SETTINGS)
         try:
             settings = json.loads((folder / "config.json").read_bytes())
@@ -64,8 +73,7 @@ class Architecture:
             raise condgen.CondgenError(
                 f"{options.model} has no readable config.json ({error}). Name a model that transformers saved."
             ) from None
-        revision = None if Path(options.model).is_dir() else folder.name
-        return cls(options.model, _safe(settings), revision), folder
+        return cls(options.model, _safe(settings), None if is_folder else folder.name), folder
 
     def save(self) -> dict[str, bytes]:
         return {"model.json": json.dumps({"revision": self.revision, "config": self.settings}, indent=2).encode()}
@@ -86,7 +94,7 @@ class Architecture:
                 setattr(config, key, dropout)
         return config
 
-    @property
+    @cached_property
     def family(self) -> Family:
         config, auto = self.config(), require("transformers.models.auto.modeling_auto")
         if config.is_encoder_decoder and config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
@@ -101,6 +109,11 @@ class Architecture:
             return "picture encoder"
         raise self.unsupported(f"it is a '{config.model_type}' model")
 
+    @property
+    def has_own_head(self) -> bool:
+        """Whether the output layer is untied, as in Flan-T5. transformers builds every T5 tied, even such a one."""
+        return any(self.settings.get(key) is False for key in ("tie_word_embeddings", "scale_decoder_outputs"))
+
     def build(self, dropout: float | None, attention: str | None) -> Any:
         """The whole model, with weights that are allocated but not yet initialized."""
         config = self.config(dropout)
@@ -111,8 +124,9 @@ class Architecture:
 
     def download(self) -> Any:
         """The whole model as transformers itself loads it."""
-        folder = _snapshot(self.name, self.revision, _WEIGHTS)
-        if not any(file for pattern in _WEIGHTS for file in folder.glob(pattern)):
+        is_cached = _has_weights(_snapshot(self.name, self.revision, _SETTINGS))
+        folder = _snapshot(self.name, self.revision, _WEIGHTS, show_progress=not is_cached)
+        if not _has_weights(folder):
             raise condgen.CondgenError(
                 f"{self.name} has no model.safetensors. Other formats can run code as they load, so they are refused. "
                 "Convert it, or choose another model."
@@ -131,12 +145,9 @@ class Architecture:
     @contextmanager
     def checking(self) -> Iterator[None]:
         """Inside, transformers is quiet, and its errors become messages."""
-        logging = require("transformers.utils.logging")
-        verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
         try:
-            yield
+            with _quiet():
+                yield
         except (condgen.CondgenError, MemoryError):
             raise
         except Exception as error:  # its errors have no common base
@@ -144,10 +155,6 @@ class Architecture:
                 f"{self.name} could not be loaded ({type(error).__name__}: {error!s:.300}). Its files may be "
                 f"damaged, or its architecture not supported. {FAMILIES}"
             ) from None
-        finally:
-            logging.set_verbosity(verbosity)
-            if had_bar:
-                logging.enable_progress_bar()
 
     @property
     def _auto_class(self) -> Any:
@@ -158,14 +165,34 @@ def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not any(word in key for word in _UNSAFE_KEYS)}
 
 
-def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _has_weights(folder: Path) -> bool:
+    return any(file for pattern in _WEIGHTS for file in folder.glob(pattern))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silences the warnings of transformers, and its progress bars together with those of the Hub."""
+    logging = require("transformers.utils.logging")
+    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bar:
+            logging.enable_progress_bar()
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str], *, show_progress: bool = False) -> Path:
     """The model's own folder, or the Hub's cache of its files that match."""
     require()
     if Path(name).is_dir():
         return Path(name)
     hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        with nullcontext() if show_progress else _quiet():
+            folder = hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
     except Exception as error:  # its network errors have no common base
         status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
@@ -183,3 +210,4 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
                 "folder that holds the model"
             )
         raise condgen.CondgenError(f"The model '{name}' {cause}.") from None
+    return Path(folder)

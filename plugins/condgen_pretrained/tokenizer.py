@@ -139,42 +139,52 @@ class ModelTokenizer(_FastTokenizer):
         architecture, folder = Architecture.fetch(self._hub_options)
         if self._for_targets and architecture.family not in ("encoder-decoder", "causal"):
             raise architecture.unsupported(f"it is a {architecture.family}, and cannot write")
+        if (folder / "target_vocab.json").exists():
+            raise architecture.unsupported("it has a vocabulary for each side")
         with architecture.checking():
             if (folder / "source.spm").exists():
                 backend, chat, stop = _marian(folder, "target" if self._for_targets else "source"), None, None
             else:
-                auto = require().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                backend, stop = auto.backend_tokenizer, auto.eos_token_id
-                message = [{"role": "user", "content": _SOURCE}]
-                chat = auto.chat_template and auto.apply_chat_template(
-                    message, add_generation_prompt=True, tokenize=False
-                )
+                backend, chat, stop = _from_transformers(folder)
         if backend.get_vocab_size(with_added_tokens=False) <= len(backend.get_added_tokens_decoder()) + 1:
             raise condgen.CondgenError(f"{architecture.name} has no tokenizer. Save one into its folder.")
         backend.no_padding()
-        own = {"stop": architecture.settings.get("eos_token_id", 0) if stop is None else stop}
-        own["template"] = asdict(_template(backend, chat))
-        files = {"tokenizer.json": backend.to_str().encode(), "template.json": json.dumps(own).encode()}
-        self.load(architecture.save() | files)
+        template = _template(backend, chat)
+        # Llama's tokenizer puts a space only at the very start, and not in a chat after a special token.
+        marks_start = getattr(backend.pre_tokenizer, "prepend_scheme", None) == "first"
+        if marks_start and template.is_chat and template.ids_before and not self._for_targets:
+            backend.pre_tokenizer.prepend_scheme = "never"
+        stop = architecture.settings.get("eos_token_id", 0) if stop is None else stop
+        self._set_up(architecture, backend.to_str(), stop, template)
 
     def save(self) -> dict[str, bytes]:
         own = {"stop": self.stop, "template": asdict(self.template)}
         return super().save() | self.architecture.save() | {"template.json": json.dumps(own).encode()}
 
     def load(self, files: Mapping[str, bytes]) -> None:
-        self.architecture, own = Architecture.load(self._hub_options, files), json.loads(files["template.json"])
-        size = self.architecture.config().vocab_size
-        self._use(files["tokenizer.json"].decode(), size)
-        if len(self.tokens) > size:
-            raise self.architecture.unsupported(f"its tokenizer has {len(self.tokens):,} ids, and the model {size:,}")
-        self.stop, self.template = own["stop"], Template(**own["template"])
-        continues_a_prompt = self.architecture.family == "causal" and not self.template.is_chat
-        if self._for_targets and continues_a_prompt and not self.written(*self._first_token("a")).startswith(" "):
-            self.leading_space = " "
+        architecture, own = Architecture.load(self._hub_options, files), json.loads(files["template.json"])
+        self._set_up(architecture, files["tokenizer.json"].decode(), own["stop"], Template(**own["template"]))
 
-    def _first_token(self, text: str) -> tuple[str, int]:
-        id = self.encode_plain(text)[0][0]
-        return self.tokens[id], id
+    def _set_up(self, architecture: Architecture, serialized: str, stop: int, template: Template) -> None:
+        self.architecture, self.stop, self.template = architecture, stop, template
+        self._use(serialized, size := architecture.config().vocab_size)
+        if len(self) > size:
+            raise architecture.unsupported(f"its tokenizer has {len(self):,} ids, and the model {size:,}")
+        continues_a_prompt = self._for_targets and architecture.family == "causal" and not template.is_chat
+        self.leading_space = " " if continues_a_prompt and not self._adds_leading_space() else ""
+
+    def _adds_leading_space(self) -> bool:
+        """True of SentencePiece, and not of GPT-2's tokenizer."""
+        first = self.encode_plain("a")[0][0]
+        return self.written(self.tokens[first], first).startswith(" ")
+
+
+def _from_transformers(folder: Path) -> tuple[Any, str | None, int | None]:
+    """The `tokenizers` tokenizer, any chat template as filled in with `_SOURCE`, and the id that ends a text."""
+    auto = require().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    message = [{"role": "user", "content": _SOURCE}]
+    chat = auto.chat_template and auto.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+    return auto.backend_tokenizer, chat, auto.eos_token_id
 
 
 def _template(backend: Any, chat: str | None) -> Template:
@@ -202,7 +212,8 @@ def _marian(folder: Path, side: str) -> Any:
         (folder / f"{side}.spm").read_bytes()
     )
     ids, scores = json.loads((folder / "vocab.json").read_bytes()), {piece.piece: piece.score for piece in model.pieces}
-    pieces = [(piece, scores.get(piece, -1e4)) for piece in sorted(ids, key=ids.get)]
+    # The other side's pieces serve only for single characters that this side lacks.
+    pieces = [(piece, scores.get(piece, -1e4 * len(piece) ** 2)) for piece in sorted(ids, key=ids.get)]
     backend = library.Tokenizer(library.models.Unigram(pieces, ids["<unk>"]))
     if model.normalizer_spec.precompiled_charsmap:
         backend.normalizer = library.normalizers.Precompiled(model.normalizer_spec.precompiled_charsmap)

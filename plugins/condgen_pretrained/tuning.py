@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import condgen
 from condgen.nn import Dropout, Linear
+from condgen_pretrained import attention
 from condgen_pretrained.hub import require
 
 MAX_DEFAULT_EPOCHS = 4
@@ -31,6 +32,10 @@ class Tunable(nn.Module):
         self.register_buffer("weight_rms", torch.tensor(0.03))
         if lora:
             self.add_adapters(lora)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        attention.implementation()  # the process that unpickles it may not have registered that yet
 
     def add_adapters(self, rank: int) -> None:
         """Freezes the model, and puts a LoRA adapter on each of its linear layers."""
