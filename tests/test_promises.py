@@ -16,7 +16,7 @@ import condgen
 from condgen.cli import COMMANDS
 from condgen.interfaces.module import TrainedModule
 from condgen.registry import registry
-from toy import STORED
+from toy import STORED, tiny_config
 
 EXPECTED = {
     path.parent.name: json.loads(path.read_bytes()) for path in sorted(STORED.parent.glob("format-*/expected.json"))
@@ -49,6 +49,15 @@ def test_checkpoint_of_format_1_resumes(tmp_path):
         progress=False,
     )
     assert steps == [(301, True), (302, True)]
+
+
+def test_checkpoint_of_format_2_resumes(tmp_path):
+    shutil.copytree(STORED.with_name("format-2") / "transformer", tmp_path / "run")
+    small = {"type": "transformer", "layers": 1}
+    config = tiny_config(encoder=small, decoder=small, dropout=0, batch_tokens=200, steps=201)
+    condgen.train(config, tmp_path / "run", resume=True, progress=False)
+    update = json.loads((tmp_path / "run/log.jsonl").read_text().splitlines()[0])
+    assert (update["step"], update["loss"] < 1) == (201, True)
 
 
 # Users receive these objects and never build them, so neither their constructors nor their workings are promised.

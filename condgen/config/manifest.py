@@ -32,7 +32,7 @@ class Manifest(Options):
     data: dict[str, DataFacts]
     """By task."""
     tied: dict[str, str] = {}
-    """Each further name of a tied weight, with the name that it is stored by."""
+    """Each weight that a module shares with another, with the name that it is stored by."""
     frozen: bool = False
     """Whether the weights that are not trained stand in a file of their own."""
 

@@ -50,12 +50,14 @@ class ConstraintBuilder:
         if len(texts) > MAX_PHRASES:
             raise CondgenError(f"{len(texts)} phrases are required, over the limit of {MAX_PHRASES}. Require fewer.")
         prefix = self._tokens(text, item) if (text := as_text(own.get("prefix", options.prefix))) else []
-        phrases = [Phrase(self._matcher(text), self._tokens(text, item), item.unseen) for text in texts]
+        phrases = [Phrase(self._matcher(text), self._within_text(text, item), item.unseen) for text in texts]
         if options.shortlist and (prefix or phrases):
             raise CondgenError("a shortlist may lack the tokens of a prefix or a required phrase. Leave it out.")
         extra = len(prefix) + sum(len(phrase.tokens) + 1 for phrase in phrases)
         limit = options.max_length or max(self._default_limit(item) + extra, options.min_length)
         limit = self.task.codec.fitting_length(item, limit)
+        if options.min_length > limit:
+            raise CondgenError(f"min_length is {options.min_length}, and the decoder has room for {limit}. Lower it.")
         if len(prefix) > limit:
             raise CondgenError(f"the prefix has {len(prefix)} tokens, and max_length is {limit}. Raise it.")
         return Constraints(index, limit, prefix, phrases, self._banned, item.unseen)
@@ -76,6 +78,12 @@ class ConstraintBuilder:
             raise CondgenError(f"{name} has only {self._count:,} entries, and there are more inputs. They must match.")
         self._count += 1
         return own
+
+    def _within_text(self, phrase: str, item: Item) -> Sequence[int]:
+        """A phrase's tokens after another word. Byte-level BPE spells a text's first word differently."""
+        if not self.task.codec.tokenizer.lossless:
+            return self._tokens(phrase, item)
+        return self._tokens(f"a {phrase}", item)[len(self._tokens("a", item)) :]
 
     def _tokens(self, text: str, item: Item) -> Sequence[int]:
         codec = self.task.codec

@@ -101,7 +101,7 @@ class Model:
         return replace(output, details=details)
 
     def token_ids(self, text: str, *, task: str | None = None) -> list[int]:
-        """The ids that the decoder would write a text with, without STOP, which is 1."""
+        """The ids that the decoder would write a text with, without STOP, which is 1 for built-in tokenizers."""
         return self.task(task).codec.tokenizer.encode(as_text(text))
 
     def score(

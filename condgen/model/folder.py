@@ -53,7 +53,8 @@ class ModelFolder:
             for kind, name, choice in config.modules()
         }
         sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        tied = network.tied_weights()
+        # A module ties its own weights again when it is built; one that starts `from` here may lack its partner.
+        tied = {name: to for name, to in network.tied_weights().items() if name.split("/")[0] != to.split("/")[0]}
         self.write_manifest(
             Manifest(config=config, origins=origins, files=sums, data=dict(facts), tied=tied, frozen=bool(frozen))
         )

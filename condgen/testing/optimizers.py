@@ -62,7 +62,6 @@ def _descend(optimizers: Sequence[Any], weights: Sequence[Tensor]) -> None:
         for weight in weights:
             weight.grad = weight.detach().clone()
         for optimizer in optimizers:
-            optimizer.grad_scale, optimizer.found_inf = torch.tensor(1.0), torch.tensor(0.0)
             optimizer.step()
 
 

@@ -46,7 +46,6 @@ class ScheduledOptimizer:
                 for parameter in _parameters_of(part):
                     if parameter.grad is not None:
                         parameter.grad.div_(divisor)
-                part.grad_scale, part.found_inf = torch.ones_like(divisor), skip
                 part.step()
 
     def gradients(self) -> list[Tensor]:

@@ -54,12 +54,12 @@ class Muon(torch.optim.Optimizer):
     """
 
     _step_supports_amp_scaling = True
-    grad_scale: Tensor
-    found_inf: Tensor
+    grad_scale: Tensor | float = 1.0
+    found_inf: Tensor = torch.tensor(0.0)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        applies = 1 - self.found_inf
+        applies = 1 - self.found_inf.to(self.param_groups[0]["params"][0].device)
         for group in self.param_groups:
             shrink = 1 - group["lr"] * group["weight_decay"] * applies
             for parameter in group["params"]:

@@ -22,6 +22,7 @@ class _Fixed(NamedTuple):
     mask: Tensor  # [B, S]
     key_values: KeyValues  # the source's part of the cache: [B, H, S, d]
     shortlist: Shortlist | None
+    starts: Tensor | None = None  # [B, 1]: the task's START, once the first step has read it
 
 
 class PretrainedDecoder(condgen.Decoder):
@@ -129,8 +130,11 @@ class PretrainedDecoder(condgen.Decoder):
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
         fixed, source = state.fixed, attention.Source()
         own = as_cache([(keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in state.moving])
-        is_first = fixed.memory is not None
-        embedded = self._embed(fixed.memory, tokens) if is_first else self.get_input_embeddings()(tokens.reshape(-1, 1))
+        if fixed.memory is None:
+            starts = fixed.starts.expand_as(tokens).reshape(-1, 1)
+            embedded = self._mark_task(self.get_input_embeddings()(tokens.reshape(-1, 1)), starts)
+        else:
+            embedded, fixed = self._embed(fixed.memory, tokens), fixed._replace(starts=tokens)
         step = self._causal_step if self.is_causal else self._cross_attending_step
         hidden, key_values, weights = step(embedded, own, fixed, source, tokens.size(1))
         hidden = (hidden[:, -1] * self.output_scale).unflatten(0, tokens.shape)
@@ -207,8 +211,11 @@ class PretrainedDecoder(condgen.Decoder):
         if self.is_causal:
             last = (memory.states * _split_last(memory.mask)[1].unsqueeze(-1)).sum(1, keepdim=True)
             start = torch.where(last.any(-1, keepdim=True), last, start)  # without an encoder, the memory is zero
-        start = start + self.task_embedding(tokens[:, :1] - self.size) * start.detach().std(-1, keepdim=True)
-        return torch.cat([start, embed(tokens[:, 1:])], dim=1)
+        return self._mark_task(torch.cat([start, embed(tokens[:, 1:])], dim=1), tokens[:, :1])
+
+    def _mark_task(self, embedded: Tensor, starts: Tensor) -> Tensor:
+        """Adds the task's embedding, in units of the tokens' own. It is zero, and frozen, if there is one task."""
+        return embedded + self.task_embedding(starts - self.size) * embedded.detach().std(-1, keepdim=True)
 
     def _within_limit(self, positions: Tensor) -> Tensor:
         """Only padding can stand outside the model's positions: longer texts have been refused."""

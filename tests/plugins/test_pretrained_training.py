@@ -169,10 +169,11 @@ def two_tasks(name, **train):
 
 @pytest.mark.parametrize("name", ["t5", "gpt2"])
 def test_tasks_that_share_both_halves_are_told_apart(name, tmp_path):
-    train(two_tasks(name, steps=24, validate_every=99), tmp_path)
+    train(two_tasks(name, steps=150, validate_every=999, learning_rate=0.01), tmp_path)
     model = condgen.load(tmp_path)
-    english, german = (model.score(["eins"] * 2, ["one", "zwei"], task=task) for task in ("english", "german"))
-    assert english[0] - english[1] > german[0] - german[1] + 0.02
+    assert [model.generate(["eins"], task=task)[0].text for task in ("english", "german")] == ["one", "zwei"]
+    (output,) = model.generate(["eins"], task="german")
+    assert model.score(["eins"], [output], task="german") == pytest.approx([output.log_prob], abs=1e-3)
 
 
 def test_two_processes_make_the_updates_of_one_with_the_doubled_batch(here, monkeypatch):
