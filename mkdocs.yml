@@ -43,6 +43,7 @@ nav:
       - pretrained.md
       - training.md
       - multitask.md
+      - teaching.md
   - Use a model:
       - search.md
       - metrics.md

@@ -9,6 +9,7 @@ from .data.readers.reading import read_records as read_records
 from .data.readers.structured import read_json as read_json
 from .datasets.corpora import PublicCorpus as PublicCorpus, get_corpus as get_corpus, list_corpora as list_corpora
 from .datasets.draft import draft_config as draft_config
+from .distillation import Distillation as Distillation, distill as distill
 from .errors import CondgenError as CondgenError, TooLong as TooLong
 from .evaluation.scores import Scores as Scores, compute_metrics as compute_metrics
 from .experiments.comparison import Comparison as Comparison, compare as compare
@@ -49,4 +50,5 @@ from .training.callbacks import (
     Update as Update,
     Validation as Validation,
 )
+from .training.objectives import Objective as Objective
 from .training.run import Workbench as Workbench, check as check, prepare as prepare, train as train

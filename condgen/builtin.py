@@ -19,6 +19,10 @@ _OPTIMIZERS = {
     "adamw": ("AdamW", "Adam with decoupled weight decay."),
     "sgd": ("Sgd", "Plain stochastic gradient descent."),
 }
+_OBJECTIVES = {
+    "cross_entropy": ("CrossEntropy", "Maximum likelihood, with label smoothing."),
+    "risk": ("Risk", "A metric's expected score on the model's own samples."),
+}
 _METRICS = {
     "bleu": ("translation:Bleu", "sacreBLEU."),
     "chrf": ("translation:Chrf", "chrF, the F-score of character n-grams, by sacrebleu."),
@@ -39,6 +43,7 @@ def condgen_components() -> list[Offer]:
         ("reader", "condgen.data.readers.", _READERS),
         ("tokenizer", "condgen.data.tokenizers.", _TOKENIZERS),
         ("optimizer", "condgen.training.optimizers:", _OPTIMIZERS),
+        ("objective", "condgen.training.objectives:", _OBJECTIVES),
         ("metric", "condgen.evaluation.", _METRICS),
     ]
     return [Offer(kind, name, home + at, about) for kind, home, offers in kinds for name, (at, about) in offers.items()]

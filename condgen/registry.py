@@ -135,7 +135,7 @@ def register(name: str) -> Callable[[ComponentT], ComponentT]:
         if kind is None:
             raise CondgenError(
                 f"{component.__name__} cannot be registered: derive it from condgen.Encoder, Decoder, "
-                "Tokenizer, Optimizer, Metric, Reader or Preset."
+                "Tokenizer, Optimizer, Objective, Metric, Reader or Preset."
             )
         summary = inspect.cleandoc(component.__doc__ or "").partition("\n")[0]
         registry.add(Entry(Offer(kind, name, component, summary), _origin(component.__module__)))

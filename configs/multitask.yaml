@@ -13,6 +13,7 @@ tasks:
       test:
         source: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.de.gz
         target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
+      drop_overlap: true            # Multi30k describes Flickr8k's pictures too, and splits them differently
     encoder: text
     decoder: english
     metrics: [bleu]
@@ -49,6 +50,7 @@ tasks:
         only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.devImages.txt
       test:
         only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.testImages.txt
+      drop_overlap: true
     encoder: {type: image, backbone: resnet50}
     decoder: english
     metrics: [bleu4]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from condgen.cli.plugins import describe_options
 from condgen.config.choice import Module
-from condgen.config.schema import Cut, DataConfig, SplitFiles, TaskConfig, TrainOptions
+from condgen.config.schema import Cut, DataConfig, Part, SplitFiles, TaskConfig, TrainOptions
 from condgen.config.search import SearchOptions
 from condgen.interfaces.tokens import TokenizerOptions
 from condgen.options import Options
@@ -18,6 +18,7 @@ SECTIONS: dict[str, type[Options]] = {
     "Any encoder or decoder": Module,
     "`data`": DataConfig,
     "A split, or all splits": SplitFiles,
+    "A part of the training data, besides": Part,
     "`data.split`": Cut,
     "`train`": TrainOptions,
     "`search`": SearchOptions,
@@ -26,7 +27,8 @@ SECTIONS: dict[str, type[Options]] = {
 
 
 def table(options: type[Options]) -> Iterator[str]:
-    for option in describe_options(options):
+    inherited = SplitFiles.model_fields if options is Part else {}
+    for option in (option for option in describe_options(options) if option["name"] not in inherited):
         if option["help"] and "." not in option["name"]:
             default = "" if option["default"] is None else "`" + json.dumps(option["default"]).strip('"') + "`"
             choices = f" One of: {', '.join(map(str, option['choices']))}." if option["choices"] else ""

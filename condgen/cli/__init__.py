@@ -17,6 +17,7 @@ COMMANDS = {
     "init": "Write a configuration for your own files.",
     "check": "Check a configuration and its data, without training.",
     "train": "Train a model.",
+    "distill": "Teach a small, fast model from a large one.",
     "generate": "Write one output for each input.",
     "score": "Print the log-probability of each source and target pair.",
     "evaluate": "Generate, and score the outputs against references.",

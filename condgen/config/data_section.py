@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from condgen.config.document import Document
-from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Rows, SplitFiles
+from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Part, Parts, Rows, SplitFiles, Teacher
+from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader
-from condgen.options import KeyPath, validate
+from condgen.options import KeyPath, OptionsT, validate
 from condgen.registry import registry
 from condgen.textfile import extension
 
@@ -25,8 +26,11 @@ def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
     shared = {key: value for key, value in raw.items() if key not in DataConfig.model_fields}
     values = {key: raw[key] for key in _OWN_KEYS if key in raw}
     for name in SPLITS:
-        if raw.get(name) is not None or name == "train":
-            values[name] = _resolve_split(document, shared, _long_form(raw.get(name)), path, name)
+        own = _long_form(raw.get(name))
+        if name == "train" and "parts" in own:
+            values[name] = _resolve_parts(document, shared, own, path)
+        elif raw.get(name) is not None or name == "train":
+            values[name] = _resolve_split(document, shared, own, path, (name,))
     data = validate(DataConfig, values, describe=lambda inner: document.describe(path + inner))
     for name in ("dev", "test"):
         if data.split and getattr(data.split, name) and getattr(data, name):
@@ -57,7 +61,7 @@ def describe_file(
     if format in (None, "lines"):
         return None
     values = {**inherited, **defaults, **options, "path": path, "format": format}
-    return _resolve_split(Document({}), values, {}, (), "")
+    return _resolve_split(Document({}), values, {}, (), ())
 
 
 def guess_format(path: str | os.PathLike[str]) -> str | None:
@@ -72,12 +76,36 @@ def _long_form(split: Any) -> Mapping[str, Any]:
     return {"path": split} if isinstance(split, str | os.PathLike) else {"records": split}
 
 
+def _resolve_parts(document: Document, shared: Mapping[str, Any], own: Mapping[str, Any], data_path: KeyPath) -> Parts:
+    if len(own) > 1 or not isinstance(own["parts"], list | tuple) or not own["parts"]:
+        raise CondgenError(
+            f"{document.describe((*data_path, 'train'))} must hold only 'parts', a list of splits. "
+            "Keys that they share go under 'data'."
+        )
+    parts = [
+        _resolve_split(document, shared, _long_form(part), data_path, ("train", "parts", index), Part)
+        for index, part in enumerate(own["parts"])
+    ]
+    return Parts(parts=parts)
+
+
+def _resolve_teacher(document: Document, teacher: Teacher, path: KeyPath) -> Teacher:
+    with at(document.describe(path)):
+        SearchOptions().changed(teacher.model_extra or {})
+    return teacher.model_copy(update={"model": [str(document.locate(path, model)) for model in teacher.model]})
+
+
 def _resolve_split(
-    document: Document, shared: Mapping[str, Any], own: Mapping[str, Any], data_path: KeyPath, name: str
-) -> SplitFiles:
+    document: Document,
+    shared: Mapping[str, Any],
+    own: Mapping[str, Any],
+    data_path: KeyPath,
+    name: KeyPath,
+    kind: type[OptionsT] = SplitFiles,  # type: ignore[assignment]
+) -> OptionsT:
     def written_at(inner: KeyPath) -> KeyPath:
         inherited = not own if not inner else inner[0] in shared and inner[0] not in own
-        return (*data_path, *inner) if inherited else (*data_path, name, *inner)
+        return (*data_path, *inner) if inherited else (*data_path, *name, *inner)
 
     def describe(inner: KeyPath) -> str:
         return document.describe(written_at(inner)) or "the file"
@@ -90,7 +118,17 @@ def _resolve_split(
         if not isinstance(rows, Rows):
             rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
         values |= {"records": rows, "format": IN_MEMORY}
-    files = validate(SplitFiles, values, describe=describe)
+    files: Any = validate(kind, values, describe=describe)
+    written = {side: key for side in ("source", "target") if getattr(files, key := f"{side}s_from", None)}
+    if len(written) > 1:
+        raise CondgenError(f"{describe(())} has both targets_from and sources_from. Keep one.")
+    for side, key in written.items():
+        values[key] = _resolve_teacher(document, getattr(files, key), written_at((key,)))
+        if files.line_aligned and own.get(side) is not None:
+            raise CondgenError(f"{describe((side,))} is given, and also written by {key}. Keep one.")
+        if files.line_aligned:
+            values.pop(side, None)
+            files = files.model_copy(update={side: None})
 
     for key in ("root", "only"):
         if getattr(files, key) is not None:
@@ -109,18 +147,22 @@ def _resolve_split(
         for side in ("source", "target"):
             if getattr(reader, side) != getattr(Reader, side):
                 values.setdefault(side, getattr(reader, side))
-    siblings = [*SplitFiles.model_fields, *DataConfig.model_fields]
+    siblings = [*kind.model_fields, *DataConfig.model_fields]
     validate(reader.Options, files.model_extra, describe=describe, siblings=siblings)
 
     if files.line_aligned:
-        if files.target is None or files.format is not None or isinstance(files.source, list):
+        if (
+            (files.target is None and "target" not in written)
+            or files.format is not None
+            or isinstance(files.source, list)
+        ):
             raise CondgenError(
                 f"{describe(())} needs either 'path', for a record file, or one 'source' file and a "
                 "'target' file with one example on each line."
             )
         for side in ("source", "target"):
             values[side] = _map_names(getattr(files, side), lambda f, s=side: document.locate(written_at((s,)), f))
-    return SplitFiles.model_validate(values)
+    return kind.model_validate(values)
 
 
 def _paths_as_text(key: str, value: Any) -> Any:

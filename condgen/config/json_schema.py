@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 
 from condgen.config.choice import Choice, Module
-from condgen.config.schema import SPLITS, DataConfig, SplitFiles, TaskConfig, TrainOptions
+from condgen.config.schema import SPLITS, DataConfig, Part, SplitFiles, TaskConfig, TrainOptions
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
@@ -17,6 +17,7 @@ from condgen.registry import registry
 
 Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
+_PART_KEYS = ("weight", "targets_from", "sources_from")
 
 
 def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
@@ -31,11 +32,14 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
         split = _option_keys("reader", name) | split
     split |= {side: {"description": split[side]["description"]} for side in ("source", "target")}  # may be numbers
     split["format"] |= {"anyOf": [{"enum": registry.names("reader")}]}
+    Part.model_rebuild()
+    part = split | {name: {"description": Part.model_fields[name].description} for name in _PART_KEYS}
+    parts = _object({"parts": {"type": "array", "items": {"anyOf": [_TEXT, _object(part)]}}})
     task = _keys(TaskConfig, skip="data") | {
         "data": _object(
             split
             | _keys(DataConfig, skip="train dev test")
-            | {name: {"anyOf": [_TEXT, _object(split)]} for name in SPLITS}
+            | {name: {"anyOf": [_TEXT, _object(split), *[parts] * (name == "train")]} for name in SPLITS}
         ),
         "encoder": {"anyOf": [encoder, _object({"sources": _each(encoder)})]},
         "decoder": decoder,
@@ -49,7 +53,7 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
         "encoders": _each(encoder),
         "decoders": _each(decoder),
         "tasks": _each(_object(task)),
-        "train": _object(_keys(TrainOptions) | {"optimizer": _component("optimizer", Choice)}),
+        "train": _object(_keys(TrainOptions) | {kind: _component(kind, Choice) for kind in ("optimizer", "objective")}),
         "search": _object(_keys(SearchOptions) | {"mbr": metric}),
     }
     definitions = {

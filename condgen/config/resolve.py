@@ -9,7 +9,7 @@ from condgen.config.choice import MODULE_KEYS, options_of
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
 from condgen.config.inheritance import check_inherited, inherit_model, inherit_module
-from condgen.config.schema import SPLITS, Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
+from condgen.config.schema import Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
 from condgen.errors import CondgenError, at, suggest
 from condgen.hookspecs import Kind
 from condgen.interfaces.preset import Preset
@@ -75,8 +75,9 @@ class _Resolver:
 
     def _train(self) -> TrainOptions:
         train = self._with_defaults(TrainOptions, "train", self.preset.train)
-        choice = self._choice("optimizer", train.model_dump()["optimizer"], ("train", "optimizer"), None)
-        return train.model_copy(update={"optimizer": choice if choice.model_extra else choice.type})
+        kinds: tuple[Kind, ...] = ("optimizer", "objective")
+        choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
+        return train.model_copy(update={kind: own if own.model_extra else own.type for kind, own in choices.items()})
 
     def _search(self) -> SearchOptions:
         search = self._with_defaults(SearchOptions, "search", self.preset.search)
@@ -197,7 +198,11 @@ class _Resolver:
         return options.model_copy(update=paths | nested)
 
     def _check_sources(self, task: TaskConfig, path: KeyPath) -> None:
-        for files in filter(None, (getattr(task.data, split) for split in SPLITS)):
+        for files in task.data.split_files:
+            if getattr(files, "teacher", None) and task.encoder == "none":
+                raise CondgenError(f"{self.document.describe(path)}: a model can write a side only beside an encoder.")
+            if getattr(files, "sources_from", None):
+                continue
             named = sorted(files.source) if isinstance(files.source, dict) else []
             wanted = sorted(task.encoder.sources) if isinstance(task.encoder, Sources) else []
             if task.encoder == "none" or (wanted and files.source is None and not files.line_aligned):

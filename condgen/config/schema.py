@@ -1,6 +1,7 @@
 """The resolved configuration: plain data, with every module named and every default written out."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -25,6 +26,7 @@ Name = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
 Fields = str | list[str]
 SPLITS = ("train", "dev", "test")
 IN_MEMORY = "memory"
+BACK_TRANSLATED = " (back-translated)"
 SMALL_DATA = 5000  # pairs
 SMALL_DATA_ADVICE = (
     f"With under {SMALL_DATA:,} pairs, a pretrained model usually does far better than one trained from scratch. "
@@ -72,6 +74,43 @@ class SplitFiles(Options):
         return self.path is None and self.format != IN_MEMORY
 
 
+class Teacher(Options):
+    """Models that write the missing side of a part. Further keys change the first one's search, as in beam: 4."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: list[str] = Field(min_length=1)
+    """A model's folder, or FOLDER:TASK; or several, as an ensemble."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        if isinstance(value, Teacher):
+            return value
+        keys = dict(value) if isinstance(value, Mapping) else {"model": value}
+        models = keys["model"] if isinstance(keys.get("model"), list | tuple) else [keys.get("model")]
+        return keys | {"model": [os.fspath(each) if isinstance(each, os.PathLike) else each for each in models]}
+
+
+class Part(SplitFiles):
+    """One part of the training data."""
+
+    weight: float = Field(default=1.0, gt=0, le=1000)
+    """How many times an epoch holds each of its pairs, on average."""
+    targets_from: Teacher | None = None
+    """Distillation: a model, a list of them, or {model: ..., beam: 4}, to write a target for each source."""
+    sources_from: Teacher | None = None
+    """Back-translation: likewise, a model of the opposite direction, to write a source for each target."""
+
+    @property
+    def teacher(self) -> Teacher | None:
+        return self.targets_from or self.sources_from
+
+
+class Parts(Options):
+    parts: list[Part] = Field(min_length=1)
+
+
 class Cut(Options):
     """Splits to cut from the training data. No source or target stands in two splits."""
 
@@ -86,7 +125,7 @@ class Cut(Options):
 
 
 class DataConfig(Options):
-    train: SplitFiles
+    train: Parts | SplitFiles = Field(union_mode="left_to_right")
     dev: SplitFiles | None = None
     test: SplitFiles | None = None
     split: Cut | None = None
@@ -95,6 +134,22 @@ class DataConfig(Options):
     """Training skips, and counts, pairs with more positions than this on either side."""
     skip_unreadable: bool = False
     """Skip and count examples whose file, such as a picture, is missing or damaged."""
+    drop_overlap: bool = False
+    """Leave out of training the pairs that share a text with a dev or test split, of this task or another."""
+
+    @property
+    def parts(self) -> list[Part]:
+        """The training data, as one part unless it has several."""
+        if isinstance(self.train, Parts):
+            return self.train.parts
+        part = Part.model_construct(**vars(self.train))
+        object.__setattr__(part, "__pydantic_extra__", self.train.model_extra)  # a reader may have a 'weight' too
+        return [part]
+
+    @property
+    def split_files(self) -> list[SplitFiles]:
+        """Each part of the training data, and then any dev and test."""
+        return [*self.parts, *filter(None, (self.dev, self.test))]
 
     @property
     def splits(self) -> list[str]:
@@ -103,7 +158,7 @@ class DataConfig(Options):
 
     def files(self) -> Iterator[Path]:
         """The files that the splits are read from."""
-        for split in filter(None, (self.train, self.dev, self.test)):
+        for split in self.split_files:
             yield from filter(None, (split.path, split.only))
             for side in (split.source, split.target) if split.line_aligned else ():
                 names = side.values() if isinstance(side, dict) else side if isinstance(side, list) else [side]
@@ -153,6 +208,8 @@ class TrainOptions(Options):
     """Tasks are sampled in proportion to weight × batches ** (1 / this). Higher evens them out."""
     optimizer: str | Choice = "muon"
     """muon, adamw, sgd or a plugin's. muon uses AdamW for embeddings, vectors and pretrained weights."""
+    objective: str | Choice = "cross_entropy"
+    """What training optimizes: cross_entropy; risk, which is a metric on the model's own samples; or a plugin's."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 0.01 (muon), 0.005 (adamw) or 1 (sgd); less in a run of over 800 steps.
     Pretrained weights have defaults of their own."""
@@ -197,6 +254,12 @@ class Config(Options):
         """The kind, name and component of every encoder and decoder."""
         yield from (("encoder", name, choice) for name, choice in self.encoders.items())
         yield from (("decoder", name, choice) for name, choice in self.decoders.items())
+
+    def start_names(self, decoder: str) -> list[str]:
+        """What a decoder has a START for: each task that it serves, and then any back-translated data of those."""
+        tasks = {name: task for name, task in self.tasks.items() if task.decoder == decoder}
+        tagged = [name for name, task in tasks.items() if any(part.sources_from for part in task.data.parts)]
+        return [*tasks, *(name + BACK_TRANSLATED for name in tagged)]
 
     @model_validator(mode="after")
     def _tasks_name_modules(self) -> Self:

@@ -60,6 +60,7 @@ class Codec:
     sources: Mapping[str, Source]
     tokenizer: Tokenizer
     start: int  # the id of this task's START
+    back_translated_start: int  # the START of its pairs whose source a model wrote
     size: int  # of the decoder's vocabulary
     copies: bool
     max_target_length: Callable[[int], int | None]  # the decoder's, beside a source of a length

@@ -4,16 +4,18 @@ import hashlib
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from condgen.config.schema import Part, Parts
 from condgen.data.batching import in_chunks, lazy_generator
 from condgen.data.codec import Codec, Item
-from condgen.data.examples import Example, fingerprint
+from condgen.data.examples import Example, fingerprint, group_by_source
 from condgen.data.splits import Splits
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
@@ -23,6 +25,7 @@ logger = logging.getLogger("condgen")
 Progress = Callable[[str], None]
 _CHUNK = 256
 _OVER_A_LIMIT = "longer than the model can read"
+_DROP_THEM = " To leave them out of it, set data.drop_overlap."
 _UNREADABLE = "whose file is missing or damaged"
 
 
@@ -35,17 +38,26 @@ class Corpus:
     held_out: Mapping[str, list[Example]]
     digest: str  # tells whether a resumed run has the data that it began with
     unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
+    parts: Sequence[tuple[Part, int]]  # in order, with the number of pairs of each
+    examples: Sequence[Example] = ()  # on request: for each pair, its source with all the references of that
+
+    @property
+    def epoch_size(self) -> int:
+        """The pairs in an epoch, under the parts' weights."""
+        return sum(max(round(part.weight * count), 1) for part, count in self.parts)
 
 
-def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int, progress: Progress) -> Corpus:
+def prepare_corpus(
+    splits: Splits, codec: Codec, scratch: Path | None, seed: int, progress: Progress, *, keep_examples: bool = False
+) -> Corpus:
     held_out = {name: _held_out(splits, name, codec, progress) for name in splits.data.splits[1:]}
     if not any(example.references for example in held_out["dev"]):
         raise CondgenError("The dev split has no examples with a target. Mend it, or leave it out.")
     builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))
     unmet = {name: Counter(map(builder.identity, examples)) for name, examples in held_out.items()}
 
-    def pairs() -> Iterator[Example]:
-        for number, example in enumerate(splits.train()):
+    def pairs(rows: Iterable[tuple[int, tuple[Part, Example]]]) -> Iterator[Example]:
+        for number, (_, example) in rows:
             if not splits.is_pair(example):
                 builder.skipped.add("with a blank side", example)
                 continue
@@ -57,22 +69,30 @@ def prepare_corpus(splits: Splits, codec: Codec, scratch: Path | None, seed: int
                 varied = [codec.vary(example, reference, rng) for reference in example.references]
             yield from varied
 
-    for chunk in in_chunks(pairs(), _CHUNK):
-        builder.add(chunk)
-        progress(f"{len(builder.items):,} training pairs")
+    parts, examples = [], []
+    for part, rows in groupby(enumerate(splits.train_with_parts()), lambda row: row[1][0]):
+        before = len(builder.items)
+        for chunk in in_chunks(pairs(rows), _CHUNK):
+            examples += builder.add(chunk) * keep_examples
+            progress(f"{len(builder.items):,} training pairs")
+        parts += [(part, count)] if (count := len(builder.items) - before) else []
     builder.items.seal()
     if not len(builder.items):
         raise CondgenError(" ".join(["There is nothing to train on.", *builder.skipped.messages()]))
     builder.skipped.warn()
     builder.unknown.warn()
-    for name, examples in held_out.items():
-        if leaked := len(examples) - unmet[name].total():
-            logger.warning(f"{leaked:,} of {len(examples):,} {name} examples also stand in the training data.")
+    for name, rest in unmet.items():
+        if leaked := (size := len(held_out[name])) - rest.total():
+            logger.warning(f"{leaked:,} of {size:,} {name} examples also stand in the training data.{_DROP_THEM}")
     builder.digest.update(builder.lengths.tobytes())
+    if isinstance(splits.data.train, Parts):
+        builder.digest.update(repr([(part.weight, count) for part, count in parts]).encode())
     for example in held_out["dev"]:  # the best model so far was chosen on these
         builder.digest.update(repr((example.references, 0 if codec.extensions else builder.identity(example))).encode())
     lengths = np.asarray(builder.lengths, np.int32).reshape(-1, 2)
-    return Corpus(builder.items, lengths, held_out, builder.digest.hexdigest(), builder.unknown.shares)
+    grouped = {builder.identity(example): example for example in group_by_source(examples)} if codec.sources else {}
+    examples = [grouped.get(builder.identity(example), example) for example in examples]
+    return Corpus(builder.items, lengths, held_out, builder.digest.hexdigest(), builder.unknown.shares, parts, examples)
 
 
 def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:
@@ -118,8 +138,9 @@ class _Builder:
             return fingerprint([example.source, example.folder])
         return fingerprint(example.references if example.source is None else example.source)
 
-    def add(self, pairs: list[Example]) -> None:
-        identities = list(map(self.identity, pairs))
+    def add(self, pairs: list[Example]) -> list[Example]:
+        """Returns those that were not skipped."""
+        identities, added = list(map(self.identity, pairs)), []
         new: dict[int, Example] = {}
         for key, pair in zip(identities, pairs, strict=True):
             if key not in self._known:
@@ -130,8 +151,11 @@ class _Builder:
             known = self._known[key]
             if reason := known if isinstance(known, str) else self._add_target(known, pair):
                 self.skipped.add(reason, pair)
+            else:
+                added.append(pair)
         if not self.codec.extensions:
             self._known.clear()
+        return added
 
     def _add_input(self, pair: Example, result: Item | CondgenError) -> _Input | str:
         if isinstance(result, TooLong):

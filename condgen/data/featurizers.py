@@ -39,6 +39,10 @@ class TextFeaturizer(Featurizer):
     def fit(self, values: Iterable[Any]) -> None:
         self.tokenizer.fit(map(as_text, values))
 
+    def extend(self, values: Iterable[Any]) -> None:
+        if type(self).fit is TextFeaturizer.fit:  # a subclass with its own may read values that are no text
+            self.tokenizer.extend(map(as_text, values))
+
     def featurize(self, value: Any) -> Arrays:
         return {"tokens": np.array([*self.tokenizer.encode(as_text(value)), self.tokenizer.stop], np.int32)}
 

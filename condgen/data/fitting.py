@@ -29,6 +29,13 @@ def fit_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> Featurizer:
     return featurizer
 
 
+def extend_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> None:
+    """Lets a loaded featurizer add what the training pairs need."""
+    values = _TrainingValues(featurizer, uses)
+    with at(lambda: values.place):
+        featurizer.extend(values)
+
+
 class _TrainingValues:
     """Can be iterated many times, and knows the place of the value that it last gave."""
 

@@ -1,36 +1,41 @@
 """A task's train, dev and test examples: as given, or cut from the training data without leaks."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from condgen.config.schema import SPLITS, Cut, SplitFiles, TaskConfig
+from condgen.config.schema import SPLITS, Cut, Part, SplitFiles, TaskConfig
 from condgen.data.examples import Example, fingerprint, group_by_source, is_blank
 from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError, suggest
 
+T = TypeVar("T")
 MAX_HELD_OUT = 500
 
 
 @dataclass(frozen=True)
-class _Subset:
-    examples: Iterable[Example]
-    chosen: NDArray[np.bool_]
+class Rereadable(Generic[T]):
+    """Rows that are read afresh on each pass."""
 
-    def __iter__(self) -> Iterator[Example]:
-        return compress(self.examples, self.chosen)
+    read: Callable[[], Iterable[T]]
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.read())
 
 
 class Splits:
     def __init__(self, task: TaskConfig) -> None:
         self.data = task.data
         self.sources = list(task.encoders)
-        self._pool = read_examples(self.data.train, self.sources)
+        self._given = [(part, read_examples(part, self.sources)) for part in self.data.parts if not part.teacher]
+        self.synthetic: list[tuple[Part, Iterable[Example]]] = []  # the parts that a teacher has completed
+        self.excludes: Callable[[Example], bool] | None = None  # from training
 
     @property
     def cut_digest(self) -> str:
@@ -43,8 +48,16 @@ class Splits:
         return bool(self.data.split or not self.data.dev) if name == "train" else not getattr(self.data, name, True)
 
     def train(self) -> Iterable[Example]:
-        """The training rows, read afresh on each pass."""
-        return self._rows("train") if self.is_cut("train") else self._pool
+        """The training rows."""
+        return Rereadable(lambda: (example for _, example in self.train_with_parts()))
+
+    def train_with_parts(self) -> Iterator[tuple[Part, Example]]:
+        """Each training row with its part. Splits are cut only from the parts that no model wrote."""
+        given = _rows_of(self._given)
+        rows = chain(
+            compress(given, self._assignment == 0) if self.is_cut("train") else given, _rows_of(self.synthetic)
+        )
+        return (row for row in rows if not (self.excludes and self.excludes(row[1])))
 
     def examples(self, name: str) -> list[Example]:
         """A split as it is scored: in a record file, rows with the same source form one example."""
@@ -56,7 +69,7 @@ class Splits:
         if given:
             return for_scoring(read_examples(given, self.sources), given, self.sources)
         rows = self.train() if name == "train" else self._rows(name)
-        return for_scoring(rows, self.data.train, self.sources)
+        return for_scoring(rows, self.data.parts[0], self.sources)
 
     def is_pair(self, example: Example) -> bool:
         """Whether an example has both sides, so that it can be trained on."""
@@ -66,14 +79,14 @@ class Splits:
         return bool(self.sources) and is_blank(example.source)
 
     def _rows(self, name: str) -> Iterable[Example]:
-        return _Subset(self._pool, self._assignment == SPLITS.index(name))
+        return (example for _, example in compress(_rows_of(self._given), self._assignment == SPLITS.index(name)))
 
     @cached_property
     def _assignment(self) -> NDArray[np.int8]:
         """For each row of the training data, the index of its split."""
         rows, sources, targets = array("i"), array("Q"), array("Q")
         count = 0
-        for count, example in enumerate(self._pool, 1):
+        for count, (_, example) in enumerate(_rows_of(self._given), 1):
             for reference in example.references if self.is_pair(example) else ():
                 rows.append(count - 1)
                 sources.append(fingerprint(example.source if self.sources else reference))
@@ -83,6 +96,10 @@ class Splits:
             cut = self.data.split or Cut(share_targets=True)
             assignment[np.asarray(rows)] = _cut(np.asarray(sources), np.asarray(targets), cut, not self.data.dev)
         return assignment
+
+
+def _rows_of(parts: Iterable[tuple[Part, Iterable[Example]]]) -> Iterator[tuple[Part, Example]]:
+    return ((part, example) for part, examples in parts for example in examples)
 
 
 def for_scoring(examples: Iterable[Example], files: SplitFiles, sources: list[str]) -> list[Example]:

@@ -23,7 +23,7 @@ from condgen.registry import registry
 from condgen.textfile import read_lines
 
 logger = logging.getLogger("condgen")
-_SAMPLE = 50  # rows that the guesses look at
+SAMPLE = 50  # rows that the guesses look at
 _SPLIT_WORDS = {"train": "train(ing)?", "dev": "dev(elopment)?|val(id(ation)?)?", "test": "test(ing)?"}
 _TARGET_NAMES = [
     "target", "tgt", "ref", "reference", "caption", "summary", "highlights", "headline", "output", "answer",
@@ -59,12 +59,13 @@ def draft_config(
     is_plain = format == "lines" and "source" not in splits["train"]
     config = load_config({"data": keys | splits, "encoder": "none" if is_plain else "text", "decoder": "lstm"})
     task = config.tasks["main"]
-    rows = list(islice(read_examples(task.data.train, list(task.encoders)), SMALL_DATA))
-    examples = [each for each in rows[:_SAMPLE] if each.references]
+    rows = list(islice(read_examples(task.data.parts[0], list(task.encoders)), SMALL_DATA))
+    examples = [each for each in rows[:SAMPLE] if each.references]
     if not examples:
         raise CondgenError(
-            f"{paths[0]} has no example with a target among its first {_SAMPLE}. Check the file and its fields."
+            f"{paths[0]} has no example with a target among its first {SAMPLE}. Check the file and its fields."
         )
+    sources = [each.source for each in examples]
     lines = [
         "# The first example, as it is read. If it is wrong, mend 'source' and 'target' below.",
         f"#   source: {_printable(examples[0].source):.200}",
@@ -75,10 +76,10 @@ def draft_config(
         *(f"  {key}: {_as_yaml(value, Path(folder))}" for key, value in (keys | splits).items()),
         *([] if "test" in splits else ["  split: {test: 0.05}    # held out for 'condgen evaluate'"]),
         *(f"# {line}" for line in textwrap.wrap(SMALL_DATA_ADVICE, 110) if len(rows) < SMALL_DATA and not is_plain),
-        f"encoder: {'none' if is_plain else _guess_encoder(examples)}    # 'condgen plugins' lists the choices",
+        f"encoder: {'none' if is_plain else guess_encoder(sources)}    # 'condgen plugins' lists the choices",
         "decoder:",
         "  type: lstm",
-        f"  copy: {json.dumps(_should_copy(examples))}    # lets names and numbers of the input come out exactly",
+        f"  copy: {json.dumps(should_copy(examples))}    # lets names and numbers of the input come out exactly",
         *([] if is_plain else ["metrics: [chrf, bleu]    # the first picks the best model"]),
         "# train: {minutes: 5}    # or epochs, or steps; by default it follows from the data's size",
     ]
@@ -93,7 +94,7 @@ def _detect_format(paths: Sequence[Path], encoding: str) -> str:
             records = read_records(paths[0], name, own, encoding=encoding) if reader.target != "target" else iter(())
             if any(all(has(record.fields, field) for field in own) for record in islice(records, 1)):
                 return name
-    heads = (islice(read_lines(path, encoding), _SAMPLE) for path in paths)
+    heads = (islice(read_lines(path, encoding), SAMPLE) for path in paths)
     tabbed = ("\t" in line for head in heads for line in head if line.strip())
     return guess_format(paths[0]) or ("tsv" if all(tabbed) else "lines")
 
@@ -144,15 +145,15 @@ def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, An
     return {"source": source[0] if isinstance(source, list) and len(source) == 1 else source, "target": target} | keys
 
 
-def _guess_encoder(examples: Sequence[Example]) -> str:
+def guess_encoder(sources: Sequence[Any]) -> str:
     """The first encoder whose featurizer recognizes every source."""
     for name, component in _components("encoder"):
-        if all(component.featurizer.recognizes(each.source) for each in examples):
+        if all(component.featurizer.recognizes(source) for source in sources):
             return name
     return "text"
 
 
-def _should_copy(examples: Sequence[Example]) -> bool:
+def should_copy(examples: Sequence[Example]) -> bool:
     """Whether to turn on the copy mechanism: for tables, or if a fifth of the target words occur in the source."""
     shared = [
         word in set(re.findall(r"\w+", str(each.source)))

@@ -17,7 +17,7 @@ import numpy as np
 
 from condgen.atomic import write_atomically
 from condgen.config.resolve import ConfigSource, load_config
-from condgen.config.schema import SPLITS, Config
+from condgen.config.schema import Config
 from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
@@ -132,8 +132,13 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
         starts = (*(_weight_files(module.origin) if module.origin else ()), module.vectors)
         digest.update(_digest(filter(None, starts)).encode())
     for task in config.tasks.values():
-        digest.update(_digest(task.data.files()).encode())
-        for files in filter(None, (getattr(task.data, split) for split in SPLITS)):
+        teachers = [
+            folder_and_task(model)[0] for part in task.data.parts if part.teacher for model in part.teacher.model
+        ]
+        digest.update(
+            _digest([*task.data.files(), *(path for each in teachers for path in _weight_files(each))]).encode()
+        )
+        for files in task.data.split_files:
             for row in as_rows(files.records.rows) if files.records else ():
                 digest.update(fingerprint(row).to_bytes(8))
     label = "".join(

@@ -65,6 +65,7 @@ def eval_mode(*tasks: Task) -> Iterator[None]:
         with torch.inference_mode(False), torch.no_grad():  # what is cached here may later meet autograd
             yield
     finally:
+        torch.clear_autocast_cache()  # inside an objective, it would hand on casts that have no gradient
         for task in were_training:
             task.train()
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from condgen.atomic import write_atomically
 from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config
@@ -110,7 +112,23 @@ class Model:
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
         chosen = self.task(task)
         examples, listed = _paired(chosen, sources, targets)
-        return score(chosen, examples, [t.tokens if isinstance(t, Generation) else as_text(t) for t in listed])
+        return score(chosen, examples, list(map(_text_or_ids, listed)))
+
+    def log_probs(
+        self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
+    ) -> Tensor:
+        """As `score`, but a tensor [N] that gradients flow through. All pairs go into one batch.
+
+        Dropout applies if the task is in training mode, as it is inside an objective.
+        """
+        chosen = self.task(task)
+        examples, listed = _paired(chosen, sources, targets)
+        distinct = {id(example): example for example in examples}
+        encoded, items = dict(zip(distinct, chosen.codec.encode(list(distinct.values())), strict=True)), []
+        for example, target in zip(examples, map(_text_or_ids, listed), strict=True):
+            with at(example.place):
+                items.append(chosen.codec.with_target(encoded[id(example)], target))
+        return chosen.score(chosen.collate(items)).sum(1) if items else chosen.anchor.new_zeros(0)
 
     def evaluate(
         self,
@@ -278,6 +296,10 @@ def _pop_per_input(search: dict[str, Any]) -> dict[str, Iterable[Any]]:
         "require": isinstance(require, Iterator) or (_is_many(require) and any(map(_is_many, require or ()))),
     }
     return {name: search.pop(name) for name, holds in is_per_input.items() if holds}
+
+
+def _text_or_ids(target: str | Generation) -> str | tuple[int, ...]:
+    return target.tokens if isinstance(target, Generation) else as_text(target)
 
 
 def _is_many(value: object) -> bool:

@@ -85,6 +85,9 @@ class Featurizer(ABC):
     def fit(self, values: Iterable[Any]) -> None:
         """Learns a vocabulary or statistics from the training sources of every task that shares it."""
 
+    def extend(self, values: Iterable[Any]) -> None:
+        """Called in place of `fit`, after `load`, for a module that starts `from` another. May grow `tokenizer`."""
+
     @abstractmethod
     def featurize(self, value: Any) -> Arrays:
         """The arrays of one value; the first must not be empty. Raises CondgenError for a bad value."""

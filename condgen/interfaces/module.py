@@ -49,3 +49,7 @@ class TrainedModule(nn.Module):
         """
         marked = (part for part in self.modules() if hasattr(part, "pretrained_rate"))
         return [ParameterGroup(part.parameters(), lr_scale=cast(float, part.pretrained_rate)) for part in marked]
+
+
+def brings_pretrained_weights(module: object) -> bool:
+    return getattr(type(module), "initialize", None) is not TrainedModule.initialize

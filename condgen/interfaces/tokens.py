@@ -145,6 +145,9 @@ class Tokenizer(ABC):
     def load(self, files: Mapping[str, bytes]) -> None:
         """Restores what `save` returned."""
 
+    def extend(self, texts: Iterable[str]) -> None:
+        """Adds to the end of a loaded vocabulary what new training texts need; by default nothing."""
+
     def normalize(self, text: str) -> str:
         """The text in NFC, and lowercased if the options say so."""
         return unicodedata.normalize("NFC", text.lower() if self.options.lowercase else text)

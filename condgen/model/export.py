@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from condgen.atomic import write_atomically
-from condgen.config.schema import SPLITS, Config
+from condgen.config.schema import Config
 from condgen.model.folder import ModelFolder, tensor_file
 
 logger = logging.getLogger("condgen")
@@ -34,10 +34,12 @@ def _portable(config: Config) -> Config:
     for name, task in config.tasks.items():
         for metric in values["tasks"][name]["metrics"]:
             _cut(metric)
-        for split in SPLITS:
-            if files := getattr(task.data, split):
-                sides = ("source", "target") if files.line_aligned else ()
-                _cut(values["tasks"][name]["data"][split], "path", "root", "only", *sides)
+        data = values["tasks"][name]["data"]
+        sections = [*data["train"].get("parts", [data["train"]]), *filter(None, (data["dev"], data["test"]))]
+        for files, section in zip(task.data.split_files, sections, strict=True):
+            _cut(section, "path", "root", "only", *(("source", "target") if files.line_aligned else ()))
+            for teacher in filter(None, map(section.get, ("targets_from", "sources_from"))):
+                _cut(teacher, "model")
     return Config.model_validate(values)
 
 

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from condgen.config.schema import Config
+from condgen.config.schema import BACK_TRANSLATED, Config
 from condgen.data.codec import Codec, Source
 from condgen.data.featurizers import TextFeaturizer
 from condgen.errors import CondgenError
@@ -99,9 +99,8 @@ class Network(nn.Module):
         return self.featurizers[f"decoder.{decoder}"].tokenizer
 
     def starts(self, decoder: str) -> dict[str, int]:
-        """The START of each task that a decoder serves."""
-        tasks = [name for name, task in self.config.tasks.items() if task.decoder == decoder]
-        return {name: id for id, name in enumerate(tasks, len(self._tokenizer(decoder)))}
+        """The id of each of a decoder's STARTs."""
+        return {name: id for id, name in enumerate(self.config.start_names(decoder), len(self._tokenizer(decoder)))}
 
     def _vocabulary(self, decoder: str) -> Vocabulary:
         return make_vocabulary(self._tokenizer(decoder), len(self.starts(decoder)))
@@ -117,7 +116,9 @@ class Network(nn.Module):
                 self.parts[bridge] = Bridge(encoders[-1], decoder)  # type: ignore[arg-type]
             bridges.append(self.parts[bridge])
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
-        start, size = self.starts(task.decoder)[name], self._vocabulary(task.decoder).size
-        codec = Codec(sources, self._tokenizer(task.decoder), start, size, decoder.copies, decoder.max_target_length)
+        starts, size = self.starts(task.decoder), self._vocabulary(task.decoder).size
+        own_starts = starts[name], starts.get(name + BACK_TRANSLATED, starts[name])
+        tokenizer = self._tokenizer(task.decoder)
+        codec = Codec(sources, tokenizer, *own_starts, size, decoder.copies, decoder.max_target_length)
         lexicon = self.parts.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
         return Task(name, codec, encoders, bridges, decoder, lexicon)  # type: ignore[arg-type]

@@ -110,14 +110,14 @@ class Task(nn.Module):
     def spellings(self) -> Spellings:
         return Spellings(self.codec.tokenizer)
 
-    def collate(self, items: Sequence[Item]) -> Batch:
-        """The items as a batch on the task's device."""
+    def collate(self, items: Sequence[Item], starts: Sequence[int] = ()) -> Batch:
+        """The items as a batch on the task's device. `starts` has a START for each, if not the task's own."""
         sources = zip(self.codec.sources.values(), zip(*(item.sources for item in items), strict=True), strict=True)
         slots = map(pad_arrays, zip(*(item.slots for item in items), strict=True))
         return Batch(
             tuple(source.collate(arrays) for source, arrays in sources),
             tuple(Slots(part["tokens"], part["positions"]) for part in slots),
-            collate_targets([item.target for item in items], self.codec.start),
+            collate_targets([item.target for item in items], starts or [self.codec.start]),
         ).to(self.device)
 
     def memory(self, batch: Batch) -> Memory:
@@ -150,10 +150,11 @@ class Task(nn.Module):
         return self.decoder.step(tokens, state)
 
 
-def collate_targets(targets: Sequence[Sequence[int]], start: int) -> Targets:
+def collate_targets(targets: Sequence[Sequence[int]], starts: Sequence[int]) -> Targets:
+    """`starts` has one START for all, or one for each."""
     padded = pad_arrays([{"tokens": np.array(target, np.int64)} for target in targets])
     outputs = padded["tokens"]
-    inputs = torch.cat([torch.full_like(outputs[:, :1], start), outputs[:, :-1]], dim=1)
+    inputs = torch.cat([torch.tensor(starts).expand(len(outputs))[:, None], outputs[:, :-1]], dim=1)
     return Targets(inputs * padded.mask, outputs, padded.mask)
 
 

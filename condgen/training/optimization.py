@@ -19,12 +19,14 @@ _GRAPH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture
 class ScheduledOptimizer:
     """The torch optimizers that a plugin built for a network, as one."""
 
-    def __init__(self, network: Network, dtype: torch.dtype) -> None:
-        chosen = network.config.train.optimizer
-        component, options = (Choice(type=chosen) if isinstance(chosen, str) else chosen).load("optimizer")
+    def __init__(self, network: Network, dtype: torch.dtype, lr_scale: float = 1.0) -> None:
+        """`lr_scale` applies to the learning rates that the configuration does not give."""
+        component, options = Choice.of(network.config.train.optimizer).load("optimizer")
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        lr = network.config.train.learning_rate or component.learning_rate
-        groups: list[dict[str, Any]] = [group | {"compute_dtype": dtype} for group in _parameter_groups(network, lr)]
+        lr = network.config.train.learning_rate or component.learning_rate * lr_scale
+        groups: list[dict[str, Any]] = [
+            group | {"compute_dtype": dtype} for group in _parameter_groups(network, lr, lr_scale)
+        ]
         all_pretrained = groups and all(group["role"] == "pretrained" for group in groups)
         self.reported_lr = max(group["lr"] for group in groups) if all_pretrained else lr
         built = component(options).build(groups) if groups else []
@@ -91,7 +93,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _parameter_groups(network: Network, lr: float) -> list[dict[str, Any]]:
+def _parameter_groups(network: Network, lr: float, lr_scale: float) -> list[dict[str, Any]]:
     """The trained parameters in order, with a group for each run of them that shares its settings."""
     options = network.config.train
     embeddings = {module.weight for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
@@ -108,7 +110,7 @@ def _parameter_groups(network: Network, lr: float) -> list[dict[str, Any]]:
         given, own = module_lr.get(parameter, options.learning_rate), pretrained.get(parameter, ParameterGroup(()))
         is_matrix = parameter.ndim > 1 and parameter not in embeddings and min(parameter.flatten(1).shape) > 8
         return {
-            "lr": (given or own.learning_rate or lr) * own.lr_scale,
+            "lr": (given or (own.learning_rate or 0) * lr_scale or lr) * own.lr_scale,
             "lr_is_default": not given,  # so that a long run may lower it
             "weight_decay": options.weight_decay if own.weight_decay is None else own.weight_decay,
             "role": "pretrained" if parameter in pretrained else "matrix" if is_matrix else "other",

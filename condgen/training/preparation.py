@@ -1,7 +1,7 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from condgen.atomic import writing
+from condgen.config.choice import Choice
 from condgen.config.manifest import DataFacts
-from condgen.config.schema import Config
+from condgen.config.schema import Config, Parts
 from condgen.data.codec import Source
-from condgen.data.corpus import Corpus, Progress, prepare_corpus
-from condgen.data.fitting import Use, fit_featurizer
+from condgen.data.corpus import Corpus, prepare_corpus
+from condgen.data.fitting import Use, extend_featurizer, fit_featurizer
+from condgen.data.overlap import HeldOut, check_overlap
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
@@ -29,7 +31,9 @@ from condgen.model.folder import ModelFolder
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
-from condgen.training.transfer import load_vectors, transfer_featurizer, transfer_weights
+from condgen.training.progress import ProgressDisplay
+from condgen.training.teachers import complete_parts
+from condgen.training.transfer import load_vectors, transfer_featurizer, transfer_weights, vocabulary_size
 
 logger = logging.getLogger("condgen")
 Corpora = dict[str, Corpus]  # by task
@@ -42,41 +46,57 @@ def prepare_run(
     *,
     resumed: ModelFolder | None = None,
     dry_run: bool = False,
-    progress: Progress = lambda _: None,
+    display: ProgressDisplay | None = None,
 ) -> tuple[Model, Corpora]:
     """Starts afresh, or from the featurizers and the checkpoint's weights of the `resumed` run.
 
-    A `dry_run` reads all the data, but loads no pretrained weights and runs no frozen stage.
+    A `dry_run` reads all the data, but loads no pretrained weights, runs no frozen stage and only tries teachers.
     """
     splits = {name: Splits(task) for name, task in config.tasks.items()}
-    featurizers = _fitted_featurizers(config, splits, resumed)
-    seed(device, config.seed)
-    with out_of_memory("The model is too large. Lower its widths, such as 'hidden'."), weights_must_fit():
-        network = Network(config, featurizers).to(device)
+    if len(splits) > 1 or any(each.data.drop_overlap or isinstance(each.data.train, Parts) for each in splits.values()):
+        held_out, shown = HeldOut(splits), display.on_labelling if display else lambda *_: None
+        complete_parts(splits, held_out, str(device), shown, dry_run=dry_run)
+        check_overlap(splits, held_out)
+    network, old_sizes = _build(config, device, splits, resumed)
     if resumed:
         with at(resumed.checkpoint_path):
             network.load_weights(resumed.read_frozen() | read_checkpoint(resumed.checkpoint_path)[1].get("weights", {}))
     else:
         _initialize(network, pretrained=not dry_run)
+        transfer_weights(network, old_sizes)
+    objective, options = Choice.of(config.train.objective).load("objective")
+    progress = display.on_preparing if display else lambda _: None
     corpora, facts = {}, {}
     for name, task in network.tasks.items():
         if dry_run:
             task.codec = replace(task.codec, sources={n: Source(s.featurizer) for n, s in task.codec.sources.items()})
         with at(f"Task {name}" if len(splits) > 1 else ""), writing(f"The scratch files in {scratch or 'TMPDIR'}"):
-            corpora[name] = prepare_corpus(splits[name], task.codec, scratch, config.seed, progress)
+            corpora[name] = prepare_corpus(
+                splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
+            )
         facts[name] = DataFacts(longest_target=int(corpora[name].lengths[:, 1].max()), cut=splits[name].cut_digest)
     model = Model(network, facts)
     if not (resumed or dry_run):
         _fit_to_targets(network, corpora)
     if not resumed:
         _check_tasks(model, corpora, dry_run)
+        for task in network.tasks.values():
+            objective(options, model, task)  # which may refuse it
     return model, corpora
 
 
-def _fitted_featurizers(
-    config: Config, splits: Mapping[str, Splits], resumed: ModelFolder | None
-) -> dict[str, Featurizer]:
-    featurizers = make_featurizers(config)
+def _build(
+    config: Config,
+    device: torch.device,
+    splits: Mapping[str, Splits],
+    resumed: ModelFolder | None,
+    fixed: Set[str] = frozenset(),
+) -> tuple[Network, dict[str, int]]:
+    """The network on fitted featurizers; and the saved vocabulary's size for each module that starts `from` one.
+
+    Those vocabularies grow with the new data, but for a module that is frozen or `fixed`.
+    """
+    featurizers, old_sizes = make_featurizers(config), {}
     uses: dict[str, list[Use]] = {part: [] for part in featurizers}
     for name, task in config.tasks.items():
         uses[f"decoder.{task.decoder}"].append((splits[name], None))
@@ -87,10 +107,21 @@ def _fitted_featurizers(
         if resumed:
             resumed.load_featurizer(resumed.read_manifest(), part, featurizers[part])
         elif module.origin:
-            transfer_featurizer(kind, module, featurizers[part])
+            old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
+            if not (module.freeze or part in fixed):
+                extend_featurizer(featurizers[part], uses[part])
         else:
             featurizers[part] = fit_featurizer(featurizers[part], uses[part])
-    return featurizers
+    seed(device, config.seed)
+    with out_of_memory("The model is too large. Lower its widths, such as 'hidden'."), weights_must_fit():
+        network = Network(config, featurizers).to(device)
+    # Tensors that `Decoder.fit` sizes, such as counts of n-grams, are tied to the saved ids.
+    sized_by_fit = {name.partition("/")[0] for name, weight in network.weights().items() if not weight.numel()}
+    if grown := {
+        part for part in sized_by_fit & old_sizes.keys() if vocabulary_size(featurizers[part]) > old_sizes[part]
+    }:
+        return _build(config, device, splits, resumed, grown)
+    return network, old_sizes
 
 
 def _initialize(network: Network, *, pretrained: bool) -> None:
@@ -102,7 +133,6 @@ def _initialize(network: Network, *, pretrained: bool) -> None:
         if module.vectors:
             with at(f"The {kind} '{name}'"):
                 load_vectors(part, network.featurizers[f"{kind}.{name}"], module.vectors)
-    transfer_weights(network)
 
 
 def _fit_to_targets(network: Network, corpora: Corpora) -> None:
@@ -159,5 +189,7 @@ class _Targets:
         ]
         for index in rng.permutation(len(batches)):
             task, chunk = batches[index]
-            targets = collate_targets(list(map(self.corpora[task.name].items.target, chunk.tolist())), task.codec.start)
+            targets = collate_targets(
+                list(map(self.corpora[task.name].items.target, chunk.tolist())), [task.codec.start]
+            )
             yield map_tensors(partial(torch.Tensor.to, device=task.device), targets)

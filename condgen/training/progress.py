@@ -40,6 +40,17 @@ class ProgressDisplay(Callback):
             self._printed = time.monotonic()
             self.console.print(f"preparing: {done}")
 
+    def on_labelling(self, path: str, done: int, total: int) -> None:
+        status = f"the teacher has written {done:,} of {total:,}"
+        self.bar.update(self._row, completed=done / max(total, 1), description=status)
+        if done == total:
+            self.on_end()
+            self.console.print(f"The teacher's {total:,} outputs are in {path}.")
+        elif self.console.is_terminal:
+            self.bar.start()
+        else:
+            self.on_preparing(status)
+
     def on_update(self, update: Update) -> None:
         self._loss = 0.95 * self._loss + 0.05 * update.loss if math.isfinite(self._loss) else update.loss
         if self._first is None:

@@ -15,7 +15,7 @@ from condgen.config.resolve import ConfigSource, load_config
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE
 from condgen.errors import CondgenError
 from condgen.inference.model import Model
-from condgen.interfaces.module import TrainedModule
+from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.device import choose_device, isolated, out_of_memory
 from condgen.model.folder import ModelFolder
 from condgen.model.task import Batch
@@ -61,8 +61,7 @@ def train(
         if group.broadcast(bool(resumed)):
             group.broadcast_folder(resumed := resumed or folder)
         display = ProgressDisplay() if progress and group.is_main else None
-        shown = display.on_preparing if display else lambda _: None
-        model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, progress=shown)
+        model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, display=display)
         run = resumed or folder.staged()
         try:
             trainer = Trainer(model, corpora, run, group)
@@ -153,10 +152,10 @@ def check(
 
 
 def _starts_from_scratch(model: Model) -> bool:
-    modules: list[Any] = [
-        (model.network.parts[f"{kind}.{name}"], module) for kind, name, module in model.config.modules()
-    ]
-    return not any(module.origin or type(part).initialize is not TrainedModule.initialize for part, module in modules)
+    parts = model.network.parts
+    return not any(
+        each.origin or brings_pretrained_weights(parts[f"{kind}.{name}"]) for kind, name, each in model.config.modules()
+    )
 
 
 class Workbench:

@@ -1,12 +1,15 @@
 """The endless sequence of one task's training batches. A position in it is two numbers, so it can resume."""
 
 import zlib
+from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from condgen.data.batching import Indices, lazy_generator, plan_batches
 from condgen.data.corpus import Corpus
+from condgen.data.examples import Example
 from condgen.model.task import Batch, Task
 
 
@@ -21,6 +24,7 @@ class BatchStream:
     def __init__(self, task: Task, corpus: Corpus, tokens: int, seed: int) -> None:
         self.task, self.corpus, self.tokens = task, corpus, tokens
         self._seed = (seed, zlib.crc32(task.name.encode()))
+        self._ends = list(accumulate(count for _, count in corpus.parts))
         self.seek(Position())
 
     def __len__(self) -> int:
@@ -29,12 +33,13 @@ class BatchStream:
 
     @property
     def epochs(self) -> float:
-        return self.position.pairs / len(self.corpus.items)
+        return self.position.pairs / self.corpus.epoch_size
 
     def seek(self, position: Position) -> None:
         self.position = position
         rng = np.random.default_rng((*self._seed, position.epoch))
-        self._plan = plan_batches(self.corpus.lengths, self.tokens, rng=rng)
+        pairs = self._epoch(rng)
+        self._plan = [pairs[batch] for batch in plan_batches(self.corpus.lengths[pairs], self.tokens, rng=rng)]
 
     def draw(self) -> Indices:
         """The pairs of the next update."""
@@ -49,4 +54,20 @@ class BatchStream:
         """Some of the pairs last drawn, augmented, on the task's device."""
         seed, items = (*self._seed, self.position.epoch), self.corpus.items
         perturbed = [self.task.codec.perturb(items[i], lazy_generator(*seed, i + 1)) for i in indices.tolist()]
-        return self.task.collate(perturbed)
+        codec, parts = self.task.codec, (self.corpus.parts[bisect_right(self._ends, i)][0] for i in indices.tolist())
+        return self.task.collate(
+            perturbed, [codec.back_translated_start if p.sources_from else codec.start for p in parts]
+        )
+
+    def examples(self, indices: Indices) -> list[Example]:
+        """Those of some pairs, if the corpus keeps them."""
+        return [self.corpus.examples[index] for index in indices.tolist()] if self.corpus.examples else []
+
+    def _epoch(self, rng: np.random.Generator) -> Indices:
+        """Each part's pairs, as many times as its weight says. For a fraction, they are drawn anew in each epoch."""
+        chosen = []
+        for (part, count), end in zip(self.corpus.parts, self._ends, strict=True):
+            whole, rest = divmod(max(round(part.weight * count), 1), count)
+            chosen += [np.arange(end - count, end)] * whole
+            chosen += [end - count + rng.choice(count, rest, replace=False)] if rest else []
+        return np.concatenate(chosen)

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from condgen.atomic import write_all_atomically
+from condgen.config.choice import Choice
 from condgen.data.corpus import Corpus
+from condgen.data.examples import Example
 from condgen.errors import CondgenError, Diverged, Interrupted
 from condgen.inference.model import Model
 from condgen.interfaces.module import TrainedModule
@@ -24,6 +26,7 @@ from condgen.training.callbacks import Callback, Update, Validation
 from condgen.training.checkpoint import RunState, checkpoint_file, read_checkpoint
 from condgen.training.clock import Clock
 from condgen.training.distributed import Distributed
+from condgen.training.objectives import Objective
 from condgen.training.optimization import ScheduledOptimizer, WeightAverage
 from condgen.training.schedule import MAX_DEFAULT_EPOCHS, Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
@@ -44,13 +47,15 @@ class Trainer:
         self.streams = {name: self._stream(name, corpus) for name, corpus in trained.items()}
         modules = [part for part in self.network.parts.values() if isinstance(part, TrainedModule)]
         epochs = min(module.max_default_epochs or MAX_DEFAULT_EPOCHS for module in modules)
-        self.schedule = Schedule(self.options, sum(len(corpus.items) for corpus in trained.values()) or 1, epochs)
+        self.schedule = Schedule(self.options, sum(corpus.epoch_size for corpus in trained.values()) or 1, epochs)
         self.state = RunState(digests={name: each.digest for name, each in corpora.items()}, max_default_epochs=epochs)
         dtype = compute_dtype(self.options.precision, group.device)
         group.require_same(self.state.digests, "their data")
         group.require_same((self.options, dtype), "'train', or in precision")
-        self.optimizer = ScheduledOptimizer(self.network, dtype)
-        self.losses = group.wrap(_TaskLosses(self.network)) if self.optimizer.parameters else _TaskLosses(self.network)
+        objective, own_options = Choice.of(self.options.objective).load("objective")
+        losses = _TaskLosses(self.network, {name: objective(own_options, model, model.task(name)) for name in trained})
+        self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale)
+        self.losses = group.wrap(losses) if self.optimizer.parameters else losses
         self.average = WeightAverage(self.network, self.options.average)
         self.validator = Validator(model, corpora)
         self.clock = Clock(group, 0.0)
@@ -137,7 +142,7 @@ class Trainer:
         for number, part in enumerate(own or [parts[0][:1]], 1):
             more_to_come = number < len(own) and group.world_size > 1
             with self.losses.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
-                total, names, sums = self.losses(task, stream.batch(part))
+                total, names, sums = self.losses(task, stream.batch(part), stream.examples(part))
                 (total * bool(own)).backward()
             rows.append(sums)
         return names, torch.stack(rows).sum(0) * bool(own)
@@ -243,15 +248,15 @@ class Trainer:
 class _TaskLosses(nn.Module):
     """All tasks behind one `forward`, which is what DistributedDataParallel must wrap."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, objectives: Mapping[str, Objective]) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.objectives = network, objectives
 
-    def forward(self, name: str, batch: Batch) -> tuple[Tensor, list[str], Tensor]:
+    def forward(self, name: str, batch: Batch, examples: Sequence[Example]) -> tuple[Tensor, list[str], Tensor]:
         """The weighted loss; the auxiliary losses' names; and the sums of the tokens, the NLL and each of those."""
         task, config = self.network.tasks[name], self.network.config
         with autocast(config.train.precision, task.device):
-            loss = task(batch, config.train.label_smoothing)
+            loss = self.objectives[name].loss(batch, examples)
         weights = config.tasks[name].losses
         total = sum((weights.get(key, 1) * value for key, value in loss.auxiliary.items()), loss.total)
         sums = [value.detach().float() for value in (loss.tokens, loss.nll, *loss.auxiliary.values())]

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Container, Iterator, Mapping
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from condgen.data.tokenizers.words import WordTokenizer
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.module import TrainedModule
-from condgen.interfaces.tokens import RESERVED
+from condgen.interfaces.tokens import RESERVED, Tokenizer
 from condgen.model.folder import ModelFolder
 from condgen.model.network import Network
 from condgen.textfile import read_lines
@@ -21,53 +22,62 @@ from condgen.textfile import read_lines
 logger = logging.getLogger("condgen")
 
 
-def transfer_featurizer(kind: str, module: Module, featurizer: Featurizer) -> None:
+def transfer_featurizer(kind: str, module: Module, featurizer: Featurizer) -> int:
+    """Loads the saved module's featurizer, and returns the size of its vocabulary, or 0 if it has none."""
     assert module.origin is not None
     folder = ModelFolder(module.origin)
     folder.load_featurizer(folder.read_manifest(), f"{kind}.{module.from_module}", featurizer)
+    return vocabulary_size(featurizer)
 
 
-def transfer_weights(network: Network) -> None:
-    """For every module that has `from`; and for the bridge between two that come from one model."""
+def vocabulary_size(featurizer: Featurizer) -> int:
+    return len(featurizer.tokenizer) if isinstance(featurizer.tokenizer, Tokenizer) else 0
+
+
+def transfer_weights(network: Network, old_sizes: Mapping[str, int]) -> None:
+    """For every module that has `from`; and for the bridge between two that come from one model.
+
+    `old_sizes` has, by module, the size of the saved vocabulary.
+    """
     config, tied = network.config, network.tied_weights()
     for origin in dict.fromkeys(module.origin for _, _, module in config.modules() if module.origin):
         folder, weights = ModelFolder(origin), network.weights()
-        saved = folder.read_weights()
-        saved |= {name: saved[stored] for name, stored in folder.read_manifest().tied.items() if stored in saved}
-        encoders, decoders = (
-            {name: module.from_module for name, module in modules.items() if module.origin == origin}
-            for modules in (config.encoders, config.decoders)
-        )
-        for encoder, old_encoder in encoders.items():
-            weights |= _renamed(saved, f"encoder.{old_encoder}", f"encoder.{encoder}")
-            for decoder, old_decoder in decoders.items():
+        manifest, saved = folder.read_manifest(), folder.read_weights()
+        saved |= {name: saved[stored] for name, stored in manifest.tied.items() if stored in saved}
+        modules = [(kind, name, each.from_module) for kind, name, each in config.modules() if each.origin == origin]
+        for kind, name, old in modules:
+            part = f"{kind}.{name}"
+            starts = [
+                each.start_names(str(n)) * (kind == "decoder") for each, n in ((manifest.config, old), (config, name))
+            ]
+            for key, tensor in _renamed(saved, f"{kind}.{old}", part).items():
+                own = weights.get(key := tied.get(key, key), tensor)
+                if not own.numel() and len(starts[0]) != len(starts[1]):
+                    raise CondgenError(f"The decoder '{name}' is fitted to its ids, so it must serve as many tasks.")
+                weights[key] = _resized(
+                    tensor, own, old_sizes[part], vocabulary_size(network.featurizers[part]), *starts
+                )
+        for (kind, encoder, old_encoder), (other_kind, decoder, old_decoder) in product(modules, repeat=2):
+            if (kind, other_kind) == ("encoder", "decoder"):
                 bridge = _renamed(saved, f"bridge.{old_encoder}.{old_decoder}", f"bridge.{encoder}.{decoder}")
                 weights |= {name: tensor for name, tensor in bridge.items() if name in weights}
-        for decoder, old_decoder in decoders.items():
-            old_tasks = [
-                name for name, task in folder.read_manifest().config.tasks.items() if task.decoder == old_decoder
-            ]
-            for name, tensor in _renamed(saved, f"decoder.{old_decoder}", f"decoder.{decoder}").items():
-                weights[name] = _with_starts(
-                    tensor, weights.get(tied.get(name, name), tensor), network, decoder, old_tasks
-                )
         with at(origin):
-            network.load_weights({tied.get(name, name): tensor for name, tensor in weights.items()})
+            network.load_weights(weights)
 
 
 def _renamed(saved: Mapping[str, Tensor], old: str, new: str) -> dict[str, Tensor]:
     return {new + name.removeprefix(old): tensor for name, tensor in saved.items() if name.startswith(f"{old}/")}
 
 
-def _with_starts(saved: Tensor, own: Tensor, network: Network, decoder: str, old_tasks: list[str]) -> Tensor:
-    """A tensor with a row for each id gets a START for each present task: its namesake's, or else the first."""
-    starts = network.starts(decoder)
-    tokens = min(starts.values())
-    if not own.numel() and len(starts) != len(old_tasks):
-        raise CondgenError(f"The decoder '{decoder}' is fitted to its ids, so it must serve as many tasks as before.")
-    if (saved.shape[:1], own.shape[:1]) != ((tokens + len(old_tasks),), (tokens + len(starts),)):
+def _resized(saved: Tensor, own: Tensor, old: int, new: int, old_starts: list[str], starts: list[str]) -> Tensor:
+    """A tensor with a row for each id, for a vocabulary that has grown from `old` to `new` tokens.
+
+    A new token keeps its row of `own`. Each START takes its namesake's row, or else the first one's.
+    """
+    if not old or (saved.shape[:1], own.shape[:1]) != ((old + len(old_starts),), (new + len(starts),)):
         return saved
-    return saved[[*range(tokens), *(tokens + (old_tasks.index(task) if task in old_tasks else 0) for task in starts)]]
+    rows = [old + (old_starts.index(name) if name in old_starts else 0) for name in starts]
+    return torch.cat([saved[:old], own[old:new].detach().cpu(), saved[rows]])
 
 
 def load_vectors(module: TrainedModule, featurizer: Featurizer, path: Path) -> None:

@@ -66,6 +66,9 @@ class TableFeaturizer(condgen.Featurizer):
         }
         self._restore({"fields": sorted(fields), "scales": scales, "words": sorted(words)})
 
+    def extend(self, values: Iterable[Any]) -> None:
+        self.text.extend(cell.value for table in values for cell in read_cells(table))
+
     def featurize(self, value: Any) -> condgen.Arrays:
         cells = self._cells(value)
         entities = {entity: index for index, entity in enumerate(dict.fromkeys(cell.entity for cell in cells), 1)}

@@ -23,7 +23,7 @@ def read_inputs(
     sources, encoding = list(task.encoders), options.get("encoding", "utf-8")
     if path is None and sources:
         raise CondgenError("This model has an encoder, so it needs sources (--source).")
-    files = None if path is None else _describe(task, path, options)
+    files = None if path is None else describe_inputs(task, path, options)
     if files is not None:
         rows = read_examples(files, sources, targets=targets is True)
         return rows if isinstance(targets, bool) else _with_references(list(rows), targets, encoding)
@@ -52,8 +52,8 @@ def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
     return [Example(name, place=str(path), folder=path) for name in names]
 
 
-def _describe(task: TaskConfig, path: Path, options: Mapping[str, Any]) -> SplitFiles | None:
-    splits = [files for files in (task.data.train, task.data.dev, task.data.test) if files and not files.line_aligned]
+def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) -> SplitFiles | None:
+    splits = [files for files in task.data.split_files if not files.line_aligned]
     trained = next((files for files in splits if files.path == path.absolute()), splits[0] if splits else None)
     fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
     if len(task.encoders) > 1 and isinstance(options.get("source"), list):

@@ -173,6 +173,8 @@ class _RecordExamples:
     def _as_fields(self, row: Any, number: int) -> Mapping[str, Any]:
         if isinstance(row, Mapping):
             return row
+        if not self.read_targets:
+            return {"source": row}
         if isinstance(row, str) and not self.sources:
             return {"target": row}
         if isinstance(row, str | os.PathLike) and Path(row).suffix:

@@ -21,10 +21,14 @@ class _ListedTokenizer(Tokenizer):
     def _join(self, tokens: list[str]) -> str: ...
 
     def fit(self, texts: Iterable[str]) -> None:
+        self._use({})
+        self.extend(texts)
+
+    def extend(self, texts: Iterable[str]) -> None:
         counts = Counter(token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS])))
-        ranked = sorted(counts, key=lambda token: (-counts[token], token))
-        room = self.options.size and self.options.size - len(RESERVED)
-        self._use({token: counts[token] for token in ranked[:room] if counts[token] >= self.options.min_count})
+        ranked = sorted(counts.keys() - self._counts.keys(), key=lambda token: (-counts[token], token))
+        room = self.options.size and self.options.size - len(self.tokens)
+        self._use(self._counts | {new: counts[new] for new in ranked[:room] if counts[new] >= self.options.min_count})
 
     def tokenize(self, text: str) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in self._split(text)]

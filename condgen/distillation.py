@@ -1,0 +1,114 @@
+"""The short way from a large model to a small one: it writes the student's configuration from the teacher's."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from condgen.atomic import write_atomically
+from condgen.config.schema import IN_MEMORY, Sources, SplitFiles
+from condgen.data.examples import fingerprint
+from condgen.data.readers.inputs import describe_inputs, read_files
+from condgen.data.splits import Splits
+from condgen.datasets.draft import SAMPLE, guess_encoder, should_copy
+from condgen.errors import CondgenError
+from condgen.inference.model import Model, load
+from condgen.interfaces.module import brings_pretrained_weights
+from condgen.model.task import Task
+from condgen.training.run import train
+
+_KEPT_SEARCH = {"beam", "length_penalty", "no_repeat_ngram", "ban", "require_fields"}  # they hold for any tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distillation:
+    """The result of `distill`.
+
+    Attributes:
+        student: The trained model.
+        comparison: A row for the teacher and one for the student: its dev score, parameters and inputs a second.
+    """
+
+    student: Model
+    comparison: list[dict[str, Any]]
+
+
+def distill(
+    teacher: str | os.PathLike[str],
+    unlabelled: Iterable[str | os.PathLike[str]] = (),
+    *,
+    out: str | os.PathLike[str],
+    task: str | None = None,
+    overwrite: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+    progress: bool = True,
+) -> Distillation:
+    """Trains a small model into `out`, on the teacher's pairs and on its outputs for their sources and `unlabelled`.
+
+    `unlabelled` are files or folders of inputs, as `generate` reads them. `overrides` changes the student's
+    configuration. Called again, it goes on where it stopped, unless `overwrite` starts the student afresh.
+    """
+    if Path(out).resolve() == Path(teacher).resolve():
+        raise CondgenError(f"{out} is the teacher. Choose another --out.")
+    model = load(teacher, plugins=plugins)
+    taught = model.task(task)
+    paths = list(map(Path, [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled))
+    config = _student_config(model, taught, paths, Path(out))
+    student = train(config, out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
+    dev, rows = student.examples("dev"), []
+    for name, each, own_task in (("teacher", model, taught.name), ("student", student, None)):
+        began = time.perf_counter()
+        scores = each.evaluate(dev, metrics=student.config.tasks["main"].metrics[:1], task=own_task).scores
+        speed = len(dev) / (time.perf_counter() - began)
+        size = sum(weight.numel() for weight in each.task(own_task).parameters())
+        figures = {f"dev {metric}": round(score, 2) for metric, score in scores.items()}
+        rows.append({"model": name, **figures, "parameters": size, "inputs/s": round(speed, 1)})
+    return Distillation(student=student, comparison=rows)
+
+
+def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path) -> dict[str, Any]:
+    config = model.config.tasks[task.name]
+    if not task.encoders:
+        raise CondgenError("The teacher reads no input, so there is nothing for it to label.")
+    if any(files.format == IN_MEMORY for files in config.data.split_files):
+        raise CondgenError("The teacher's data was given in memory. Train on parts with 'targets_from' instead.")
+    real = [part for part in config.data.parts if not part.teacher]
+    inputs = [*map(_without_targets, real), *(_unlabelled(model, task, path, out) for path in unlabelled)]
+    labeller = {"model": f"{model.folder}:{task.name}", "precision": "auto"}
+    parts = [part.model_dump() for part in real] + [each | {"targets_from": labeller} for each in inputs]
+
+    examples = [each for each in islice(Splits(config).train(), SAMPLE) if each.references] or model.examples("dev")
+    encoders = {}
+    for index, (source, name) in enumerate(config.encoders.items()):
+        own = model.config.encoders[name]
+        values = [task.codec.values(example)[index][1] for example in examples]
+        guess = guess_encoder([str(value) if isinstance(value, Path) else value for value in values])
+        is_large = brings_pretrained_weights(task.encoders[index]) and own.type != guess
+        encoders[source] = guess if is_large else {"type": own.type, **(own.model_extra or {})}
+    tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
+    return {
+        "data": config.data.model_dump() | {"train": {"parts": parts}},
+        "encoder": {"sources": encoders} if isinstance(config.encoder, Sources) else encoders[""],
+        "decoder": {"type": "lstm", "tokenizer": tokenizer, "copy": task.codec.copies or should_copy(examples)},
+        "metrics": [metric.model_dump() for metric in config.metrics],
+        "search": model.config.search.model_dump(include=_KEPT_SEARCH),
+    }
+
+
+def _unlabelled(model: Model, task: Task, path: Path, out: Path) -> dict[str, Any]:
+    """The keys of a part that reads a file or a folder of inputs."""
+    if task.codec.extensions and (files := read_files(path, task.codec.extensions)):
+        listing = out / f"unlabelled-{fingerprint(str(path.absolute())):x}.txt"
+        names = (Path(example.folder or "", example.source).absolute() for example in files)
+        write_atomically(listing, "".join(f"{name}\n" for name in names).encode())
+        return {"source": listing.absolute()}
+    records = describe_inputs(model.config.tasks[task.name], path, {})
+    return _without_targets(records) if records else {"source": path.absolute()}
+
+
+def _without_targets(files: SplitFiles) -> dict[str, Any]:
+    return files.model_dump(exclude={"target", "weight"} if files.line_aligned else {"weight"})

@@ -1,0 +1,188 @@
+"""Distillation and back-translation: a teacher writes the missing side of a part, into a cache on disk."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from condgen.atomic import writing
+from condgen.config.schema import Part, Teacher
+from condgen.config.search import folder_and_task
+from condgen.data.batching import in_chunks
+from condgen.data.corpus import Skipped
+from condgen.data.examples import Example, as_text, fingerprint, is_blank
+from condgen.data.overlap import HeldOut
+from condgen.data.readers.reading import read_examples
+from condgen.data.splits import Rereadable, Splits
+from condgen.errors import CondgenError, TooLong
+from condgen.inference.model import load
+from condgen.model.folder import ModelFolder
+from condgen.model.frozen import cache_folder
+
+_CHUNK = 512  # inputs between two writes, and so the most that a kill can lose
+_REHEARSED = 8  # inputs that a dry run tries
+_NOT_IN_THE_KEY = {"ensemble", "reverse", "fusion", "batch_size"}  # other models count by their files
+Output = dict[str, Any]  # a line of the cache
+Progress = Callable[[str, int, int], None]  # what is being written, the inputs that are done, and all
+
+
+def complete_parts(
+    tasks: Mapping[str, Splits], held_out: HeldOut, device: str, progress: Progress, *, dry_run: bool
+) -> None:
+    """Adds to each task's training rows those of its parts that have a teacher."""
+    for task, splits in tasks.items():
+        for part in splits.data.parts:
+            if part.teacher:
+                inputs = _inputs(part, splits.sources, lambda example, task=task: held_out.holds(task, example))
+                teacher = _Teacher(part.teacher, task if part.targets_from else None, device)
+                outputs = teacher.rehearse(inputs) if dry_run else teacher.write(inputs, progress)
+                splits.synthetic.append((part, _pairs(part, inputs, outputs)))
+
+
+class _Teacher:
+    def __init__(self, options: Teacher, default_task: str | None, device: str) -> None:
+        folder, task = folder_and_task(options.model[0])
+        self.name, self.model = folder.name, load(folder, device=device)
+        self.task = self.model.task(task or (default_task if default_task in self.model.config.tasks else None))
+        ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
+        self.search = self.model.config.search.changed((options.model_extra or {}) | ensemble | {"n_best": None})
+        self._folders = [folder, *(folder_and_task(other)[0] for other in self.search.other_models)]
+
+    def rehearse(self, inputs: Iterable[Example]) -> list[Output]:
+        return self._generate(list(islice(inputs, _REHEARSED)), 0)
+
+    def write(self, inputs: Iterable[Example], progress: Progress) -> Iterable[Output]:
+        """An output for each input, from the cache. Those that it lacks are written to it first."""
+        key, total = self._key(inputs)
+        path = cache_folder() / "labels" / f"{self.name}-{key}.jsonl"
+        with writing(path, "Free some space, or set CONDGEN_CACHE to another folder."):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(f"{path}.lock"), path.open("a+b") as file:  # runs may share the cache
+                done = _keep_whole_chunks(file, total)
+                for chunk in in_chunks(islice(inputs, done, None), _CHUNK):
+                    progress(str(path), done, total)
+                    outputs = self._generate(chunk, done)
+                    file.writelines(json.dumps(each, ensure_ascii=False).encode() + b"\n" for each in outputs)
+                    file.flush()
+                    os.fsync(file.fileno())
+                    done += len(chunk)
+        progress(str(path), total, total)
+        return Rereadable(lambda: _read(path))
+
+    def _generate(self, inputs: list[Example], first: int) -> list[Output]:
+        """Samples are seeded by the first input's number, so that a resumed run draws the same."""
+        search = {name: value for name, value in self.search if value != type(self.search).model_fields[name].default}
+        search = dict.fromkeys(dict(self.search)) | search  # None undoes a setting of the model's own
+        if self.search.method == "sample":
+            search["seed"] = fingerprint([self.search.seed, first])
+        try:
+            found = [(each.text, each.finished) for each in self.model.generate(inputs, task=self.task.name, **search)]
+        except TooLong:
+            if len(inputs) > 1:
+                return [self._generate([example], first + number)[0] for number, example in enumerate(inputs)]
+            found = [("", False)]
+        return [
+            {"input": each.source if isinstance(each.source, str) else each.place, "output": text, "finished": finished}
+            for each, (text, finished) in zip(inputs, found, strict=True)
+        ]
+
+    def _key(self, inputs: Iterable[Example]) -> tuple[str, int]:
+        """A digest of the teacher's files, its search and the inputs; and the number of those."""
+        digest, count = (
+            hashlib.sha256(repr((self.task.name, self.search.model_dump(exclude=_NOT_IN_THE_KEY))).encode()),
+            0,
+        )
+        for folder in map(ModelFolder, self._folders):
+            manifest = folder.read_manifest()
+            digest.update(repr((manifest.files, manifest.data, manifest.config.encoders)).encode())
+            for path in (folder.weights_path, folder.frozen_path):
+                digest.update(_file_digest(path))
+        for example in inputs:
+            count += 1
+            digest.update(fingerprint(example.source).to_bytes(8))
+            for _, value in self.task.codec.values(example) if self.task.codec.extensions else ():
+                digest.update(_file_digest(value) if isinstance(value, Path) else b"")
+        return digest.hexdigest()[:16], count
+
+
+def _inputs(part: Part, sources: list[str], is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
+    """What the teacher reads. A source that stands in several rows in turn, as for several captions, is read once."""
+    if part.sources_from and sources != [""]:
+        raise CondgenError("sources_from needs a task with one source, which is text.")
+
+    def read(skipped: Skipped) -> Iterator[Example]:
+        if part.targets_from:
+            rows = (replace(row, references=()) for row in read_examples(part, sources, targets=False))
+        else:
+            rows = (
+                Example(text, place=row.place) for row in read_examples(part, []) for text in row.references or [""]
+            )
+        for _, (example, *_) in groupby(rows, lambda row: fingerprint(row.source)):
+            if is_blank(example.source):
+                skipped.add("with no content", example)
+            elif is_held_out(example):
+                skipped.add("found in a dev or test split", example)
+            else:
+                yield example
+
+    _count_skipped("unlabelled input", read)
+    return Rereadable(lambda: read(Skipped("")))
+
+
+def _pairs(part: Part, inputs: Iterable[Example], outputs: Iterable[Output]) -> Iterable[Example]:
+    def read(skipped: Skipped) -> Iterator[Example]:
+        for example, output in zip(inputs, outputs, strict=False):
+            if not output["finished"]:
+                skipped.add("whose output was cut off, or that the teacher cannot read whole", example)
+            elif not (text := as_text(output["output"])):
+                skipped.add("whose output is blank", example)
+            elif part.targets_from:
+                yield replace(example, references=(text,))
+            else:
+                yield replace(example, source=text, references=(example.source,))
+
+    _count_skipped("input", read)
+    return Rereadable(lambda: read(Skipped("")))
+
+
+def _count_skipped(noun: str, read: Callable[[Skipped], Iterator[Example]]) -> None:
+    skipped = Skipped(noun)
+    for _ in read(skipped):
+        pass
+    skipped.warn()
+
+
+def _keep_whole_chunks(file: Any, total: int) -> int:
+    """Cuts off what a kill left of the last chunk, and returns the number of lines that stay."""
+    file.seek(0)
+    done = size = 0
+    for count, line in enumerate(iter(file.readline, b""), 1):
+        if line.endswith(b"\n") and (count % _CHUNK == 0 or count == total):
+            done, size = count, file.tell()
+    file.truncate(size)
+    return done
+
+
+def _read(path: Path) -> Iterator[Output]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                output = json.loads(line)
+                yield {key: output[key] for key in ("output", "finished")}
+            except (ValueError, KeyError, TypeError):
+                raise CondgenError(
+                    f"{path}:{number}: the line is damaged. Delete the file to have it redone."
+                ) from None
+
+
+def _file_digest(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+    return b""

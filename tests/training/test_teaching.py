@@ -1,0 +1,215 @@
+"""Training data in parts, teachers, objectives, growing vocabularies, and leaks."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+import condgen
+from condgen.training import teachers
+from condgen.training.checkpoint import read_checkpoint
+from toy import PAIRS, same_weights, tiny_config, two_tasks, untrained, write_lines
+
+DEV, NEW = PAIRS[:10], PAIRS[300:340]
+
+
+def in_parts(*parts, **train):
+    words = {"tokenizer": {"type": "words", "hide_rare": 0}}
+    return tiny_config(data={"train": {"parts": list(parts)}, "dev": DEV}, encoder=words, **train)
+
+
+def epoch(bench, number=0):
+    """Each pair of an epoch, as its source's ids, its START and its target."""
+    task = bench.model.task()
+    reading = task.codec.sources[""].featurizer.tokenizer
+    for batch in bench.batches(number):
+        targets, tokens = batch.targets, batch.sources[0]["tokens"]
+        for row in range(len(batch)):
+            source = reading.decode(tokens[row][batch.sources[0].mask[row]][:-1].tolist())
+            target = task.codec.tokenizer.decode(targets.outputs[row][targets.mask[row]][:-1].tolist())
+            yield source, targets.inputs[row, 0].item() - task.codec.start, target
+
+
+def labels():
+    return sorted(Path(os.environ["CONDGEN_CACHE"]).glob("labels/*.jsonl"))
+
+
+def test_parts_come_as_often_as_their_weights_say(here):
+    write_lines(here / "a.tsv", ["source\ttarget", *map("\t".join, PAIRS[10:14])])
+    bench = condgen.prepare(in_parts({"path": "a.tsv", "weight": 2}, PAIRS[20:23], {"records": NEW, "weight": 0.25}))
+    first, second = (Counter((source, target) for source, _, target in epoch(bench, number)) for number in (0, 1))
+    assert [first[pair] for pair in PAIRS[10:14] + PAIRS[20:23]] == [2] * 4 + [1] * 3
+    assert sum(first[pair] for pair in NEW) == 10
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"source": "a", "target": "b", "targets_from": "m"}, "given, and also written"),
+        ({"records": ["a"], "targets_from": "m", "sources_from": "m"}, "has both"),
+        ({"records": ["a"], "targets_from": {"model": "m", "beem": 2}}, r"parts\.0\.targets_from.*'beam'"),
+        ({"records": ["a"], "targets_from": "nowhere"}, "nowhere is not a model"),
+        ({"records": DEV, "wieght": 2}, "Did you mean 'weight'"),
+    ],
+)
+def test_a_bad_part_is_explained(part, message):
+    with pytest.raises(condgen.CondgenError, match=message):
+        condgen.check(in_parts(part))
+
+
+def test_a_teacher_writes_targets_but_not_for_held_out_inputs_nor_cut_off(trained, model, here, caplog):
+    sources = [source for source, _ in NEW]
+    write_lines(here / "more.de", [*sources, "", DEV[0][0].upper() + "!"])
+    bench = condgen.prepare(in_parts({"source": "more.de", "targets_from": {"model": trained, "max_length": 4}}))
+    outputs = model.generate(sources, max_length=4)
+    expected = [(source, 0, each.text) for source, each in zip(sources, outputs, strict=True) if each.finished]
+    assert sorted(epoch(bench)) == sorted(expected)
+    assert "1 unlabelled input found in a dev or test split; the first is at" in caplog.text
+    assert f"Skipped {len(sources) - len(expected)} inputs whose output was cut off" in caplog.text
+    (cache,) = labels()
+    assert json.loads(cache.read_text().splitlines()[0])["input"] == sources[0]
+
+
+def test_back_translated_pairs_have_a_start_of_their_own(trained, tmp_path):
+    reverse = [(target, source) for source, target in PAIRS]
+    parts = [reverse[10:20], {"records": [source for source, _ in NEW], "sources_from": [trained, trained]}]
+    config = tiny_config(data={"train": {"parts": parts}, "dev": reverse[:10]}, steps=2)
+    starts = {(source, target): start for source, start, target in epoch(condgen.prepare(config))}
+    assert [starts[pair] for pair in reverse[10:20]] == [0] * 10
+    assert sum(starts.get(pair) == 1 for pair in reverse[300:340]) > 30
+    condgen.train(config, tmp_path / "model", progress=False)
+    condgen.export(tmp_path / "model", tmp_path / "copy")
+    assert "/" not in (tmp_path / "copy/condgen.json").read_text()
+    further = tiny_config(data={"train": reverse[10:20], "dev": reverse[:10]})["data"]
+    started, saved = (
+        condgen.prepare({"from": tmp_path / "copy", "data": further}).model,
+        condgen.load(tmp_path / "copy"),
+    )
+    assert started.score(["one"], ["eins"]) == pytest.approx(saved.score(["one"], ["eins"]), abs=0.1)
+
+
+def test_labelling_goes_on_after_a_kill_and_is_redone_for_another_teacher(trained, tmp_path, monkeypatch):
+    teacher, generate, seen = shutil.copytree(trained, tmp_path / "teacher"), condgen.Model.generate, []
+    monkeypatch.setattr(teachers, "_CHUNK", 16)
+    monkeypatch.setattr(condgen.Model, "generate", lambda m, x, **k: seen.append(len(x)) or generate(m, x, **k))
+
+    def labelled(**search):
+        seen.clear()
+        options = {"model": teacher, "method": "sample", "temperature": 2, **search}
+        condgen.prepare(in_parts({"records": [source for source, _ in NEW], "targets_from": options}))
+        return sum(seen)
+
+    assert [labelled(), labelled()] == [40, 0]
+    (cache,) = labels()
+    whole = cache.read_bytes()
+    cache.write_bytes(b"".join(whole.splitlines(keepends=True)[:20]) + b'{"inp')
+    assert (labelled(), cache.read_bytes()) == (24, whole)
+    assert labelled(top_k=3) == 40
+    changed = condgen.load(teacher)
+    changed.task().decoder.output.bias.data[3] += 0.01
+    changed.save(teacher, overwrite=True)
+    assert labelled() == 40
+
+
+def test_distill_teaches_a_student_and_goes_on_where_it_stopped(trained, here, cli):
+    write_lines(here / "more.de", [source for source, _ in NEW])
+    small = ["--set", "decoder.hidden=48", "--set", "train.steps=150", "--set", "train.batch_tokens=200"]
+    teacher, student = json.loads(cli("distill", trained, "more.de", "--out", "student", "--json", *small))
+    assert (teacher["model"], student["model"]) == ("teacher", "student")
+    assert student["dev bleu"] > 80
+    assert len(labels()) == 2
+    before = condgen.load("student")
+    assert "inputs/s" in cli("distill", trained, "more.de", "--out", "student", *small)
+    assert same_weights(condgen.load("student"), before)
+
+
+def test_log_probs_are_the_scores_with_gradients():
+    model = untrained(tiny_config())
+    sources, targets = zip(*PAIRS[:4], strict=True)
+    log_probs = model.log_probs(sources, targets)
+    assert log_probs.tolist() == pytest.approx(model.score(sources, targets))
+    weight = model.task().decoder.output.bias
+    (gradient,) = torch.autograd.grad(log_probs.sum(), weight)
+    weight.data[3] += 1e-6
+    assert (sum(model.score(sources, targets)) - log_probs.sum().item()) / 1e-6 == pytest.approx(
+        gradient[3].item(), rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_risk_optimizes_any_metric_and_resumes_exactly(higher_is_better, tmp_path):
+    class Sixes(condgen.Metric):
+        def statistics(self, samples):
+            return [(sample.output.split().count("six"), len(sample.output.split()) + 1) for sample in samples]
+
+    Sixes.higher_is_better = higher_is_better
+    condgen.register("sixes")(Sixes)
+    config = tiny_config(objective="risk", learning_rate=0.03, warmup=0, decay=0, batch_tokens=50) | {
+        "metrics": "sixes"
+    }
+
+    def train(out, steps):
+        return condgen.train(config, tmp_path / out, overrides={"train.steps": steps}, resume=True, progress=False)
+
+    def share(model):
+        return model.evaluate(*zip(*NEW, strict=True), method="sample", seed=0).scores["sixes"]
+
+    before, after = share(condgen.prepare(config).model), share(train("whole", 12))
+    assert after > 2 * before if higher_is_better else after < before / 2
+    train("cut", 5)
+    train("cut", 12)
+    cut, whole = (read_checkpoint(tmp_path / out / "checkpoint.safetensors")[1]["weights"] for out in ("cut", "whole"))
+    torch.testing.assert_close(cut, whole, atol=0, rtol=0)
+
+
+def test_an_objective_that_samples_in_bf16_still_trains_every_weight(tmp_path):
+    config = tiny_config(objective="risk", precision="auto", weight_decay=0) | {"metrics": "chrf"}
+    before = condgen.prepare(config).model.network.weights()
+    after = condgen.train(config, tmp_path, overrides={"train.steps": 1}, progress=False).network.weights()
+    assert [name for name in before if before[name].equal(after[name])] == []
+
+
+def test_the_preference_example_is_short_and_learns(tmp_path):
+    example = Path(__file__).parents[2] / "examples/preference.py"
+    assert len(example.read_text().splitlines()) <= 40
+    config = tiny_config(objective="preference", learning_rate=0.02, warmup=0, steps=40, batch_tokens=100)
+    before = condgen.prepare(config, plugins=[example]).model.evaluate(split="dev").scores["chrf"]
+    assert condgen.train(config, tmp_path, progress=False).evaluate(split="dev").scores["chrf"] > before + 20
+
+
+@pytest.mark.parametrize("tokenizer", ["chars", "words"])
+def test_a_vocabulary_grows_and_keeps_what_it_knew(tokenizer, tmp_path):
+    halves = {"encoder": {"tokenizer": tokenizer}, "decoder": {"tokenizer": tokenizer, "tie_embeddings": False}}
+    old = condgen.train(tiny_config(steps=2, **halves), tmp_path / "old", progress=False)
+    pairs = [("naçion", "nação")] * 4
+    config = {"from": tmp_path / "old", "data": {"train": pairs, "dev": pairs[:1]}, "train": {"steps": 40, "warmup": 0}}
+    grown = condgen.prepare(config).model.network.weights()
+    for name, weight in old.network.weights().items():
+        starts = int(name.startswith("decoder") and len(grown[name]) != len(weight))
+        assert grown[name][: len(weight) - starts].equal(weight[: len(weight) - starts]), name
+        assert not starts or grown[name][-1].equal(weight[-1]), name
+    condgen.train(config, tmp_path / "new", progress=False)
+    assert condgen.load(tmp_path / "new").generate(["naçion"])[0].text == "nação"
+
+
+def test_a_count_based_decoder_keeps_its_vocabulary_and_the_unknown_is_reported(tmp_path, caplog):
+    decoder = {"type": "trigram", "tokenizer": "words"}
+    condgen.train({"data": {"train": PAIRS}, "encoder": "none", "decoder": decoder}, tmp_path, progress=False)
+    condgen.check({"from": tmp_path, "data": {"train": ["one seven", "two"], "dev": ["one"]}})
+    assert "1 target tokens of the training data (20.00%) are unknown" in caplog.text
+
+
+def test_a_leak_across_tasks_is_announced_and_can_be_dropped(caplog):
+    config = two_tasks()
+    leaked = ("sechs", "ONE, two; three four five!")
+    config["tasks"]["whole"]["data"] = {"train": NEW, "dev": [("eins zwei", "one two three four five")]}
+    config["tasks"]["first"]["data"] = {"train": [("eins", "one"), leaked], "dev": [("zwei", "two")]}
+    assert condgen.check(config)["sizes"]["tasks"]["first"]["examples"]["train"] == 2
+    assert "1 training rows of the task 'first' share a text with the dev split of 'whole'" in caplog.text
+    sizes = condgen.check(config, overrides={"tasks.first.data.drop_overlap": True})["sizes"]["tasks"]["first"]
+    assert (sizes["examples"]["train"], sizes["target_vocabulary"]) == (1, 9)
