@@ -79,7 +79,8 @@ class Risk(CrossEntropy):
 
     def __init__(self, options: Options, model: Model, task: Task) -> None:
         super().__init__(options, model, task)
-        self.metric: Metric = next(iter(make_metrics(options.metric or model.config.tasks[task.name].metrics).values()))
+        choice = options.metric or model.config.tasks[task.name].metrics[0]
+        self.metric: Metric = next(iter(make_metrics([choice]).values()))
         if self.metric.needs_model:
             raise CondgenError("The objective 'risk' needs a metric that scores outputs. Give it one, as its 'metric'.")
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,7 @@ def complete_parts(
     for task, splits in tasks.items():
         for part in splits.data.parts:
             if part.teacher:
-                inputs = _inputs(part, splits.sources, lambda example, task=task: held_out.holds(task, example))
+                inputs = _inputs(part, splits.sources, partial(held_out.holds, task))
                 teacher = _Teacher(part.teacher, task if part.targets_from else None, device)
                 outputs = teacher.rehearse(inputs) if dry_run else teacher.write(inputs, progress)
                 splits.synthetic.append((part, _pairs(part, inputs, outputs)))
