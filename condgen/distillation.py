@@ -15,11 +15,13 @@ from condgen.data.readers.inputs import describe_inputs, read_files
 from condgen.data.splits import Splits
 from condgen.datasets.draft import SAMPLE, guess_encoder, should_copy
 from condgen.errors import CondgenError
+from condgen.evaluation.scores import compute_metrics
 from condgen.inference.model import Model, load
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
 from condgen.training.run import train
 
+_WIDTH = 256  # the default model's, unless the teacher is narrower
 _KEPT_SEARCH = {"beam", "length_penalty", "no_repeat_ngram", "ban", "require_fields"}  # they hold for any tokenizer
 
 
@@ -60,10 +62,13 @@ def distill(
     config = _student_config(model, taught, paths, Path(out))
     student = train(config, out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
     dev, rows = student.examples("dev"), []
+    on_outputs = [each for each in student.config.tasks["main"].metrics if not each.load("metric")[0].needs_model]
+    metrics: list[Any] = on_outputs[:1] or ["chrf"]
     for name, each, own_task in (("teacher", model, taught.name), ("student", student, None)):
         began = time.perf_counter()
-        scores = each.evaluate(dev, metrics=student.config.tasks["main"].metrics[:1], task=own_task).scores
+        outputs = each.generate(dev, task=own_task)
         speed = len(dev) / (time.perf_counter() - began)
+        scores = compute_metrics(outputs, [e.references for e in dev], metrics, sources=[e.source for e in dev])
         size = sum(weight.numel() for weight in each.task(own_task).parameters())
         figures = {f"dev {metric}": round(score, 2) for metric, score in scores.items()}
         rows.append({"model": name, **figures, "parameters": size, "inputs/s": round(speed, 1)})
@@ -90,10 +95,11 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
         is_large = brings_pretrained_weights(task.encoders[index]) and own.type != guess
         encoders[source] = guess if is_large else {"type": own.type, **(own.model_extra or {})}
     tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
+    copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
     return {
         "data": config.data.model_dump() | {"train": {"parts": parts}},
         "encoder": {"sources": encoders} if isinstance(config.encoder, Sources) else encoders[""],
-        "decoder": {"type": "lstm", "tokenizer": tokenizer, "copy": task.codec.copies or should_copy(examples)},
+        "decoder": {"type": "lstm", "tokenizer": tokenizer, "copy": copies, "hidden": width},
         "metrics": [metric.model_dump() for metric in config.metrics],
         "search": model.config.search.model_dump(include=_KEPT_SEARCH),
     }

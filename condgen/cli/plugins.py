@@ -76,7 +76,7 @@ def _print(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         print(*(row[column].ljust(width) for column, width in widths.items()), row["summary"], sep="  ")
         for option in row.get("options", []):
-            default = "(required)" if option["required"] else as_json(option["default"]).strip('"')
+            default = "(required)" if option["required"] else as_json(option["default"]).strip('"') or '""'
             choices = f"  [{', '.join(map(str, option['choices']))}]" if option["choices"] else ""
             print(f"  {option['name']}: {default}{choices}")
             for line in textwrap.wrap(option["help"], 90):

@@ -27,11 +27,15 @@ def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
     values = {key: raw[key] for key in _OWN_KEYS if key in raw}
     for name in SPLITS:
         own = _long_form(raw.get(name))
-        if name == "train" and "parts" in own:
+        if name == "train" and own.keys() & {"targets_from", "sources_from"} and "parts" not in own:
+            values[name] = Parts(parts=[_resolve_split(document, shared, own, path, (name,), Part)])
+        elif name == "train" and "parts" in own:
             values[name] = _resolve_parts(document, shared, own, path)
         elif raw.get(name) is not None or name == "train":
             values[name] = _resolve_split(document, shared, own, path, (name,))
     data = validate(DataConfig, values, describe=lambda inner: document.describe(path + inner))
+    if data.dev is None and all(part.teacher for part in data.parts):
+        raise CondgenError(f"{document.describe(path)} has only pairs that a model writes. Give real ones as 'dev'.")
     for name in ("dev", "test"):
         if data.split and getattr(data.split, name) and getattr(data, name):
             raise CondgenError(f"{document.describe((*path, 'split', name))}: {name} is also given. Keep one.")
@@ -119,7 +123,8 @@ def _resolve_split(
             rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
         values |= {"records": rows, "format": IN_MEMORY}
     files: Any = validate(kind, values, describe=describe)
-    written = {side: key for side in ("source", "target") if getattr(files, key := f"{side}s_from", None)}
+    teacher_keys = {"source": "sources_from", "target": "targets_from"} if isinstance(files, Part) else {}
+    written = {side: key for side, key in teacher_keys.items() if getattr(files, key)}
     if len(written) > 1:
         raise CondgenError(f"{describe(())} has both targets_from and sources_from. Keep one.")
     for side, key in written.items():

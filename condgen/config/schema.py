@@ -225,6 +225,8 @@ class TrainOptions(Options):
     """The share of each target's probability that is spread over the vocabulary."""
     dropout: float | None = Field(default=None, ge=0, lt=1)
     """For modules that set none of their own. By default it grows with the passes made over the data."""
+    grow_vocabulary: bool = True
+    """Let a module that starts `from` another gain the words or characters that the new data needs."""
     average: PositiveInt | None = None
     """Validate and save a moving average of the weights over about this many steps."""
     validate_every: PositiveInt | None = None

@@ -40,6 +40,7 @@ class Corpus:
     unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
     parts: Sequence[tuple[Part, int]]  # in order, with the number of pairs of each
     examples: Sequence[Example] = ()  # on request: for each pair, its source with all the references of that
+    unlabelled: int = 0  # after a dry run, the inputs that teachers are yet to complete
 
     @property
     def epoch_size(self) -> int:
@@ -73,10 +74,14 @@ def prepare_corpus(
     for part, rows in groupby(enumerate(splits.train_with_parts()), lambda row: row[1][0]):
         before = len(builder.items)
         for chunk in in_chunks(pairs(rows), _CHUNK):
-            examples += builder.add(chunk) * keep_examples
+            added = builder.add(chunk)
+            examples += added if keep_examples else []
             progress(f"{len(builder.items):,} training pairs")
         parts += [(part, count)] if (count := len(builder.items) - before) else []
     builder.items.seal()
+    for number, part in enumerate(splits.data.parts if isinstance(splits.data.train, Parts) else (), 1):
+        if all(part != trained for trained, _ in parts):
+            logger.warning(f"Part {number} of the training data gives no pair to train on.")
     if not len(builder.items):
         raise CondgenError(" ".join(["There is nothing to train on.", *builder.skipped.messages()]))
     builder.skipped.warn()
@@ -92,7 +97,16 @@ def prepare_corpus(
     lengths = np.asarray(builder.lengths, np.int32).reshape(-1, 2)
     grouped = {builder.identity(example): example for example in group_by_source(examples)} if codec.sources else {}
     examples = [grouped.get(builder.identity(example), example) for example in examples]
-    return Corpus(builder.items, lengths, held_out, builder.digest.hexdigest(), builder.unknown.shares, parts, examples)
+    return Corpus(
+        builder.items,
+        lengths,
+        held_out,
+        builder.digest.hexdigest(),
+        builder.unknown.shares,
+        parts,
+        examples,
+        splits.unlabelled,
+    )
 
 
 def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:

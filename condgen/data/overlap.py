@@ -1,10 +1,11 @@
 """Finds training pairs that give away a dev or test example, of their own task or of another."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import regex
 
@@ -13,6 +14,7 @@ from condgen.data.splits import Splits
 
 logger = logging.getLogger("condgen")
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
+_EXTENSION = regex.compile(r"\.\w{1,5}$")
 _SHORTEST = 12  # letters. Shorter texts, such as labels, recur by chance.
 
 
@@ -25,7 +27,7 @@ class HeldOut:
         for task, splits in tasks.items():
             for split in splits.data.splits[1:]:
                 for example in splits.examples(split):
-                    self._sources[task].add(_key(example.source if splits.sources else example.references))
+                    self._sources[task].add(_key(example))
                     for key in _long_texts(example):
                         self._texts.setdefault(key, set()).add((task, split))
 
@@ -34,7 +36,7 @@ class HeldOut:
         return self.has_source(task, example) or any(key in self._texts for key in _long_texts(example))
 
     def has_source(self, task: str, example: Example) -> bool:
-        return _key(example.references if example.source is None else example.source) in self._sources[task]
+        return _key(example) in self._sources[task]
 
     def of_other_tasks(self, task: str, example: Example) -> set[tuple[str, str]]:
         """The other tasks' splits that share a text with an example. Within a task, targets may well recur."""
@@ -62,13 +64,27 @@ def check_overlap(tasks: Mapping[str, Splits], held_out: HeldOut) -> None:
 
 
 def _long_texts(example: Example) -> Iterator[int]:
-    texts = (_letters(text) for text in (example.source, *example.references) if isinstance(text, str))
-    return (fingerprint(text) for text in texts if len(text) >= _SHORTEST)
+    """The keys of its texts that do not recur by chance, and of any file that it names."""
+    source = _file(example) or example.source
+    if isinstance(source, Path):
+        yield fingerprint(source)
+    texts = (_letters(text) for text in (source, *example.references) if isinstance(text, str))
+    yield from (fingerprint(text) for text in texts if len(text) >= _SHORTEST)
 
 
-def _key(value: Any) -> int:
+def _key(example: Example) -> int:
+    """That of its input."""
+    value = _file(example) or (example.references if example.source is None else example.source)
     is_long = isinstance(value, str) and len(_letters(value)) >= _SHORTEST
     return fingerprint(_letters(value) if is_long else value)
+
+
+def _file(example: Example) -> Path | None:
+    """The file that its source names, if any. It may go by several names, and a name may recur in other folders."""
+    if not (isinstance(example.source, str | Path) and _EXTENSION.search(name := str(example.source).strip())):
+        return None
+    path = Path(example.folder or "", name)
+    return path.resolve() if "\0" not in name and os.access(path, os.F_OK) else None
 
 
 def _letters(text: str) -> str:

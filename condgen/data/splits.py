@@ -35,6 +35,7 @@ class Splits:
         self.sources = list(task.encoders)
         self._given = [(part, read_examples(part, self.sources)) for part in self.data.parts if not part.teacher]
         self.synthetic: list[tuple[Part, Iterable[Example]]] = []  # the parts that a teacher has completed
+        self.unlabelled = 0  # inputs that a dry run has left to their teachers
         self.excludes: Callable[[Example], bool] | None = None  # from training
 
     @property

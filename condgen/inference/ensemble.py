@@ -54,27 +54,38 @@ class Ensemble:
     def step(self, tokens: Tensor, state: State) -> Step:
         if len(self._lms) == 1:
             return self._lms[0].step(tokens, state)
-        known = tokens.masked_fill(tokens >= self._size, UNKNOWN)  # how a member that does not copy reads a copy
         parts = zip(self._lms, self.tasks, state.moving, strict=True)
-        return self._mix([lm.step(tokens if task.codec.copies else known, own) for lm, task, own in parts])
+        return self._mix([lm.step(_as_read_by(task, tokens), own) for lm, task, own in parts])
 
     def _mix(self, steps: list[Step]) -> Step:
         if len(steps) == 1:
             return steps[0]
-        members = [step.log_probs for step in steps[: self._members]]
+        # Words that a fine-tuned member has gained are ones that the first cannot write.
+        own = [
+            s.log_probs if len(t.codec.tokenizer) <= self._size else s.log_probs[..., : self._size]
+            for s, t in zip(steps, self.tasks, strict=True)
+        ]
+        members = own[: self._members]
         size = max(part.size(2) for part in members)
         padded = [nn.functional.pad(part, (0, size - part.size(2)), value=-torch.inf) for part in members]
         log_probs = torch.stack(padded).logsumexp(0) - math.log(len(padded))
-        for fused in (step.log_probs for step in steps[self._members :]):
-            copied = fused[..., UNKNOWN, None].expand(-1, -1, size - self._size)
-            prior = torch.cat([fused[..., : self._size], copied], dim=-1).nan_to_num(neginf=-1e30)
+        for fused in own[self._members :]:
+            known = min(self._size, len(self.tasks[-1].codec.tokenizer))
+            copied = fused[..., UNKNOWN, None].expand(-1, -1, size - known)
+            prior = torch.cat([fused[..., :known], copied], dim=-1).nan_to_num(neginf=-1e30)
             log_probs = (log_probs + self._weight * prior).log_softmax(-1)
         return replace(steps[0], log_probs=log_probs, state=_MemberStates((), [step.state for step in steps]))
 
 
+def _as_read_by(task: Task, tokens: Tensor) -> Tensor:
+    """A member that does not copy reads each id past its vocabulary as UNKNOWN."""
+    return tokens if task.codec.copies else tokens.masked_fill(tokens >= len(task.codec.tokenizer), UNKNOWN)
+
+
 def _check_compatible(members: Sequence[Task], fused: Task | None) -> None:
     first, *others = (task.codec for task in members)
-    if any(other.tokenizer.tokens != first.tokenizer.tokens for other in [*others, *([fused.codec] if fused else [])]):
+    rest = [codec.tokenizer.tokens for codec in (*others, *([fused.codec] if fused else []))]
+    if any(tokens[: len(first.tokenizer)] != first.tokenizer.tokens[: len(tokens)] for tokens in rest):
         raise CondgenError(
             "These models have different target vocabularies, so their probabilities cannot be combined. "
             "Train them on the same targets, or start one decoder 'from' the other."

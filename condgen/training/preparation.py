@@ -33,7 +33,7 @@ from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
 from condgen.training.progress import ProgressDisplay
 from condgen.training.teachers import complete_parts
-from condgen.training.transfer import load_vectors, transfer_featurizer, transfer_weights, vocabulary_size
+from condgen.training.transfer import cannot_grow, load_vectors, transfer_featurizer, transfer_weights
 
 logger = logging.getLogger("condgen")
 Corpora = dict[str, Corpus]  # by task
@@ -108,19 +108,15 @@ def _build(
             resumed.load_featurizer(resumed.read_manifest(), part, featurizers[part])
         elif module.origin:
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
-            if not (module.freeze or part in fixed):
+            if config.train.grow_vocabulary and not (module.freeze or part in fixed):
                 extend_featurizer(featurizers[part], uses[part])
         else:
             featurizers[part] = fit_featurizer(featurizers[part], uses[part])
     seed(device, config.seed)
     with out_of_memory("The model is too large. Lower its widths, such as 'hidden'."), weights_must_fit():
         network = Network(config, featurizers).to(device)
-    # Tensors that `Decoder.fit` sizes, such as counts of n-grams, are tied to the saved ids.
-    sized_by_fit = {name.partition("/")[0] for name, weight in network.weights().items() if not weight.numel()}
-    if grown := {
-        part for part in sized_by_fit & old_sizes.keys() if vocabulary_size(featurizers[part]) > old_sizes[part]
-    }:
-        return _build(config, device, splits, resumed, grown)
+    if misfits := cannot_grow(network, old_sizes):
+        return _build(config, device, splits, resumed, misfits)
     return network, old_sizes
 
 

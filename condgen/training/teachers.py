@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from condgen.atomic import writing
-from condgen.config.schema import Part, Teacher
+from condgen.config.schema import Part
 from condgen.config.search import folder_and_task
 from condgen.data.batching import in_chunks
 from condgen.data.corpus import Skipped
@@ -38,17 +38,28 @@ def complete_parts(
     tasks: Mapping[str, Splits], held_out: HeldOut, device: str, progress: Progress, *, dry_run: bool
 ) -> None:
     """Adds to each task's training rows those of its parts that have a teacher."""
-    for task, splits in tasks.items():
-        for part in splits.data.parts:
-            if part.teacher:
-                inputs = _inputs(part, splits.sources, partial(held_out.holds, task))
-                teacher = _Teacher(part.teacher, task if part.targets_from else None, device)
-                outputs = teacher.rehearse(inputs) if dry_run else teacher.write(inputs, progress)
-                splits.synthetic.append((part, _pairs(part, inputs, outputs)))
+    jobs = [  # all inputs are read, and all teachers opened, before any long work
+        (
+            splits,
+            part,
+            _inputs(part, splits.sources, partial(held_out.holds, task)),
+            _Teacher(part, task, splits, device),
+        )
+        for task, splits in tasks.items()
+        for part in splits.data.parts
+        if part.teacher
+    ]
+    for splits, part, inputs, teacher in jobs:
+        outputs = teacher.rehearse(inputs) if dry_run else teacher.write(inputs, progress)
+        splits.synthetic.append((part, _pairs(part, inputs, outputs)))
+        splits.unlabelled += sum(1 for _ in inputs) if dry_run else 0
 
 
 class _Teacher:
-    def __init__(self, options: Teacher, default_task: str | None, device: str) -> None:
+    def __init__(self, part: Part, name: str, splits: Splits, device: str) -> None:
+        options, default_task = part.teacher, name if part.targets_from else None
+        assert options is not None
+        self._skips_unreadable = splits.data.skip_unreadable
         folder, task = folder_and_task(options.model[0])
         self.name, self.model = folder.name, load(folder, device=device)
         self.task = self.model.task(task or (default_task if default_task in self.model.config.tasks else None))
@@ -84,22 +95,21 @@ class _Teacher:
         if self.search.method == "sample":
             search["seed"] = fingerprint([self.search.seed, first])
         try:
-            found = [(each.text, each.finished) for each in self.model.generate(inputs, task=self.task.name, **search)]
-        except TooLong:
-            if len(inputs) > 1:
-                return [self._generate([example], first + number)[0] for number, example in enumerate(inputs)]
-            found = [("", False)]
-        return [
-            {"input": each.source if isinstance(each.source, str) else each.place, "output": text, "finished": finished}
-            for each, (text, finished) in zip(inputs, found, strict=True)
-        ]
+            outputs = self.model.generate(inputs, task=self.task.name, **search)
+            found = [{"output": each.text, "finished": each.finished} for each in outputs]
+        except CondgenError as error:
+            if not (isinstance(error, TooLong) or (self._skips_unreadable and self.task.codec.extensions)):
+                raise
+            if half := len(inputs) // 2:
+                return self._generate(inputs[:half], first) + self._generate(inputs[half:], first + half)
+            found = [{"output": None, "finished": False}]
+        shown = (each.source if isinstance(each.source, str) else each.place for each in inputs)
+        return [{"input": input, **output} for input, output in zip(shown, found, strict=True)]
 
     def _key(self, inputs: Iterable[Example]) -> tuple[str, int]:
         """A digest of the teacher's files, its search and the inputs; and the number of those."""
-        digest, count = (
-            hashlib.sha256(repr((self.task.name, self.search.model_dump(exclude=_NOT_IN_THE_KEY))).encode()),
-            0,
-        )
+        digest = hashlib.sha256(repr((self.task.name, self.search.model_dump(exclude=_NOT_IN_THE_KEY))).encode())
+        count = 0
         for folder in map(ModelFolder, self._folders):
             manifest = folder.read_manifest()
             digest.update(repr((manifest.files, manifest.data, manifest.config.encoders)).encode())
@@ -140,8 +150,10 @@ def _inputs(part: Part, sources: list[str], is_held_out: Callable[[Example], boo
 def _pairs(part: Part, inputs: Iterable[Example], outputs: Iterable[Output]) -> Iterable[Example]:
     def read(skipped: Skipped) -> Iterator[Example]:
         for example, output in zip(inputs, outputs, strict=False):
-            if not output["finished"]:
-                skipped.add("whose output was cut off, or that the teacher cannot read whole", example)
+            if output["output"] is None:
+                skipped.add("that the teacher cannot read, being too long or damaged", example)
+            elif not output["finished"]:
+                skipped.add("whose output was cut off at the teacher's max_length", example)
             elif not (text := as_text(output["output"])):
                 skipped.add("whose output is blank", example)
             elif part.targets_from:

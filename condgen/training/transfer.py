@@ -35,34 +35,50 @@ def vocabulary_size(featurizer: Featurizer) -> int:
 
 
 def transfer_weights(network: Network, old_sizes: Mapping[str, int]) -> None:
-    """For every module that has `from`; and for the bridge between two that come from one model.
+    """For every module that has `from`. `old_sizes` has, by module, the size of the saved vocabulary."""
+    for origin, saved in _saved_weights(network, old_sizes):
+        with at(origin):
+            network.load_weights(network.weights() | saved)
 
-    `old_sizes` has, by module, the size of the saved vocabulary.
-    """
-    config, tied = network.config, network.tied_weights()
+
+def cannot_grow(network: Network, old_sizes: Mapping[str, int]) -> set[str]:
+    """The modules with a grown vocabulary that some saved tensor does not fit, such as a table of n-gram counts."""
+    grown = {part for part, size in old_sizes.items() if vocabulary_size(network.featurizers[part]) > size}
+    own = network.weights()
+    saved = (
+        {name: tensor for _, each in _saved_weights(network, old_sizes) for name, tensor in each.items()}
+        if grown
+        else {}
+    )
+    return grown & {
+        name.partition("/")[0] for name in saved.keys() & own.keys() if saved[name].shape != own[name].shape
+    }
+
+
+def _saved_weights(network: Network, old_sizes: Mapping[str, int]) -> Iterator[tuple[Path, dict[str, Tensor]]]:
+    """For each saved model, what the network takes from it: modules, and the bridge between two of them."""
+    config, own, tied = network.config, network.weights(), network.tied_weights()
     for origin in dict.fromkeys(module.origin for _, _, module in config.modules() if module.origin):
-        folder, weights = ModelFolder(origin), network.weights()
+        folder, taken = ModelFolder(origin), {}
         manifest, saved = folder.read_manifest(), folder.read_weights()
         saved |= {name: saved[stored] for name, stored in manifest.tied.items() if stored in saved}
-        modules = [(kind, name, each.from_module) for kind, name, each in config.modules() if each.origin == origin]
+        modules = [
+            (kind, name, str(each.from_module)) for kind, name, each in config.modules() if each.origin == origin
+        ]
         for kind, name, old in modules:
             part = f"{kind}.{name}"
-            starts = [
-                each.start_names(str(n)) * (kind == "decoder") for each, n in ((manifest.config, old), (config, name))
-            ]
+            sizes = old_sizes[part], vocabulary_size(network.featurizers[part])
+            starts = (manifest.config.start_names(old), config.start_names(name)) if kind == "decoder" else ([], [])
             for key, tensor in _renamed(saved, f"{kind}.{old}", part).items():
-                own = weights.get(key := tied.get(key, key), tensor)
-                if not own.numel() and len(starts[0]) != len(starts[1]):
+                fresh = own.get(key := tied.get(key, key), tensor)
+                if not fresh.numel() and len(starts[0]) != len(starts[1]):
                     raise CondgenError(f"The decoder '{name}' is fitted to its ids, so it must serve as many tasks.")
-                weights[key] = _resized(
-                    tensor, own, old_sizes[part], vocabulary_size(network.featurizers[part]), *starts
-                )
+                taken[key] = _resized(tensor, fresh, *sizes, *starts)
         for (kind, encoder, old_encoder), (other_kind, decoder, old_decoder) in product(modules, repeat=2):
             if (kind, other_kind) == ("encoder", "decoder"):
                 bridge = _renamed(saved, f"bridge.{old_encoder}.{old_decoder}", f"bridge.{encoder}.{decoder}")
-                weights |= {name: tensor for name, tensor in bridge.items() if name in weights}
-        with at(origin):
-            network.load_weights(weights)
+                taken |= {name: tensor for name, tensor in bridge.items() if name in own}
+        yield origin, taken
 
 
 def _renamed(saved: Mapping[str, Tensor], old: str, new: str) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from condgen_pretrained.hub import HubOptions, require
 from condgen_pretrained.tokenizer import ModelTokenizer
 from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
 
+_TASK_SCALE = 20  # so that tasks part within a few dozen steps
 _TASK_ROWS = 32  # so that a decoder can start `from` one that served another number of tasks
 
 
@@ -66,7 +67,7 @@ class PretrainedDecoder(condgen.Decoder):
 
     def connect_encoder(self, encoder: condgen.Encoder) -> bool:
         """The two halves of one model share their embeddings and `lora`, and need no projection."""
-        if not isinstance(encoder, PretrainedEncoder) or encoder.architecture != self.architecture:
+        if not isinstance(encoder, PretrainedEncoder) or encoder.architecture.identity != self.architecture.identity:
             return True
         if encoder.is_tuned:
             self._tune_together(encoder)
@@ -215,7 +216,9 @@ class PretrainedDecoder(condgen.Decoder):
 
     def _mark_task(self, embedded: Tensor, starts: Tensor) -> Tensor:
         """Adds the task's embedding, in units of the tokens' own. It is zero, and frozen, if there is one task."""
-        return embedded + self.task_embedding(starts - self.size) * embedded.detach().std(-1, keepdim=True)
+        return embedded + _TASK_SCALE * self.task_embedding(starts - self.size) * embedded.detach().std(
+            -1, keepdim=True
+        )
 
     def _within_limit(self, positions: Tensor) -> Tensor:
         """Only padding can stand outside the model's positions: longer texts have been refused."""

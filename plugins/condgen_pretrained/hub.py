@@ -75,6 +75,11 @@ class Architecture:
             ) from None
         return cls(options.model, _safe(settings), None if is_folder else folder.name), folder
 
+    @property
+    def identity(self) -> str:
+        """The same for the two halves of one model, by whichever of its names on the Hub."""
+        return self.revision or self.name
+
     def save(self) -> dict[str, bytes]:
         return {"model.json": json.dumps({"revision": self.revision, "config": self.settings}, indent=2).encode()}
 
@@ -206,8 +211,8 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], *, show_prog
             )
         else:
             cause = (
-                f"could not be fetched from the Hugging Face Hub ({error!s:.200}). Check the network, or name a "
-                "folder that holds the model"
+                f"could not be fetched from the Hugging Face Hub ({type(error).__name__}). Check the network, or "
+                "name a folder that holds the model"
             )
         raise condgen.CondgenError(f"The model '{name}' {cause}.") from None
     return Path(folder)

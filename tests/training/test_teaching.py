@@ -6,12 +6,14 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import condgen
 from condgen.training import teachers
 from condgen.training.checkpoint import read_checkpoint
+from condgen_text.encoder import TextEncoder
 from toy import PAIRS, same_weights, tiny_config, two_tasks, untrained, write_lines
 
 DEV, NEW = PAIRS[:10], PAIRS[300:340]
@@ -65,7 +67,8 @@ def test_a_bad_part_is_explained(part, message):
 def test_a_teacher_writes_targets_but_not_for_held_out_inputs_nor_cut_off(trained, model, here, caplog):
     sources = [source for source, _ in NEW]
     write_lines(here / "more.de", [*sources, "", DEV[0][0].upper() + "!"])
-    bench = condgen.prepare(in_parts({"source": "more.de", "targets_from": {"model": trained, "max_length": 4}}))
+    part = {"source": "more.de", "targets_from": {"model": trained, "max_length": 4}}
+    bench = condgen.prepare(in_parts() | {"data": {"train": part, "dev": DEV}})
     outputs = model.generate(sources, max_length=4)
     expected = [(source, 0, each.text) for source, each in zip(sources, outputs, strict=True) if each.finished]
     assert sorted(epoch(bench)) == sorted(expected)
@@ -118,10 +121,11 @@ def test_labelling_goes_on_after_a_kill_and_is_redone_for_another_teacher(traine
 
 def test_distill_teaches_a_student_and_goes_on_where_it_stopped(trained, here, cli):
     write_lines(here / "more.de", [source for source, _ in NEW])
-    small = ["--set", "decoder.hidden=48", "--set", "train.steps=150", "--set", "train.batch_tokens=200"]
+    small = ["--set", "train.steps=150", "--set", "train.batch_tokens=200"]
     teacher, student = json.loads(cli("distill", trained, "more.de", "--out", "student", "--json", *small))
     assert (teacher["model"], student["model"]) == ("teacher", "student")
     assert student["dev bleu"] > 80
+    assert student["parameters"] <= teacher["parameters"]
     assert len(labels()) == 2
     before = condgen.load("student")
     assert "inputs/s" in cli("distill", trained, "more.de", "--out", "student", *small)
@@ -194,7 +198,44 @@ def test_a_vocabulary_grows_and_keeps_what_it_knew(tokenizer, tmp_path):
         assert grown[name][: len(weight) - starts].equal(weight[: len(weight) - starts]), name
         assert not starts or grown[name][-1].equal(weight[-1]), name
     condgen.train(config, tmp_path / "new", progress=False)
-    assert condgen.load(tmp_path / "new").generate(["naçion"])[0].text == "nação"
+    new = condgen.load(tmp_path / "new")
+    assert new.generate(["naçion"])[0].text == new.generate(["naçion"], ensemble=[old])[0].text == "nação"
+    assert "ç" not in old.generate(["naçion"], ensemble=[new])[0].text
+    fixed = condgen.prepare(config, overrides={"train.grow_vocabulary": False}).model
+    assert fixed.task().codec.tokenizer.tokens == old.task().codec.tokenizer.tokens
+
+
+def test_a_plugin_whose_weights_cannot_follow_keeps_its_vocabulary(tmp_path):
+    @condgen.register("spare_row")
+    class SpareRow(TextEncoder):
+        def __init__(self, options, inputs):
+            super().__init__(options, inputs)
+            self.embedding = torch.nn.Embedding(inputs.vocabulary_size + 1, 16)
+
+    old = condgen.train(tiny_config(steps=0, encoder={"type": "spare_row"}), tmp_path, progress=False).task()
+    new = condgen.prepare({"from": tmp_path, "data": {"train": [("sieben", "seven")], "dev": DEV}}).model.task()
+    assert new.encoders[0].embedding.weight.equal(old.encoders[0].embedding.weight)
+    assert "seven" in new.codec.tokenizer.tokens
+
+
+def test_files_are_held_out_by_what_they_are_and_not_by_their_names(here, caplog):
+    for name in ("train/0.npy", "train/1.npy", "dev/0.npy", "dev/1.npy"):
+        (here / name).parent.mkdir(exist_ok=True)
+        np.save(name, np.ones((2, 3)))
+    (here / "dev/damaged.npy").write_text("?")
+    data = {split: {"records": [("0.npy", "one"), ("1.npy", "two")], "root": split} for split in ("train", "dev")}
+    config = tiny_config(data=data | {"drop_overlap": True}, steps=60, warmup=0) | {"encoder": "frames"}
+    plugins = [Path(__file__).parents[2] / "examples/frames.py"]
+    condgen.train(config, "teacher", plugins=plugins, progress=False)
+    assert "left out" not in caplog.text
+    names = ["dev/0.npy", "dev/damaged.npy", "train/0.npy"]
+    data |= {
+        "train": {"records": [str(here / name) for name in names], "targets_from": "teacher"},
+        "skip_unreadable": True,
+    }
+    assert sum(map(len, condgen.prepare(config | {"data": data}).batches())) == 1
+    assert "1 unlabelled input found in a dev" in caplog.text
+    assert "1 input that the teacher cannot read" in caplog.text
 
 
 def test_a_count_based_decoder_keeps_its_vocabulary_and_the_unknown_is_reported(tmp_path, caplog):
