@@ -11,5 +11,5 @@ data:
 encoder: {type: pretrained, model: google/flan-t5-small, prompt: "Summarize the dialogue: ", dropout: 0}
 decoder: {type: pretrained, model: google/flan-t5-small, dropout: 0}   # no pair is seen twice
 metrics: [rouge1, rouge2, rougeL]
-train: {minutes: 30, batch_tokens: 500, validate_every: 10000}   # only the end is validated
+train: {minutes: 30, batch_tokens: 500, label_smoothing: 0.1, validate_every: 10000}   # only the end is validated
 search: {no_repeat_ngram: 6, max_length: 100, precision: auto}

@@ -13,5 +13,5 @@ metrics:
   - {type: bleu, lowercase: true}   # as the challenge scored it
   - stated_values
   - invented_numbers
-train: {minutes: 30, batch_tokens: 400, validate_every: 10000}   # only the end is validated
+train: {minutes: 30, batch_tokens: 400, label_smoothing: 0.1, validate_every: 10000}   # only the end is validated
 search: {precision: auto}

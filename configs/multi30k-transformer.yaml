@@ -13,4 +13,4 @@ encoder: {type: transformer, tokenizer: {dropout: 0.02}}
 decoder: {type: transformer, layers: 2}
 metrics: [{type: bleu, tokenize: none}]
 train: {epochs: 16, dropout: 0.25, batch_tokens: 2000, validate_every: 1000}
-search: {beam: 12}
+search: {beam: 12, length_penalty: 1.5}

@@ -74,7 +74,10 @@ class _Resolver:
         return self._validate(Config, values, ())
 
     def _train(self) -> TrainOptions:
-        train = self._with_defaults(TrainOptions, "train", self.preset.train)
+        decoders = (registry.find("decoder", module.type).load() for module in self.modules["decoder"].values())
+        asked = {decoder.default_label_smoothing for decoder in decoders} - {None}
+        defaults = {"label_smoothing": min(asked)} if asked else {}
+        train = self._with_defaults(TrainOptions, "train", defaults | dict(self.preset.train))
         kinds: tuple[Kind, ...] = ("optimizer", "objective")
         choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
         return train.model_copy(update={kind: own if own.model_extra else own.type for kind, own in choices.items()})

@@ -60,12 +60,14 @@ class Decoder(TrainedModule):
 
     Attributes:
         reads_memory: False for a decoder that ignores its input. Pairing it with an encoder gives a warning.
+        default_label_smoothing: What suits it, if not the usual default of `train.label_smoothing`.
         memory_width: D, the width of the memory that it reads. The core projects any other to this.
         copies: Whether it gets `memory.slots`, and may read and write ids past the vocabulary.
     """
 
     kind: ClassVar = "decoder"
     reads_memory: ClassVar[bool] = True
+    default_label_smoothing: ClassVar[float | None] = None
 
     class Options(TextOptions):
         pass

@@ -31,6 +31,7 @@ class PretrainedDecoder(condgen.Decoder):
 
     Options = HubOptions  # type: ignore[assignment]
     max_default_epochs = MAX_DEFAULT_EPOCHS
+    default_label_smoothing = 0.0  # it was pretrained without, and a short run is better spent on the task
 
     @classmethod
     def make_tokenizer(cls, options: HubOptions) -> ModelTokenizer:

@@ -209,3 +209,10 @@ def test_required_fields_are_refused_for_inputs_without_any(tmp_path):
     for model, value in [(untuned("t5"), "eins"), (prepared("vit", LSTM, pairs=pairs), pairs[0][0])]:
         with refused("require_fields needs inputs that have fields"):
             model.generate([value], require_fields=["name"])
+
+
+def test_label_smoothing_is_off_by_default_only_with_a_pretrained_decoder():
+    def smoothing(*halves, **train):
+        return condgen.load_config(config(*halves, **train)).train.label_smoothing
+
+    assert [smoothing("t5"), smoothing("t5", label_smoothing=0.2), smoothing("t5", {"type": "lstm"})] == [0, 0.2, 0.1]
