@@ -75,8 +75,8 @@ def _long_texts(example: Example) -> Iterator[int]:
 def _key(example: Example) -> int:
     """That of its input."""
     value = _file(example) or (example.references if example.source is None else example.source)
-    is_long = isinstance(value, str) and len(_letters(value)) >= _SHORTEST
-    return fingerprint(_letters(value) if is_long else value)
+    letters = _letters(value) if isinstance(value, str) else ""
+    return fingerprint(letters if len(letters) >= _SHORTEST else value)
 
 
 def _file(example: Example) -> Path | None:

@@ -14,7 +14,8 @@ class ParameterGroup:
     Attributes:
         parameters: The members of the group.
         lr_scale: Their learning rate, as a fraction of the module's.
-        learning_rate: The module's learning rate for them, unless the configuration gives one.
+        learning_rate: The module's learning rate for them, unless the configuration gives one. It is lowered
+            in proportion where an update has under 400 target tokens.
         weight_decay: Their weight decay, in place of `train.weight_decay`.
     """
 

@@ -1,5 +1,6 @@
 """Drives any optimizer plugin: its parameter groups, its schedule, its state. Also checkpoint averaging."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,19 +14,26 @@ from condgen.config.choice import Choice
 from condgen.interfaces.module import ParameterGroup, TrainedModule
 from condgen.model.network import Network
 
+_FULL_BATCH = 400  # target tokens. Smaller ones come with small corpora, which a full rate soon overfits.
 _GRAPH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")  # by torch's version
 
 
 class ScheduledOptimizer:
     """The torch optimizers that a plugin built for a network, as one."""
 
-    def __init__(self, network: Network, dtype: torch.dtype, lr_scale: float = 1.0) -> None:
-        """`lr_scale` applies to the learning rates that the configuration does not give."""
+    def __init__(
+        self, network: Network, dtype: torch.dtype, lr_scale: float = 1.0, batch_tokens: float = math.inf
+    ) -> None:
+        """`lr_scale` applies to the learning rates that the configuration does not give.
+
+        Those that modules bring also fall in proportion to `batch_tokens`, where an update has only a few.
+        """
         component, options = Choice.of(network.config.train.optimizer).load("optimizer")
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         lr = network.config.train.learning_rate or component.learning_rate * lr_scale
+        module_scale = lr_scale * min(batch_tokens / _FULL_BATCH, 1)
         groups: list[dict[str, Any]] = [
-            group | {"compute_dtype": dtype} for group in _parameter_groups(network, lr, lr_scale)
+            group | {"compute_dtype": dtype} for group in _parameter_groups(network, lr, module_scale)
         ]
         all_pretrained = groups and all(group["role"] == "pretrained" for group in groups)
         self.reported_lr = max(group["lr"] for group in groups) if all_pretrained else lr
@@ -93,7 +101,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _parameter_groups(network: Network, lr: float, lr_scale: float) -> list[dict[str, Any]]:
+def _parameter_groups(network: Network, lr: float, module_scale: float) -> list[dict[str, Any]]:
     """The trained parameters in order, with a group for each run of them that shares its settings."""
     options = network.config.train
     embeddings = {module.weight for module in network.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
@@ -110,7 +118,7 @@ def _parameter_groups(network: Network, lr: float, lr_scale: float) -> list[dict
         given, own = module_lr.get(parameter, options.learning_rate), pretrained.get(parameter, ParameterGroup(()))
         is_matrix = parameter.ndim > 1 and parameter not in embeddings and min(parameter.flatten(1).shape) > 8
         return {
-            "lr": (given or (own.learning_rate or 0) * lr_scale or lr) * own.lr_scale,
+            "lr": (given or (own.learning_rate or 0) * module_scale or lr) * own.lr_scale,
             "lr_is_default": not given,  # so that a long run may lower it
             "weight_decay": options.weight_decay if own.weight_decay is None else own.weight_decay,
             "role": "pretrained" if parameter in pretrained else "matrix" if is_matrix else "other",

@@ -54,7 +54,8 @@ class Trainer:
         group.require_same((self.options, dtype), "'train', or in precision")
         objective, own_options = Choice.of(self.options.objective).load("objective")
         losses = _TaskLosses(self.network, {name: objective(own_options, model, model.task(name)) for name in trained})
-        self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale)
+        batch_tokens = max((stream.tokens for stream in self.streams.values()), default=0)
+        self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale, batch_tokens)
         self.losses = group.wrap(losses) if self.optimizer.parameters else losses
         self.average = WeightAverage(self.network, self.options.average)
         self.validator = Validator(model, corpora)

@@ -122,3 +122,15 @@ def test_any_torch_optimizer_gets_the_mean_clipped_gradient(tmp_path):
     torch.testing.assert_close(plain.network.weights(), fused.network.weights())
     with pytest.raises(condgen.CondgenError, match=r"no optimizer 'plane'\. Did you mean 'plain'"):
         condgen.load_config(tiny_config(optimizer="plane"))
+
+
+@pytest.mark.parametrize(("batch_tokens", "expected"), [(100, 1e-4), (400, 4e-4), (1000, 4e-4)])
+def test_a_modules_own_rate_falls_with_a_small_batch(batch_tokens, expected):
+    @condgen.register("own")
+    class Own(TextEncoder):
+        def optimizer_groups(self):
+            return [condgen.ParameterGroup(self.parameters(), learning_rate=4e-4)]
+
+    network = condgen.prepare(tiny_config(encoder={"type": "own"}, optimizer="adamw")).model.network
+    (adamw,) = ScheduledOptimizer(network, torch.float32, batch_tokens=batch_tokens).parts
+    assert [group["lr"] for group in adamw.param_groups] == [expected, 0.005]
