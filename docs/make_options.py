@@ -27,7 +27,8 @@ SECTIONS: dict[str, type[Options]] = {
 
 
 def table(options: type[Options]) -> Iterator[str]:
-    inherited = SplitFiles.model_fields if options is Part else {}
+    bases = [base for base in (SplitFiles, TokenizerOptions) if issubclass(options, base) and options is not base]
+    inherited = {name for base in bases for name in base.model_fields}
     for option in (option for option in describe_options(options) if option["name"] not in inherited):
         if option["help"] and "." not in option["name"]:
             default = "" if option["default"] is None else "`" + json.dumps(option["default"]).strip('"') + "`"
@@ -41,7 +42,8 @@ def table(options: type[Options]) -> Iterator[str]:
 def render() -> str:
     sections = {"\n".join(table(options)): [title] for title, options in SECTIONS.items()}
     for entry in registry.entries():
-        if entry.origin.startswith("condgen") and (rows := "\n".join(table(entry.load().Options))):
+        options = entry.load().Options if entry.origin.startswith("condgen") else Options
+        if options is not TokenizerOptions and (rows := "\n".join(table(options))):
             sections.setdefault(rows, []).append(f"{entry.offer.kind} `{entry.offer.name}`")
     head = "| key | default | meaning |\n|---|---|---|"
     body = "".join(f"\n## {', '.join(titles)}\n\n{head}\n{rows}\n" for rows, titles in sections.items())
