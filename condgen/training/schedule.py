@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from condgen.config.schema import TrainOptions
 
 _SHORT_RUN = 800  # steps. Past this, the best peak rate falls with the root of the run's length.
-MAX_DEFAULT_EPOCHS = 25  # small batches are slow, so more would make a small corpus take longer than a large one
+MAX_DEFAULT_EPOCHS = 40  # on 500 pairs more gain nothing, and their small batches are slow
 
 
 def default_batch_tokens(tokens: int) -> int:
