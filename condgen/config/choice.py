@@ -22,10 +22,6 @@ class Choice(Options):
     def _bare_name(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
 
-    @classmethod
-    def of(cls, value: "str | Choice") -> "Choice":
-        return cls(type=value) if isinstance(value, str) else value
-
     def load(self, kind: Kind) -> tuple[Any, Any]:
         """The component's class and its checked options."""
         component = registry.find(kind, self.type).load()

@@ -102,6 +102,10 @@ class Part(SplitFiles):
     sources_from: Teacher | None = None
     """Back-translation: likewise, a model of the opposite direction, to write a source for each target."""
 
+    def epoch_size(self, pairs: int) -> int:
+        """How many pairs an epoch takes from the part, if it has `pairs`."""
+        return max(round(self.weight * pairs), 1)
+
     @property
     def teacher(self) -> Teacher | None:
         return self.targets_from or self.sources_from

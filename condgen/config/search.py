@@ -164,5 +164,10 @@ class SearchOptions(Options):
             raise ValueError("required phrases and diversity each decide which hypotheses survive. Keep one")
 
 
+def only_these(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for a search with `settings` and otherwise the defaults, whatever the model's own settings are."""
+    return dict.fromkeys(SearchOptions.model_fields) | dict(settings)
+
+
 def _default(name: str) -> Any:
     return SearchOptions.model_fields[name].default

@@ -45,7 +45,7 @@ class Corpus:
     @property
     def epoch_size(self) -> int:
         """The pairs in an epoch, under the parts' weights."""
-        return sum(max(round(part.weight * count), 1) for part, count in self.parts)
+        return sum(part.epoch_size(count) for part, count in self.parts)
 
 
 def prepare_corpus(

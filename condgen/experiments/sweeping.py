@@ -104,7 +104,9 @@ def sweep(
 
 def _scores(config: Config, folder: Path, split: str, progress: bool) -> TaskScores:
     """Trains and scores one run. Its `scores.json` caches the scores by split and search settings."""
-    others = _digest(path for model in config.search.other_models for path in _weight_files(folder_and_task(model)[0]))
+    others = _digest(
+        path for model in config.search.other_models for path in ModelFolder(folder_and_task(model)[0]).weight_files()
+    )
     path, key = folder / "scores.json", f"{split} {config.search.model_dump_json(exclude_defaults=True)} {others[:8]}"
     try:
         cached: dict[str, TaskScores] = json.loads(path.read_bytes())
@@ -129,14 +131,16 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
     """Readable settings, and a digest of all that training depends on, so that no stale run is reported."""
     digest = hashlib.sha256(config.model_dump_json(exclude={"search"}).encode())
     for _, _, module in config.modules():
-        starts = (*(_weight_files(module.origin) if module.origin else ()), module.vectors)
+        starts = (*(ModelFolder(module.origin).weight_files() if module.origin else ()), module.vectors)
         digest.update(_digest(filter(None, starts)).encode())
     for task in config.tasks.values():
         teachers = [
             folder_and_task(model)[0] for part in task.data.parts if part.teacher for model in part.teacher.model
         ]
         digest.update(
-            _digest([*task.data.files(), *(path for each in teachers for path in _weight_files(each))]).encode()
+            _digest(
+                [*task.data.files(), *(path for each in teachers for path in ModelFolder(each).weight_files())]
+            ).encode()
         )
         for files in task.data.split_files:
             for row in as_rows(files.records.rows) if files.records else ():
@@ -153,8 +157,3 @@ def _digest(paths: Iterable[Path]) -> str:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def _weight_files(model: Path) -> list[Path]:
-    folder = ModelFolder(model)
-    return [folder.weights_path, *([folder.frozen_path] if folder.frozen_path.exists() else [])]

@@ -91,6 +91,9 @@ class ModelFolder:
             raise CondgenError(f"{self.path} has no weights yet. Let training reach a validation, or --resume it.")
         return self.read_frozen() | read_tensors(self.weights_path)[0]
 
+    def weight_files(self) -> list[Path]:
+        return [self.weights_path, *([self.frozen_path] if self.frozen_path.exists() else [])]
+
     def read_frozen(self) -> dict[str, Tensor]:
         return read_tensors(self.frozen_path)[0] if self.read_manifest().frozen else {}
 

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat
 
 from condgen import options
 from condgen.config.choice import Choice
-from condgen.config.search import SearchOptions
+from condgen.config.search import only_these
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.evaluation.scores import make_metrics, statistics
@@ -51,8 +51,8 @@ class Objective(ABC):
         """`count` Generations for each example, drawn from the model as it is. A resumed run draws the same."""
         seed = int(torch.randint(2**62, ()))
         limits = self.model.config.search.model_dump(include={"max_length", "max_length_ratio"})
-        search: Any = dict.fromkeys(SearchOptions.model_fields) | limits | {"method": "sample", "seed": seed}
-        outputs = self.model.generate(examples, task=self.task.name, **search | {"n_best": count})
+        search = only_these(limits | {"method": "sample", "seed": seed, "n_best": count})
+        outputs = self.model.generate(examples, task=self.task.name, **search)
         return [output.n_best or (output,) for output in outputs]
 
 

@@ -28,7 +28,7 @@ class ScheduledOptimizer:
 
         Those that modules bring also fall in proportion to `batch_tokens`, where an update has only a few.
         """
-        component, options = Choice.of(network.config.train.optimizer).load("optimizer")
+        component, options = Choice.model_validate(network.config.train.optimizer).load("optimizer")
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         lr = network.config.train.learning_rate or component.learning_rate * lr_scale
         module_scale = lr_scale * min(batch_tokens / _FULL_BATCH, 1)

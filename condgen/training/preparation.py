@@ -64,7 +64,7 @@ def prepare_run(
     else:
         _initialize(network, pretrained=not dry_run)
         transfer_weights(network, old_sizes)
-    objective, options = Choice.of(config.train.objective).load("objective")
+    objective, options = Choice.model_validate(config.train.objective).load("objective")
     progress = display.on_preparing if display else lambda _: None
     corpora, facts = {}, {}
     for name, task in network.tasks.items():

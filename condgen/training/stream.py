@@ -67,7 +67,7 @@ class BatchStream:
         """Each part's pairs, as many times as its weight says. For a fraction, they are drawn anew in each epoch."""
         chosen = []
         for (part, count), end in zip(self.corpus.parts, self._ends, strict=True):
-            whole, rest = divmod(max(round(part.weight * count), 1), count)
+            whole, rest = divmod(part.epoch_size(count), count)
             chosen += [np.arange(end - count, end)] * whole
             chosen += [end - count + rng.choice(count, rest, replace=False)] if rest else []
         return np.concatenate(chosen)

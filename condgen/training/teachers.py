@@ -15,7 +15,7 @@ import filelock
 
 from condgen.atomic import writing
 from condgen.config.schema import Part
-from condgen.config.search import folder_and_task
+from condgen.config.search import folder_and_task, only_these
 from condgen.data.batching import in_chunks
 from condgen.data.corpus import Skipped
 from condgen.data.examples import Example, as_text, fingerprint, is_blank
@@ -91,7 +91,7 @@ class _Teacher:
     def _generate(self, inputs: list[Example], first: int) -> list[Output]:
         """Samples are seeded by the first input's number, so that a resumed run draws the same."""
         search = {name: value for name, value in self.search if value != type(self.search).model_fields[name].default}
-        search = dict.fromkeys(dict(self.search)) | search  # None undoes a setting of the model's own
+        search = only_these(search)
         if self.search.method == "sample":
             search["seed"] = fingerprint([self.search.seed, first])
         try:
@@ -113,7 +113,7 @@ class _Teacher:
         for folder in map(ModelFolder, self._folders):
             manifest = folder.read_manifest()
             digest.update(repr((manifest.files, manifest.data, manifest.config.encoders)).encode())
-            for path in (folder.weights_path, folder.frozen_path):
+            for path in folder.weight_files():
                 digest.update(_file_digest(path))
         for example in inputs:
             count += 1

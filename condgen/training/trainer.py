@@ -52,7 +52,7 @@ class Trainer:
         dtype = compute_dtype(self.options.precision, group.device)
         group.require_same(self.state.digests, "their data")
         group.require_same((self.options, dtype), "'train', or in precision")
-        objective, own_options = Choice.of(self.options.objective).load("objective")
+        objective, own_options = Choice.model_validate(self.options.objective).load("objective")
         losses = _TaskLosses(self.network, {name: objective(own_options, model, model.task(name)) for name in trained})
         batch_tokens = max((stream.tokens for stream in self.streams.values()), default=0)
         self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale, batch_tokens)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from condgen.config.search import SearchOptions
+from condgen.config.search import only_these
 from condgen.data.corpus import Corpus
 from condgen.evaluation.scores import Scores, make_metrics
 from condgen.inference.model import Model
@@ -30,7 +30,7 @@ class Validator:
     def scores(self) -> dict[str, Scores]:
         """Each task's dev scores under greedy search, which keeps only the settings on length and repeats."""
         kept = self.model.config.search.model_dump(include=_KEPT_SETTINGS)
-        greedy: dict[str, Any] = dict.fromkeys(SearchOptions.model_fields) | kept | {"beam": 1, "batch_size": 256}
+        greedy = only_these(kept | {"beam": 1, "batch_size": 256})
         return {
             name: self.model.evaluate(self.corpora[name].held_out["dev"], metrics=specs, task=name, **greedy).scores
             for name, specs in self.specs.items()
