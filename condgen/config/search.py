@@ -21,7 +21,7 @@ Precision = Literal["auto", "fp32", "bf16"]
 
 SETTINGS_OF = {
     "sample": ("temperature", "top_k", "top_p", "seed"),
-    "beam": ("diversity", "coverage_penalty"),
+    "beam": ("diversity", "coverage_penalty", "margin"),
 }
 
 
@@ -39,6 +39,9 @@ class SearchOptions(Options):
     """Hypotheses kept for each input; 1 is greedy search."""
     n_best: int = Field(default=1, ge=1, le=10_000)
     """Outputs to return for each input."""
+    margin: NonNegativeFloat | None = None
+    """Threshold pruning: drop, and do not compute, each hypothesis whose log-probability is this far below the best
+    (or the `n_best`-th). Try 1.5. It does not apply under `diversity`, or while phrases are steered to."""
     length_penalty: float = Field(default=1.0, ge=0, le=10)
     """Outputs are ranked by log-probability / length ** this, where the length counts STOP."""
     coverage_penalty: NonNegativeFloat = 0.0

@@ -34,7 +34,7 @@ class Survivors:
 
     Attributes:
         parents: [B, K]. For each remaining input, the old hypothesis that each new one extends.
-        inputs: [B]. The indices of the inputs that remain, or None if all do.
+        inputs: [B]. The indices of the inputs that remain, or None if all do. Under a `margin`, one may repeat.
     """
 
     parents: Tensor

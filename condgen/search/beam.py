@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from condgen.interfaces.language_model import ConditionalLM, Step, Survivors
+from condgen.interfaces.language_model import ConditionalLM, State, Step, Survivors
 
 _BLOCK = 64
 
@@ -34,7 +34,7 @@ def beam_search(
             return [selection.results(ended) for ended in beams.ended]
         for rule in rules:
             rule.reorder(survivors, beams)
-        step = lm.step(beams.last_tokens, step.state.select(survivors))
+        step = selection.step(lm, step.state, survivors, beams)
 
 
 @dataclass(frozen=True)
@@ -176,8 +176,15 @@ class Selection:
         loose, so once a whole beam of hypotheses has ended, its present length is used instead.
         """
         ended = beams.ended[input]
-        threshold = ended[self.n_best - 1].score if len(ended) >= self.n_best else -math.inf
-        return beams.score(best_live, beams.limits[input] + 1 if len(ended) < self.width else beams.length) > threshold
+        length = beams.limits[input] + 1 if len(ended) < self.width else beams.length
+        return beams.score(best_live, length) > self.score_to_beat(ended)
+
+    def score_to_beat(self, ended: list[Hypothesis]) -> float:
+        return ended[self.n_best - 1].score if len(ended) >= self.n_best else -math.inf
+
+    def step(self, lm: ConditionalLM, state: State, survivors: Survivors, beams: Beams) -> Step:
+        """The model's next step for the survivors, from the `state` of their parents."""
+        return lm.step(beams.last_tokens, state.select(survivors))
 
     def results(self, ended: list[Hypothesis]) -> list[Hypothesis]:
         return ended[: self.n_best]

@@ -14,7 +14,7 @@ from condgen.nn import steady_weights
 from condgen.search.beam import Hypothesis, Rule, Selection, beam_search
 from condgen.search.phrases import Banned, DynamicAllocation, Phrase, Required
 from condgen.search.rules import CoveragePenalty, MinLength, NoRepeats, Prefixes, ScoreRule, UserRule
-from condgen.search.selections import BranchAndBound, Diverse, Sampling
+from condgen.search.selections import BranchAndBound, Diverse, Margin, Sampling
 from condgen.search.spelling import Matcher
 
 _TOKEN_LEVEL = {"method", "beam", "n_best", "length_penalty", "min_length", "no_repeat_ngram", "max_nodes"}.union(
@@ -80,7 +80,9 @@ def _selection(batch: Sequence[Constraints], options: SearchOptions, rules: Sequ
     if options.method == "sample":
         seeds = [np.random.SeedSequence(options.seed, spawn_key=[each.index]) for each in batch]
         return Sampling(options, list(map(np.random.default_rng, seeds)))
-    return Diverse(options) if options.diversity else Selection(*beam)
+    if options.diversity:
+        return Diverse(options)
+    return Selection(*beam) if options.margin is None or options.beam == 1 else Margin(options.margin, *beam)
 
 
 def _rules(batch: Sequence[Constraints], options: SearchOptions, rule: ScoreRule | None) -> list[Rule]:

@@ -1,4 +1,4 @@
-"""The alternatives to plain beam search: diverse beams, sampling and exact search."""
+"""The alternatives to plain beam search: a margin, diverse beams, sampling and exact search."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,45 @@ import torch
 from torch import Tensor
 
 from condgen.config.search import SearchOptions
+from condgen.interfaces.language_model import ConditionalLM, State, Step, Survivors
 from condgen.search.beam import Beams, Extensions, Hypothesis, Selection, best_extensions
 
 _SLACK = 1e-4  # for rounding, which differs with the number of hypotheses
+
+
+class Margin(Selection):
+    """Beam search that drops each hypothesis more than `margin` below the best, and computes only the rest.
+
+    The best may have ended: it then counts with the log-probability that its score would have at the present length.
+    """
+
+    def __init__(self, margin: float, width: int, n_best: int, length_penalty: float) -> None:
+        super().__init__(width, n_best, length_penalty)
+        self.margin = margin
+        self._state_rows: Tensor | None = None  # [B, K]: the row of the model's state that holds each hypothesis
+
+    def choose(self, scores: Tensor, beams: Beams) -> Extensions:
+        chosen = super().choose(scores, beams)
+        self._best = chosen.totals[:, : self.n_best].amin(1)
+        return chosen
+
+    def open_rows(self, beams: Beams) -> list[int]:
+        ended = beams.totals.new_tensor([self.score_to_beat(beams.ended[input]) for input in beams.inputs])
+        floor = self._best.maximum(ended * beams.length**self.length_penalty) - self.margin
+        beams.totals = beams.totals.masked_fill(beams.totals < floor[:, None], -torch.inf)
+        return super().open_rows(beams)
+
+    def step(self, lm: ConditionalLM, state: State, survivors: Survivors, beams: Beams) -> Step:
+        """The model sees each live hypothesis as an input of its own. An empty place repeats a neighbour's result."""
+        live = beams.totals > -torch.inf
+        if self._state_rows is None:
+            self._state_rows = torch.arange(len(beams.limits), device=live.device)[:, None]
+        parents = survivors.take(self._state_rows)[live]
+        state = state.select(Survivors(torch.zeros_like(parents)[:, None], parents))
+        step = lm.step(beams.last_tokens[live][:, None], state)
+        self._state_rows = rows = (live.flatten().cumsum(0) - 1).clamp(min=0).view_as(live)
+        log_probs = step.log_probs[:, 0].index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return Step(log_probs, step.state, attention=None if step.attention is None else step.attention[rows, 0])
 
 
 class Diverse(Selection):

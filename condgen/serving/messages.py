@@ -20,6 +20,7 @@ class Search(Options):
     method: Literal["beam", "sample"] | None = None
     beam: int | None = Field(default=None, ge=1, le=20)
     n_best: int | None = Field(default=None, ge=1, le=20)
+    margin: float | None = None
     length_penalty: float | None = None
     min_length: int | None = Field(default=None, le=500)
     max_length: int | None = Field(default=None, le=500)
