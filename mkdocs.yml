@@ -51,6 +51,7 @@ nav:
       - commands.md
       - python.md
       - serving.md
+      - export.md
   - Extend:
       - plugins.md
       - architecture.md

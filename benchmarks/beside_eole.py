@@ -14,6 +14,7 @@ from statistics import fmean
 
 import torch
 
+from decoding import compare_decoding
 from own import DTYPE, measure
 from peer import Eole
 from processes import run
@@ -54,17 +55,6 @@ def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
         note("RATIO training memory", ours["megabytes"] / theirs["megabytes"])
 
 
-def decoding(eole: Eole, model: Path) -> None:
-    theirs = {key: note(f"Eole decoding: {key}", value) for key, value in eole.decode("test").items()}
-    for precision in dict.fromkeys(("fp32", PRECISION, "int8")):
-        ours = measure("decode", model, "test", {"precision": precision})
-        for key in ("speed", "bleu", "megabytes"):
-            note(f"condgen decoding in {precision}: {key}", ours[key])
-        note(f"GAIN in test BLEU in {precision}", ours["bleu"] - theirs["bleu"])
-        note(f"RATIO decoding speed in {precision}", ours["speed"] / theirs["speed"])
-        note(f"RATIO decoding memory in {precision}", ours["megabytes"] / theirs["megabytes"])
-
-
 def kernels(eole: Eole) -> None:
     theirs = note("Eole reference model, tokens/s", eole.reference_speed(STEPS))
     ours = note("condgen reference model, tokens/s", measure("train_briefly", 2 * STEPS, REFERENCE)["speed"])
@@ -83,9 +73,14 @@ def kernels(eole: Eole) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="gets Eole's environment, and the models")
+    parser.add_argument("--only", choices=["training", "decoding"], help="by default both")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--peer-seeds", type=int, default=3, help="Eole's runs take the most time")
-    parser.add_argument("--rounds", type=int, default=3, help="of the short measures")
+    parser.add_argument("--peer-seeds", type=int, default=1, help="Eole's runs take the most time")
+    parser.add_argument("--rounds", type=int, default=1, help="of the measures after training")
+    parser.add_argument(
+        "--model", type=Path, help="one of multi30k-de-en.yaml, to decode with; by default it is trained"
+    )
+    parser.add_argument("--student", type=Path, help="one of multi30k-student.yaml, to decode with too")
     args = parser.parse_args()
     work = args.work.absolute()
     eole = Eole(Path(os.environ["CONDGEN_DATA"]) / "multi30k/raw", work / "eole", PRECISION)
@@ -94,10 +89,17 @@ def main() -> None:
             python,
             run(python, "-c", "import torch; print(torch.__version__, torch.get_num_threads(), 'threads')").output,
         )
-    training(eole, work, args.seeds, max(args.peer_seeds, 1))
-    for number in range(args.rounds):
-        decoding(eole, work / f"seed-{number % max(args.seeds, 1) + 1}")
-        kernels(eole)
+    if args.only != "decoding":
+        training(eole, work, args.seeds, max(args.peer_seeds, 1))
+        for _ in range(args.rounds):
+            kernels(eole)
+    if args.only != "training":
+        if not (eole.work / "best").exists():
+            eole.train(1)
+        if not args.model:
+            measure("train", "multi30k-de-en.yaml", work / "default", {})
+        for _ in range(args.rounds):
+            compare_decoding(eole, work, args.model or work / "default", args.student, note)
     print("\n| measure | mean | least | most |\n|---|---|---|---|")
     for name, values in sorted(figures.items()):
         print(f"| {name} | {fmean(values):,.2f} | {min(values):,.2f} | {max(values):,.2f} |")

@@ -64,24 +64,28 @@ class Eole:
         return float(re.findall(r"/ *(\d+) tok/s", done.output)[-1])
 
     def decode(self, split: str) -> dict[str, float]:
+        """The whole process, on a file that is already in subwords. BLEU is on the lines that have a reference."""
         search = "-beam_size 5 -batch_size 64 -batch_type sents -length_penalty avg -max_length 100"
         given = ["-model_path", "best", "-src", f"{split}.de", "-output", "out", "-compute_dtype", self.precision]
-        done = run(self.program, "predict", *given, *search.split(), "-report_time", folder=self.work)
+        done = run(self.program, "predict", *given, *search.split(), folder=self.work)
         lines = (self.work / "out").read_text(encoding="utf-8").splitlines()
         outputs = [line.replace(" ", "").replace("▁", " ").strip() for line in lines]
-        return {
-            "speed": 1000 / float(re.findall(r"Average prediction time \(ms\): ([\d.]+)", done.output)[-1]),
-            "bleu": sacrebleu.corpus_bleu(outputs, [self._lines(split, "en")]).score,
-            "megabytes": done.megabytes,
-        }
+        return {"speed": len(lines) / done.seconds, "bleu": self.bleu(outputs, split), "megabytes": done.megabytes}
 
-    def _lines(self, split: str, language: str) -> list[str]:
+    def bleu(self, outputs: list[str], split: str) -> float:
+        references = self.lines("test" if split == "many" else split, "en")
+        return sacrebleu.corpus_bleu(outputs[: len(references)], [references]).score
+
+    def lines(self, split: str, language: str) -> list[str]:
+        """The split "many" is test and dev in turns, for 20,000 lines."""
+        if split == "many":
+            return ((self.lines("test", language) + self.lines("val", language)) * 10)[:20_000]
         return gzip.decompress((self.raw / f"{SPLITS[split]}.{language}.gz").read_bytes()).decode().split("\n")[:-1]
 
     def _split_into_subwords(self) -> None:
         for language in ("de", "en"):
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=iter(self._lines("train", language)),
+                sentence_iterator=iter(self.lines("train", language)),
                 model_prefix=str(self.work / language),
                 model_type="bpe",
                 vocab_size=4000,
@@ -89,9 +93,9 @@ class Eole:
                 minloglevel=2,
             )
             pieces = sentencepiece.SentencePieceProcessor(model_file=str(self.work / f"{language}.model"))
-            for split in SPLITS:
+            for split in (*SPLITS, "many"):
                 text = "".join(
-                    " ".join(line) + "\n" for line in pieces.encode(self._lines(split, language), out_type=str)
+                    " ".join(line) + "\n" for line in pieces.encode(self.lines(split, language), out_type=str)
                 )
                 (self.work / f"{split}.{language}").write_text(text, encoding="utf-8")
 

@@ -3,27 +3,44 @@
 import os
 import subprocess
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 
 @dataclass(frozen=True)
 class Finished:
     output: str
     seconds: float
-    megabytes: float  # at the peak
+    megabytes: float  # the peak PSS of the process and its children together, sampled twice a second
 
 
 def run(*command: object, folder: Path | None = None, **environment: str) -> Finished:
     with tempfile.TemporaryFile("w+") as log:
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            list(map(str, command)), cwd=folder, stdout=log, stderr=log, env=os.environ | environment
+        began, peak, ended = time.perf_counter(), [0], threading.Event()
+        process = psutil.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | environment,
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - began, status
+
+        def watch_memory() -> None:
+            while not ended.wait(0.5):
+                with suppress(psutil.Error):
+                    peak.append(sum(each.memory_full_info().pss for each in (process, *process.children(True))))
+
+        threading.Thread(target=watch_memory, daemon=True).start()
+        _, status = os.waitpid(process.pid, 0)
+        seconds = time.perf_counter() - began
+        ended.set()
         log.seek(0)
         if status:
             raise SystemExit(f"{command} failed:\n{log.read()[-3000:]}")
-        return Finished(log.read(), seconds, usage.ru_maxrss / 1024)
+        return Finished(log.read(), seconds, max(peak) / 2**20)

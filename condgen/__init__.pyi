@@ -14,8 +14,10 @@ from .errors import CondgenError as CondgenError, TooLong as TooLong
 from .evaluation.scores import Scores as Scores, compute_metrics as compute_metrics
 from .experiments.comparison import Comparison as Comparison, compare as compare
 from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
+from .exporting.run import export as export
 from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
-from .inference.model import Model as Model, load as load
+from .inference.loading import load as load
+from .inference.model import Model as Model
 from .inference.results import Evaluation as Evaluation, Generation as Generation, TokenDetail as TokenDetail
 from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Targets
 from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots
@@ -33,7 +35,6 @@ from .interfaces.tokens import (
     TokenizerOptions as TokenizerOptions,
     Vocabulary as Vocabulary,
 )
-from .model.export import export as export
 from .model.task import Batch as Batch, Task as Task
 from .options import Options as Options
 from .registry import register as register

@@ -9,6 +9,10 @@ _READERS = {
     "jsonl": ("structured:JsonLinesReader", "One JSON object on each line."),
     "parquet": ("structured:ParquetReader", "A Parquet table. Needs the 'parquet' extra."),
 }
+_FEATURIZERS = {
+    "text": ("TextFeaturizer", "Text to token ids."),
+    "array": ("ArrayFeaturizer", "Arrays of numbers, standardized."),
+}
 _TOKENIZERS = {
     "subwords": ("subwords:SubwordTokenizer", "Lossless byte-pair subwords."),
     "words": ("words:WordTokenizer", "Words, with punctuation split off."),
@@ -41,6 +45,7 @@ _METRICS = {
 def condgen_components() -> list[Offer]:
     kinds: list[tuple[Kind, str, dict[str, tuple[str, str]]]] = [
         ("reader", "condgen.data.readers.", _READERS),
+        ("featurizer", "condgen.data.featurizers:", _FEATURIZERS),
         ("tokenizer", "condgen.data.tokenizers.", _TOKENIZERS),
         ("optimizer", "condgen.training.optimizers:", _OPTIMIZERS),
         ("objective", "condgen.training.objectives:", _OBJECTIVES),

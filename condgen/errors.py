@@ -17,6 +17,13 @@ class Diverged(CondgenError):
     """Training ended because its loss was not finite."""
 
 
+class Unexportable(CondgenError):
+    """A module that cannot be traced into an ONNX graph."""
+
+    def __init__(self, module: object, cause: str) -> None:
+        super().__init__(f"{type(module).__name__} cannot be exported to ONNX: {cause}")
+
+
 class Interrupted(KeyboardInterrupt):
     """Training was stopped by Ctrl-C or SIGTERM, and has been saved."""
 

@@ -9,7 +9,7 @@ import pluggy
 hookspec = pluggy.HookspecMarker("condgen")
 hookimpl = pluggy.HookimplMarker("condgen")
 
-Kind = Literal["encoder", "decoder", "tokenizer", "optimizer", "objective", "metric", "reader", "preset"]
+Kind = Literal["encoder", "decoder", "featurizer", "tokenizer", "optimizer", "objective", "metric", "reader", "preset"]
 
 
 @dataclass(frozen=True)

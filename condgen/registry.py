@@ -69,6 +69,11 @@ class Registry:
             raise _clash(rivals[0], rivals[1])
         return rivals[0]
 
+    def entry_of(self, component: Any) -> Entry | None:
+        """The entry that offers this very class, if there is one. No other is imported to find out."""
+        spellings = component, f"{component.__module__}:{component.__qualname__}"
+        return next((entry for entry in self.entries() if entry.offer.component in spellings), None)
+
     def require(self, kind: Kind, name: str, origin: str) -> None:
         """Raises unless a stored model's component is on offer. A fallback and its namesake are not each other."""
         self._discover()
@@ -135,7 +140,7 @@ def register(name: str) -> Callable[[ComponentT], ComponentT]:
         if kind is None:
             raise CondgenError(
                 f"{component.__name__} cannot be registered: derive it from condgen.Encoder, Decoder, "
-                "Tokenizer, Optimizer, Objective, Metric, Reader or Preset."
+                "Featurizer, Tokenizer, Optimizer, Objective, Metric, Reader or Preset."
             )
         summary = inspect.cleandoc(component.__doc__ or "").partition("\n")[0]
         registry.add(Entry(Offer(kind, name, component, summary), _origin(component.__module__)))

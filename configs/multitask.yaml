@@ -1,6 +1,6 @@
 # Four jobs with one English decoder. Each task has its own encoder, and its own START token in the decoder.
 decoders:
-  english: {type: lstm, copy: true}
+  english: {type: lstm, copy: true, hidden: 384, embedding: 256, tokenizer: {size: 6000}}
 tasks:
   translate:
     data:
@@ -14,9 +14,10 @@ tasks:
         source: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.de.gz
         target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
       drop_overlap: true            # Multi30k describes Flickr8k's pictures too, and splits them differently
-    encoder: text
+    encoder: {type: text, hidden: 384, embedding: 256}
     decoder: english
     metrics: [bleu]
+    weight: 5                       # the passes that each task's own recipe makes
   describe:
     data:
       source: mr
@@ -27,7 +28,7 @@ tasks:
     encoder: {type: table, hidden: 128, substitute: [name, near]}
     decoder: english
     metrics: [{type: bleu, lowercase: true}]
-    weight: 0.3                     # it has the most text, and the least to learn
+    weight: 1.2                     # it has the most text, and the least to learn
   summarize:
     data:
       source: lead
@@ -38,7 +39,7 @@ tasks:
     encoder: text
     decoder: english
     metrics: [rouge1]
-    weight: 1.5
+    weight: 6
   caption:
     data:
       path: ${CONDGEN_DATA}/flickr8k/Flickr8k.token.txt
@@ -51,8 +52,8 @@ tasks:
       test:
         only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.testImages.txt
       drop_overlap: true
-    encoder: {type: image, backbone: resnet50}
+    encoder: {type: image, backbone: resnet50, hidden: 384, dropout: 0.1}
     decoder: english
     metrics: [bleu4]
-    weight: 0.6
-train: {epochs: 2.5, learning_rate: 0.01}
+    weight: 3.5
+train: {epochs: 3.2, batch_tokens: 1500, dropout: 0.25, validate_every: 1500}

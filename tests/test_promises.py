@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 from argparse import ArgumentParser
+from collections import ChainMap
 from itertools import filterfalse
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 
 import condgen
 from condgen.cli import COMMANDS
+from condgen.inference.base import BaseModel
 from condgen.interfaces.module import TrainedModule
 from condgen.registry import registry
 from toy import STORED, tiny_config
@@ -73,7 +75,8 @@ def names_in(prefix, value):
         value.model_rebuild()
         yield from (f"{prefix}.{field.alias or name}" for name, field in value.model_fields.items())
     elif inspect.isclass(value):
-        members = (vars(TrainedModule) if issubclass(value, TrainedModule) else {}) | vars(value)
+        bases = [vars(base) for base in (TrainedModule, BaseModel) if issubclass(value, base)]
+        members = ChainMap(vars(value), *bases)
         for name in dict.fromkeys([*members, *getattr(value, "__annotations__", {})]):
             if not name.startswith("_"):
                 member = members.get(name)

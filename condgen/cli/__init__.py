@@ -27,7 +27,7 @@ COMMANDS = {
     "report": "Write an HTML page about a model.",
     "attention": "Plot a model's attention for one input.",
     "serve": "Put a model behind an HTTP API.",
-    "export": "Copy a model for someone else, without training state or local paths.",
+    "export": "Copy a model for someone else, or write it as one ONNX graph that runs without torch.",
     "plugins": "List the available components, or the options of one.",
     "schema": "Print a JSON Schema of the configuration, for editors.",
 }

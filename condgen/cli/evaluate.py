@@ -8,6 +8,7 @@ from typing import Any
 import condgen
 from condgen.cli import flags
 from condgen.cli.output import as_json, print_scores, write_rows
+from condgen.config.manifest import model_files
 from condgen.errors import CondgenError
 
 
@@ -28,11 +29,9 @@ def run(args: Namespace) -> None:
         raise CondgenError(f"--output {args.output} must name a file in a folder that exists.")
     if args.output and args.output.exists() and args.output.suffix.lower() not in (".csv", ".tsv", ".json", ".jsonl"):
         raise CondgenError(f"--output {args.output} exists, and may be an input of another kind. Choose another file.")
-    from condgen.model.folder import ModelFolder
-
     model = flags.model(args)
     data_files = [path for task in model.config.tasks.values() for path in task.data.files()]
-    inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *ModelFolder(args.model).files()])
+    inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *model_files(args.model)])
     if args.output and args.output.resolve() in [path.resolve() for path in inputs]:
         raise CondgenError(f"--output {args.output} is an input, or part of the model. Choose another file.")
     tasks = [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)

@@ -39,7 +39,7 @@ def overrides(args: Namespace) -> dict[str, Any]:
 
 
 def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' wrote")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' or 'export' wrote")
     add_loading(parser)
 
 
@@ -166,6 +166,6 @@ def examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example
         return list(model.read(args.source, references=args.target, task=task, **reading(args)))
     if args.data:
         rows = model.read(args.data, references=True, task=task, **reading(args))
-        return group_by_source(rows) if model.task(task).encoders else list(rows)
+        return group_by_source(rows) if model.task(task).codec.sources else list(rows)
     refuse_reading(args)
     return model.examples(args.split or "test", task=task)

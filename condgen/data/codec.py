@@ -1,5 +1,6 @@
 """Turns one task's raw examples into arrays and token ids, and output ids back into text."""
 
+import operator
 import os
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Prefix
 
+from condgen.config.search import SearchOptions
 from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import Example, as_text, is_blank
 from condgen.data.readers.fields import pick
@@ -98,10 +100,12 @@ class Codec:
 
     def vary(self, example: Example, target: str, rng: np.random.Generator) -> Example:
         """The pair to train on, for one of the example's references."""
-        values = source_values(example, list(self.sources))
-        for index, source in enumerate(self.sources.values()):
-            values[index], target = source.featurizer.vary(values[index], target, rng)
-        return replace(example, source=join_sources(list(self.sources), values), references=(target,))
+        given = source_values(example, list(self.sources))
+        values = list(given)
+        for index, own in enumerate(self.sources.values()):
+            values[index], target = own.featurizer.vary(values[index], target, rng)
+        source = example.source if all(map(operator.is_, given, values)) else join_sources(list(self.sources), values)
+        return replace(example, source=source, references=(target,))
 
     def with_target(self, item: Item, target: str | tuple[int, ...]) -> Item:
         """`item` with a target, given as text or as ids without STOP."""
@@ -126,6 +130,15 @@ class Codec:
         if room is not None and room < 2:
             raise TooLong(f"the input takes {source:,} positions, and leaves the decoder none to write in. Shorten it.")
         return length if room is None else min(length, room - 1)
+
+    def output_limit(self, item: Item, options: SearchOptions, usual: int, extra: int = 0) -> int:
+        """The most tokens in this input's output. Unless `options` say, it is `usual` and `extra` forced tokens."""
+        if options.max_length_ratio is not None:
+            usual = round(options.max_length_ratio * self.source_length(item)) + 5
+        limit = self.fitting_length(item, options.max_length or max(usual + extra, options.min_length))
+        if options.min_length > limit:
+            raise CondgenError(f"min_length is {options.min_length}, and the decoder has room for {limit}. Lower it.")
+        return limit
 
     def source_length(self, item: Item) -> int:
         return sum(source.length(arrays) for source, arrays in zip(self.sources.values(), item.sources, strict=False))

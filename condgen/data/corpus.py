@@ -68,6 +68,7 @@ def prepare_corpus(
                 remaining.pop(identity, None)
             with at(example.place):
                 varied = [codec.vary(example, reference, rng) for reference in example.references]
+            builder.augmented.update(id(pair) for pair in varied if pair.source is not example.source)
             yield from varied
 
     parts, examples = [], []
@@ -144,6 +145,7 @@ class _Builder:
         self.digest = hashlib.blake2b(digest_size=16)
         self.skipped = Skipped("training pair")
         self.unknown = _UnknownTokens()
+        self.augmented: set[int] = set()  # the ids of waiting pairs whose source may hold invented words
         self._known: dict[int, _Input | str] = {}  # or the reason to skip it
         self._too_long = f"longer than data.max_length ({self.data.max_length:,} tokens)"
 
@@ -167,6 +169,7 @@ class _Builder:
                 self.skipped.add(reason, pair)
             else:
                 added.append(pair)
+        self.augmented.difference_update(map(id, pairs))
         if not self.codec.extensions:
             self._known.clear()
         return added
@@ -185,7 +188,8 @@ class _Builder:
             number = self.items.add_input(result)
         for (name, source), arrays in zip(self.codec.sources.items(), result.sources, strict=True):
             featurizer = source.featurizer
-            if isinstance(featurizer.tokenizer, Tokenizer) and featurizer.token_array in arrays:
+            has_tokens = isinstance(featurizer.tokenizer, Tokenizer) and featurizer.token_array in arrays
+            if has_tokens and id(pair) not in self.augmented:
                 self.unknown.count(name or "source", arrays[featurizer.token_array], featurizer.tokenizer, pair)
         return _Input(number, size, self.codec.max_target_length(length), replace(result, sources=(), slots=()))
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from condgen.config.choice import Choice
 from condgen.data.examples import as_text
 from condgen.errors import CondgenError
+from condgen.hookspecs import Kind
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
-from condgen.interfaces.tokens import Tokenizer, TokenizerOptions
+from condgen.interfaces.tokens import TextOptions, Tokenizer, TokenizerOptions
 from condgen.registry import registry
 
 
@@ -21,9 +23,20 @@ def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
     return registry.find("tokenizer", options.type).load()(options)
 
 
+def make_featurizer(kind: Kind, module: Choice) -> Featurizer:
+    """That of an encoder or a decoder, yet to be fitted or loaded."""
+    component, options = module.load(kind)
+    if kind == "decoder":
+        return TextFeaturizer(options, component.make_tokenizer(options))
+    if not hasattr(component, "featurizer"):
+        raise CondgenError(f"{component.__name__} needs a 'featurizer', such as condgen.TextFeaturizer.")
+    return component.featurizer(options)
+
+
 class TextFeaturizer(Featurizer):
     """Text to `tokens` [S], ending in STOP. Derive the encoder's options from `TextOptions` to offer a choice."""
 
+    Options = TextOptions
     tokenizer: Tokenizer
 
     def __init__(self, options: Any, tokenizer: Tokenizer | None = None) -> None:

@@ -54,10 +54,7 @@ class ConstraintBuilder:
         if options.shortlist and (prefix or phrases):
             raise CondgenError("a shortlist may lack the tokens of a prefix or a required phrase. Leave it out.")
         extra = len(prefix) + sum(len(phrase.tokens) + 1 for phrase in phrases)
-        limit = options.max_length or max(self._default_limit(item) + extra, options.min_length)
-        limit = self.task.codec.fitting_length(item, limit)
-        if options.min_length > limit:
-            raise CondgenError(f"min_length is {options.min_length}, and the decoder has room for {limit}. Lower it.")
+        limit = self.task.codec.output_limit(item, options, self.max_length, extra)
         if len(prefix) > limit:
             raise CondgenError(f"the prefix has {len(prefix)} tokens, and max_length is {limit}. Raise it.")
         return Constraints(index, limit, prefix, phrases, self._banned, item.unseen)
@@ -67,10 +64,6 @@ class ConstraintBuilder:
         for name, values in self._per_input.items():
             if any(values):
                 raise CondgenError(f"{name} has more entries than the {self._count:,} inputs. They must match.")
-
-    def _default_limit(self, item: Item) -> int:
-        ratio = self.options.max_length_ratio
-        return self.max_length if ratio is None else round(ratio * self.task.codec.source_length(item)) + 5
 
     def _next_entries(self) -> dict[str, Any]:
         own = {name: next(values, _MISSING) for name, values in self._per_input.items()}

@@ -2,19 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from condgen.data.examples import Example
 from condgen.evaluation.scores import score_samples
-from condgen.inference.generate import Generator
 from condgen.inference.results import Evaluation, Generation
-from condgen.inference.score import with_reference_scores
 from condgen.interfaces.metric import Metric, Sample
 
 _TIE = 1e-3
 
 
+class Generates(Protocol):
+    """A model under one set of search settings."""
+
+    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
+        """An output for each example; the empty one for a blank source. `last` says that no more will come."""
+
+    def with_reference_scores(self, examples: Sequence[Example], samples: list[Sample]) -> list[Sample]:
+        """`samples` with the model's log-probability of their references."""
+
+
 def evaluate(
-    generator: Generator, examples: Sequence[Example], metrics: Mapping[str, Metric], exact: Generator | None = None
+    generator: Generates, examples: Sequence[Example], metrics: Mapping[str, Metric], exact: Generates | None = None
 ) -> Evaluation:
     """Generates, or scores the references, or both: whatever the metrics need. `exact` adds the kinds of error."""
     samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
@@ -23,7 +32,7 @@ def evaluate(
         outputs = generator.generate(examples)
         samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
     if any(metric.needs_model for metric in metrics.values()):
-        samples = with_reference_scores(generator.task, examples, samples)
+        samples = generator.with_reference_scores(examples, samples)
     scores = score_samples(metrics, samples)
     if exact:
         scores.update(error_shares(samples, outputs, exact.generate(examples)))

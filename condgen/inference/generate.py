@@ -1,7 +1,6 @@
 """Generation, top to bottom: encode the inputs, build their constraints, search in batches, and rerank."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -17,8 +16,9 @@ from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.constraints import ConstraintBuilder
 from condgen.inference.ensemble import Ensemble
 from condgen.inference.reranking import Reranker
-from condgen.inference.results import Generation
-from condgen.inference.score import token_details
+from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation
+from condgen.inference.score import token_details, with_reference_scores
+from condgen.interfaces.metric import Sample
 from condgen.model.device import autocast
 from condgen.search.methods import Constraints, run_search
 from condgen.search.rules import ScoreRule
@@ -27,8 +27,6 @@ logger = logging.getLogger("condgen")
 
 _BATCH_HYPOTHESES = 2560
 _BATCH_TOKENS = 16_000  # shrinks the batches of very long sources
-_EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
-_IMPOSSIBLE = Generation("", tokens=(), log_prob=-math.inf, score=-math.inf, finished=False)
 
 
 @dataclass(frozen=True)
@@ -52,11 +50,13 @@ class Generator:
         self._weight_cache = weight_cache(self.lm.tasks, self.options.precision)
 
     def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
-        """An output for each example; the empty one for a blank source. `last` says that no more will come."""
         outputs = [output for chunk in in_chunks(examples) for output in self._generate_chunk(chunk)]
         if last:
             self.constraints.finish()
         return [replace(best[0], n_best=tuple(best)) if self.options.n_best > 1 else best[0] for best in outputs]
+
+    def with_reference_scores(self, examples: Sequence[Example], samples: list[Sample]) -> list[Sample]:
+        return with_reference_scores(self.task, examples, samples)
 
     def _generate_chunk(self, examples: list[Example]) -> list[list[Generation]]:
         filled = {index: example for index, example in enumerate(examples) if not self.task.codec.is_blank(example)}
@@ -70,11 +70,11 @@ class Generator:
         candidates = self._search_free_first(inputs)
         if self.reranker:
             candidates = self.reranker(list(filled.values()), candidates)
-        outputs = [[_EMPTY]] * len(examples)
+        outputs = [[EMPTY]] * len(examples)
         for (index, example), found in zip(filled.items(), candidates, strict=True):
             if not found:
                 logger.warning(f"{example.place}: no output was found that keeps the constraints, so it is blank.")
-            outputs[index] = found[: self.options.n_best] or [_IMPOSSIBLE]
+            outputs[index] = found[: self.options.n_best] or [IMPOSSIBLE]
         return outputs
 
     def _search_free_first(self, inputs: list[_Input]) -> list[list[Generation]]:

@@ -1,5 +1,6 @@
 """What a model returns."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 from condgen.evaluation.scores import Scores
@@ -47,6 +48,10 @@ class Generation:
     proved: bool | None = None
     details: tuple[TokenDetail, ...] = ()
     n_best: tuple["Generation", ...] = ()
+
+
+EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)
+IMPOSSIBLE = Generation("", tokens=(), log_prob=-math.inf, score=-math.inf, finished=False)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from condgen import options
 from condgen.errors import CondgenError, suggest
 
 if TYPE_CHECKING:
@@ -68,7 +69,13 @@ class Featurizer(ABC):
             `featurize` is called from several threads, and `generate` takes such files and folders of them.
         token_array: The name of the array of token ids, from which a shortlist is made.
         tokenizer: The tokenizer behind those ids, if any. The key `vectors` looks its words up.
+        Options: Those of the encoder's options that it reads. An exported model builds it from these alone.
+        requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
     """
+
+    kind: ClassVar = "featurizer"
+    Options: ClassVar[type[options.Options]] = options.Options
+    requirements: ClassVar[tuple[str, ...]] = ()
 
     extensions: tuple[str, ...] = ()
     token_array: ClassVar[str] = "tokens"
@@ -143,16 +150,20 @@ def pad_arrays(batch: Sequence[Arrays], multiple: int = 1) -> Features:
     """Pads each array to the longest of its name, rounded up to a `multiple`."""
     import torch  # only here, so that reading and featurizing data need no torch
 
-    tensors, masks = {}, {}
+    return Features(*({name: torch.from_numpy(a) for name, a in part.items()} for part in padded(batch, multiple)))
+
+
+def padded(batch: Sequence[Arrays], multiple: int = 1) -> tuple[Arrays, Arrays]:
+    """As `pad_arrays`, in NumPy: the arrays [B, rows, ...] and their masks [B, rows]."""
+    joined, masks = {}, {}
     for name in batch[0]:
         lengths = np.array([len(arrays[name]) for arrays in batch])
-        mask = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
+        masks[name] = mask = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
         filled = [arrays[name] for arrays in batch if len(arrays[name])] or [batch[0][name]]
         dtype = reduce(common_dtype, dict.fromkeys(array.dtype for array in filled))
-        padded = np.zeros(mask.shape + filled[0].shape[1:], np.int64 if dtype.kind == "i" else dtype)  # torch's index
-        padded[mask] = np.concatenate(filled)
-        tensors[name], masks[name] = torch.from_numpy(padded), torch.from_numpy(mask)
-    return Features(tensors, masks)
+        joined[name] = np.zeros(mask.shape + filled[0].shape[1:], np.int64 if dtype.kind == "i" else dtype)
+        joined[name][mask] = np.concatenate(filled)
+    return joined, masks
 
 
 def common_dtype(first: np.dtype[Any], other: np.dtype[Any]) -> np.dtype[Any]:

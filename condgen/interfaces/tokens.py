@@ -112,10 +112,12 @@ class Tokenizer(ABC):
         pad: An id that stands for no text, so that no decoder may write it; or None.
         unknown: The id of text that the vocabulary lacks; or None.
         lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
+        requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
     """
 
     kind: ClassVar = "tokenizer"
     Options: ClassVar[type[TokenizerOptions]] = TokenizerOptions
+    requirements: ClassVar[tuple[str, ...]] = ()
 
     tokens: list[str]
     stop: int = STOP

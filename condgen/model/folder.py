@@ -13,7 +13,19 @@ import safetensors.torch
 from torch import Tensor
 
 from condgen.atomic import STAGED, Contents, partial_path, write_atomically, writing
-from condgen.config.manifest import FILE_NAME, MANIFEST, DataFacts, Manifest, damaged, read_manifest
+from condgen.config.manifest import (
+    FILE_NAME,
+    FIXED_NAMES,
+    MANIFEST,
+    DataFacts,
+    Manifest,
+    damaged,
+    is_exported,
+    load_featurizer,
+    model_files,
+    read_listed,
+    read_manifest,
+)
 from condgen.errors import CondgenError
 from condgen.interfaces.featurizer import Featurizer
 from condgen.model.network import Network
@@ -29,11 +41,9 @@ class ModelFolder:
     def _point_at(self, path: Path) -> None:
         self.path = path
         self.manifest_path = path / MANIFEST
-        self.weights_path = path / "weights.safetensors"
-        self.frozen_path = path / "frozen.safetensors"
-        self.checkpoint_path = path / "checkpoint.safetensors"
-        self.log_path = path / "log.jsonl"
-        self.report_path = path / "report.html"
+        self.checkpoint_path, self.weights_path, self.frozen_path, self.log_path, self.report_path = (
+            path / name for name in FIXED_NAMES
+        )
         for link in (path / name for name in (STAGED, _COMMITTED) if os.path.islink(path / name)):  # noqa: PTH114
             raise CondgenError(f"{link} is a link, which condgen never makes and will not follow. Delete it.")
         if os.access(path / _COMMITTED, os.F_OK):
@@ -70,21 +80,11 @@ class ModelFolder:
         return read_manifest(self.path)
 
     def load_featurizer(self, manifest: Manifest, part: str, featurizer: Featurizer) -> None:
-        names = [name for name in manifest.files if name.startswith(f"{part}.")]
-        try:
-            featurizer.load({name.removeprefix(f"{part}."): self.read_file(manifest, name) for name in names})
-        except KeyError as error:
-            raise damaged(self.manifest_path, f"it does not list the file {error} of {part}") from None
+        load_featurizer(self.manifest_path, manifest.files, part, featurizer)
 
     def read_file(self, manifest: Manifest, name: str) -> bytes:
         """One of the featurizers' files."""
-        try:
-            data = (self.path / name).read_bytes()
-        except OSError as error:
-            raise damaged(self.path / name, error.strerror) from None
-        if hashlib.sha256(data).hexdigest() != manifest.files[name]:
-            raise damaged(self.path / name, "it has changed since it was saved")
-        return data
+        return read_listed(self.path, manifest.files, name)
 
     def read_weights(self) -> dict[str, Tensor]:
         if not self.weights_path.exists():
@@ -110,6 +110,8 @@ class ModelFolder:
     def check_replaceable(self) -> None:
         """Refuses a folder whose files have a model's names, but are not known to be condgen's."""
         taken = [path for path in (self.checkpoint_path, self.weights_path, self.log_path) if path.exists()]
+        if is_exported(self.path):
+            raise CondgenError(f"{self.path} holds an exported model. Choose another folder.")
         if taken and not self.manifest_path.exists():
             raise CondgenError(f"{taken[0]} exists, and condgen did not write it. Move it, or choose another folder.")
         try:
@@ -117,11 +119,6 @@ class ModelFolder:
                 self.read_manifest()
         except CondgenError as error:
             raise CondgenError(f"{error} To write here, delete the folder's files yourself first.") from None
-
-    def files(self) -> list[Path]:
-        """All that condgen writes here, with the manifest last."""
-        fixed = [self.checkpoint_path, self.weights_path, self.frozen_path, self.log_path, self.report_path]
-        return [*fixed, *(self.path / name for name in self.read_manifest().files), self.manifest_path]
 
     def staged(self) -> "ModelFolder":
         """A hidden folder inside this one, to write a new model to while the old one stays whole."""
@@ -161,7 +158,7 @@ class ModelFolder:
         if not new.exists():
             return
         if (new / MANIFEST).exists() and self.manifest_path.exists():
-            for path in self.files():
+            for path in model_files(self.path):
                 partial_path(path).unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
         for path in sorted(new.iterdir(), key=lambda path: path.name == MANIFEST):

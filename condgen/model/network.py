@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from condgen.config.schema import BACK_TRANSLATED, Config
 from condgen.data.codec import Codec, Source
-from condgen.data.featurizers import TextFeaturizer
+from condgen.data.featurizers import make_featurizer
 from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.featurizer import Featurizer
@@ -19,17 +19,8 @@ from condgen.model.task import Bridge, Task
 
 
 def make_featurizers(config: Config) -> dict[str, Featurizer]:
-    """A featurizer for each module, as in "encoder.german", yet to be fitted or loaded."""
-    featurizers: dict[str, Featurizer] = {}
-    for name, choice in config.encoders.items():
-        component, options = choice.load("encoder")
-        if not hasattr(component, "featurizer"):
-            raise CondgenError(f"{component.__name__} needs a 'featurizer', such as condgen.TextFeaturizer.")
-        featurizers[f"encoder.{name}"] = component.featurizer(options)
-    for name, choice in config.decoders.items():
-        component, options = choice.load("decoder")
-        featurizers[f"decoder.{name}"] = TextFeaturizer(options, component.make_tokenizer(options))
-    return featurizers
+    """A featurizer for each module, as in "encoder.german"."""
+    return {f"{kind}.{name}": make_featurizer(kind, choice) for kind, name, choice in config.modules()}
 
 
 def make_vocabulary(tokenizer: Tokenizer, tasks: int) -> Vocabulary:

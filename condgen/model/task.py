@@ -122,12 +122,16 @@ class Task(nn.Module):
 
     def memory(self, batch: Batch) -> Memory:
         """The sources' memories, projected to the decoder's width and joined end to end."""
-        if not self.encoders:  # a plain language model: one position that says nothing
-            states = self.anchor.new_zeros(len(batch), 1, self.decoder.memory_width)
-            return Memory(states, batch.targets.mask[:, :1])
-        parts = zip(self.encoders, self.bridges, batch.sources, strict=True)
-        memories = [bridge(encoder(features)) for encoder, bridge, features in parts]
-        return replace(_join(memories), slots=_join_slots(memories, batch.slots) if batch.slots else None)
+        memories = [encoder(features) for encoder, features in zip(self.encoders, batch.sources, strict=True)]
+        return self.join(memories, batch.slots, len(batch))
+
+    def join(self, memories: Sequence[Memory], slots: Sequence[Slots], rows: int) -> Memory:
+        """The decoder's memory for `rows` inputs, from what each encoder gave."""
+        if not memories:  # a plain language model: one position that says nothing
+            states = self.anchor.new_zeros(rows, 1, self.decoder.memory_width)
+            return Memory(states, states.new_ones(rows, 1, dtype=torch.bool))
+        projected = [bridge(memory) for bridge, memory in zip(self.bridges, memories, strict=True)]
+        return replace(_join(projected), slots=_join_slots(projected, slots) if slots else None)
 
     def forward(self, batch: Batch, smoothing: float = 0.0) -> Loss:
         """The summed loss of the batch, with label `smoothing`."""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from condgen.nn._cpu.peephole import PeepholeSequence
+from condgen.nn._cpu.peephole import PeepholeSequence, peephole_loop
 from condgen.nn._cpu.products import Linear, steady_weights
 
 CellName = Literal["simple", "stacked", "lstm", "peephole_lstm", "gru"]
@@ -48,7 +48,7 @@ class Cell(nn.Module):
         return sequences[0], tuple(_last(sequence, mask) for sequence in sequences)
 
     def _run_fused(self, kernel: Any, x: Tensor, state: Tensor | list[Tensor], input_weight: Tensor) -> Any:
-        """Calls `torch.lstm` or `torch.gru` for one layer and one direction, without dropout, batch first."""
+        """Calls a kernel such as `torch.lstm` for one layer and one direction, without dropout, batch first."""
         biases = [bias for bias in (self.input.bias, self.recurrent.bias) if bias is not None]
         weights = [input_weight, self.recurrent.weight, *biases]
         settings = bool(biases), 1, 0.0, torch.is_grad_enabled(), False, True
@@ -66,6 +66,12 @@ class SimpleCell(Cell):
 
     def step(self, projected: Tensor, state: CellState) -> CellState:
         return (torch.tanh(projected + self.recurrent(state[0])),)
+
+    def _run(self, x: Tensor, state: CellState, mask: Tensor | None) -> tuple[Tensor, CellState]:
+        if not torch.jit.is_tracing():  # the loop trains faster, but a trace would fix its length
+            return super()._run(x, state, mask)
+        outputs, _ = self._run_fused(torch.rnn_tanh, x, state[0][None], self.input.weight)
+        return outputs, (_last(outputs, mask),)
 
 
 class GruCell(Cell):
@@ -99,7 +105,7 @@ class LstmCell(Cell):
     def step(self, projected: Tensor, state: CellState) -> CellState:
         h, c = state
         gates = projected + self.recurrent(h)
-        input_gate, forget_gate, _, output_gate = gates.sigmoid().chunk(4, -1)
+        input_gate, forget_gate, _, output_gate = gates.sigmoid().split(self.hidden, -1)
         c = torch.addcmul(forget_gate * c, input_gate, _tanh(gates[..., 2 * self.hidden : 3 * self.hidden]))
         return output_gate * _tanh(c), c
 
@@ -138,7 +144,8 @@ class PeepholeCell(Cell):
         bias = None if self.input.bias is None else self.input.bias + self.recurrent.bias
         inputs = nn.functional.linear(x.transpose(0, 1), self.input.weight, bias)
         peepholes = torch.cat([self.write_peephole.weight, self.show_peephole.weight])
-        sequences = PeepholeSequence.apply(inputs, *state, self.recurrent.weight, peepholes)
+        run = torch.jit.script(peephole_loop) if torch.jit.is_tracing() else PeepholeSequence.apply
+        sequences = run(inputs, *state, self.recurrent.weight, peepholes)
         hs, cs = (part.transpose(0, 1) for part in sequences)
         return hs, (_last(hs, mask), _last(cs, mask))
 
@@ -163,7 +170,8 @@ def _flatten_for_cudnn(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor
 
 def _tanh(x: Tensor) -> Tensor:
     """tanh by way of the sigmoid, since torch's own is several times slower in fp32 on AMD processors."""
-    return (2 * x).sigmoid_() * 2 - 1 if x.is_cpu and x.dtype == torch.float32 else x.tanh()
+    is_slow = x.is_cpu and x.dtype == torch.float32 and not torch.jit.is_tracing()
+    return (2 * x).sigmoid_() * 2 - 1 if is_slow else x.tanh()
 
 
 def _last(sequence: Tensor, mask: Tensor | None) -> Tensor:

@@ -78,7 +78,7 @@ class Pointer(nn.Module):
         states = self.key(memory.states)
         states = states.gather(1, positions.unsqueeze(-1).expand(-1, -1, states.size(2)))
         earlier = _preceding(positions.masked_fill(tokens == PAD, -1), _PIECES - 1, -1)
-        piece = (earlier == positions.unsqueeze(-1)).cumprod(-1).sum(-1)
+        piece = _leading_matches(earlier, positions.unsqueeze(-1))
         keys = states + embedding(tokens) + self.piece(piece)
         before = _preceding(tokens.masked_fill(tokens == PAD, -1), RECENT, -1)
         return SlotKeys(tokens, positions, memory.mask, before, keys, self.key_bonus(keys))
@@ -90,7 +90,7 @@ class Pointer(nn.Module):
 
     def forward(self, queries: Tensor, recent: Tensor, slots: SlotKeys) -> Copies:
         """Scores the slots for `queries` [B, Q, E]. `recent` [B, Q, 4] holds the last tokens read, latest first."""
-        matched = (recent.unsqueeze(2) == slots.before.unsqueeze(1)).cumprod(-1).sum(-1)  # [B, Q, C]
+        matched = _leading_matches(recent.unsqueeze(2), slots.before.unsqueeze(1))  # [B, Q, C]
         bonus = self.query_bonus(queries).gather(2, matched) + slots.bonus.transpose(1, 2).gather(1, matched)
         queries = self.query(queries).to(slots.keys.dtype)
         with torch.autocast(queries.device.type, enabled=False):  # as in attention
@@ -99,4 +99,11 @@ class Pointer(nn.Module):
 
 
 def _preceding(values: Tensor, count: int, fill: int) -> Tensor:
-    return nn.functional.pad(values, (count, 0), value=fill).unfold(1, count, 1)[:, :-1].flip(-1)
+    """For each position of `values` [B, T], the `count` before it, nearest first."""
+    padded = nn.functional.pad(values, (count, 0), value=fill)
+    return torch.stack([padded[:, count - back : -back] for back in range(1, count + 1)], dim=-1)
+
+
+def _leading_matches(first: Tensor, second: Tensor) -> Tensor:
+    """How many values along the last axis are equal before the first that differs."""
+    return ((first != second).long().cumsum(-1) == 0).sum(-1)

@@ -3,32 +3,46 @@
 import asyncio
 import json
 import queue
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
+from functools import partial
 from importlib import metadata, resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from condgen.config.search import SearchOptions
+from condgen.data.examples import Example
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
-from condgen.inference.model import Model
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
 from condgen.serving.messages import MAX_BODY
 from condgen.serving.uploads import as_examples
 
-_ERRORS = {400: "Not JSON", 413: "The body is too large", 422: "Bad input", 503: "The queue is full"}
+if TYPE_CHECKING:
+    from condgen.inference.model import Model
+
+BODY_PAUSE = 10  # the most seconds between two parts of a body
+BODY_SECONDS = 120  # and for all of it
+_ERRORS = {
+    400: "Not JSON",
+    408: "The body stalled",
+    413: "The body is too large",
+    422: "Bad input",
+    503: "The queue is full",
+}
 _RESPONSES: Any = {status: {"model": messages.Refusal, "description": about} for status, about in _ERRORS.items()}
 
 
-def make_app(model: Model) -> FastAPI:
+def make_app(model: "Model") -> FastAPI:
     """An ASGI application for `model`."""
 
     @asynccontextmanager
@@ -46,43 +60,56 @@ def make_app(model: Model) -> FastAPI:
     for kind in (CondgenError, RequestValidationError):
         app.add_exception_handler(kind, _error_response)
 
-    async def run(job: Job) -> Sequence[Any]:
+    async def run(job: Job, connection: Request) -> Sequence[Any]:
         try:
-            return await asyncio.wrap_future(app.state.batcher.submit(job))
+            result = asyncio.wrap_future(app.state.batcher.submit(job))
         except queue.Full:
             message = f"{MAX_WAITING} requests are waiting. Try again shortly."
             raise HTTPException(503, message, {"Retry-After": "1"}) from None
+        left = asyncio.ensure_future(connection.receive())  # after the body, all that can come is a disconnect
+        try:
+            await asyncio.wait([result, left], return_when=asyncio.FIRST_COMPLETED)
+            if not result.done():
+                raise HTTPException(503, "The client left.")
+            return result.result()
+        finally:
+            result.cancel()
+            left.cancel()
 
     @app.post("/generate", responses=_RESPONSES)
-    async def generate(request: messages.GenerateRequest) -> messages.GenerateResponse:
+    async def generate(request: messages.GenerateRequest, connection: Request) -> messages.GenerateResponse:
         """One output for each input, as `condgen generate` gives it."""
         task, search = model.task(request.task), request.search.model_dump(exclude_none=True)
         seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
         key = object() if seeded else (task.name, request.search.model_dump_json())
+        steps = _search_steps(model.config.search.changed(search), model.facts[task.name].max_length)
         with as_examples(task, request.inputs) as examples:
-            outputs = await run(Job(key, lambda values: model.generate(values, task=task.name, **search), examples))
+            stream = partial(model.stream, task=task.name, **search)
+            outputs = await run(Job(key, stream, examples, [steps * _step_cost(e) for e in examples]), connection)
         return messages.GenerateResponse.model_validate({"outputs": list(map(asdict, outputs))})
 
     @app.post("/score", responses=_RESPONSES)
-    async def score(request: messages.ScoreRequest) -> messages.ScoreResponse:
+    async def score(request: messages.ScoreRequest, connection: Request) -> messages.ScoreResponse:
         """The natural log of each target's probability, given its input."""
         task, inputs, targets = model.task(request.task), request.inputs, request.targets
         if len(inputs) != len(targets):
             raise CondgenError(f"There are {len(inputs)} inputs but {len(targets)} targets. They must match.")
 
-        def score_pairs(pairs: list[Any]) -> list[float]:
-            return model.score(*zip(*pairs, strict=True), task=task.name)
+        def score_pairs(slices: Iterable[list[Any]]) -> Iterator[list[float]]:
+            return (model.score(*zip(*pairs, strict=True), task=task.name) for pairs in slices)
 
         with as_examples(task, inputs) as examples:
-            log_probs = await run(Job(task.name, score_pairs, list(zip(examples, targets, strict=True))))
+            pairs = list(zip(examples, targets, strict=True))
+            costs = [(1 + len(target)) * _step_cost(example) for example, target in pairs]
+            log_probs = await run(Job(task.name, score_pairs, pairs, costs), connection)
         return messages.ScoreResponse(log_probs=list(log_probs))
 
     @app.get("/health")
     async def health() -> messages.Health:
         """Answers at once, however long the queue is."""
         tasks = {
-            name: {source: list(own.featurizer.extensions) for source, own in task.codec.sources.items()}
-            for name, task in model.network.tasks.items()
+            name: {source: list(own.featurizer.extensions) for source, own in model.task(name).codec.sources.items()}
+            for name in model.config.tasks
         }
         return messages.Health(waiting=app.state.batcher.waiting, tasks=tasks)
 
@@ -91,6 +118,19 @@ def make_app(model: Model) -> FastAPI:
         return HTMLResponse(resources.files(__package__).joinpath("page.html").read_bytes())
 
     return app
+
+
+def _search_steps(options: SearchOptions, usual_limit: int) -> int:
+    """The most steps, of one hypothesis each, that a search takes for an input."""
+    phrases = len(options.require) + len(options.require_fields)
+    forced = len(options.prefix) + sum(map(len, options.require))
+    length = options.max_length or max(usual_limit + forced, options.min_length)
+    return max(options.beam, options.n_candidates) * (1 + phrases) * length
+
+
+def _step_cost(example: Example) -> float:
+    """A step attends to the whole source, which costs as much as the rest of it at about 400 characters."""
+    return 1 + len(str(example.source)) / 400
 
 
 def _error_response(request: Request, error: Exception) -> Response:
@@ -121,20 +161,29 @@ class _Route(APIRoute):
 
 
 class _BodyLimit:
-    """Limits the body's size by counting bytes as they arrive, since a body need not declare its length."""
+    """Limits the body's time, and its size by counting bytes as they arrive, since it need not declare its length."""
 
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
+        size, is_arriving, deadline = 0, scope["type"] == "http", time.monotonic() + BODY_SECONDS
 
         async def counted() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
+            nonlocal size, is_arriving
+            try:
+                async with asyncio.timeout(min(BODY_PAUSE, deadline - time.monotonic()) if is_arriving else None):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, "The body stalled. Send it again.", {"Connection": "close"}) from None
+            size, is_arriving = size + len(message.get("body", b"")), message.get("more_body", False)
             if size > MAX_BODY:
                 raise HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes. Send less at once.")
             return message
 
-        await self.app(scope, counted, send)
+        try:
+            await self.app(scope, counted, send)
+        except asyncio.CancelledError:  # the server is stopping, and this request has had its time to end
+            if scope["type"] != "http":
+                raise
+            await JSONResponse({"detail": "The server is stopping."}, 503)(scope, receive, send)

@@ -2,16 +2,20 @@
 
 import socket
 import sys
+from typing import TYPE_CHECKING
 
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
-from condgen.inference.model import Model
+
+if TYPE_CHECKING:
+    from condgen.inference.model import Model
 
 _LOOPBACK = ["127.0.0.1", "localhost"]
 _MAX_CONNECTIONS = 512
+_SECONDS_TO_STOP = 3  # for the requests in hand
 
 
-def serve(model: Model, *, host: str = "127.0.0.1", port: int = 8000) -> None:
+def serve(model: "Model", *, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
 
     The routes are POST /generate, POST /score and GET /health, with a page to try them at /. Port 0 takes a free one.
@@ -31,4 +35,5 @@ def serve(model: Model, *, host: str = "127.0.0.1", port: int = 8000) -> None:
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         print(f"Serving on http://{host}:{listener.getsockname()[1]}/ until Ctrl-C.", file=sys.stderr, flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", limit_concurrency=_MAX_CONNECTIONS)).run([listener])
+        limits = {"limit_concurrency": _MAX_CONNECTIONS, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", **limits)).run([listener])

@@ -13,12 +13,12 @@ from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
-from condgen.model.task import Task
+from condgen.inference.base import HasCodec
 from condgen.serving.messages import MAX_TEXT
 
 
 @contextmanager
-def as_examples(task: Task, inputs: Sequence[Any]) -> Iterator[list[Example]]:
+def as_examples(task: HasCodec, inputs: Sequence[Any]) -> Iterator[list[Example]]:
     """The inputs as examples. Uploaded files are kept in a temporary folder until the context ends."""
     sources, examples = task.codec.sources, []
     with ExitStack() as stack:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from condgen.config.choice import options_of
-from condgen.errors import CondgenError
+from condgen.errors import CondgenError, Unexportable
+from condgen.extras import import_extra
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.optimizer import Optimizer
@@ -18,7 +19,7 @@ from condgen.testing.expectations import ContractError
 from condgen.testing.optimizers import check_optimizer
 from condgen.testing.tokenizers import TEXTS, check_tokenizer
 
-__all__ = ["ContractError", "check"]
+__all__ = ["ContractError", "check", "check_export"]
 
 
 def check(component: type[Any], samples: Sequence[Any] = (), /, **options: Any) -> None:
@@ -46,3 +47,25 @@ def check(component: type[Any], samples: Sequence[Any] = (), /, **options: Any) 
             raise CondgenError("To check an encoder, give a list of at least two different inputs.")
         else:
             check_encoder(component, checked, samples)
+
+
+def check_export(component: type[Any], samples: Sequence[Any] = (), /, **options: Any) -> None:
+    """Raises `ContractError`, with the cause, unless an encoder or a decoder can be exported to ONNX.
+
+    The arguments are those of `check`. It traces the component, and runs the trace on inputs of other sizes.
+    """
+    if not isinstance(component, type) or not issubclass(component, Encoder | Decoder):
+        raise CondgenError(f"Expected a subclass of condgen.Encoder or Decoder, not {component!r:.60}.")
+    if issubclass(component, Encoder) and (isinstance(samples, str) or len(samples) < 2):
+        raise CondgenError("To check an encoder, give a list of at least two different inputs.")
+    checked = validate(options_of(component), options, owner=component.__name__)
+    exports = import_extra("condgen.testing.exports", "onnx")
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+        torch.manual_seed(0)
+        try:
+            if issubclass(component, Decoder):
+                exports.export_decoder(component, checked)
+            else:
+                exports.export_encoder(component, checked, samples)
+        except Unexportable as error:
+            raise ContractError(str(error)) from error.__cause__

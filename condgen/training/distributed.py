@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from condgen.config.manifest import model_files
 from condgen.errors import CondgenError
 from condgen.model.device import choose_device
 from condgen.model.folder import ModelFolder
@@ -59,7 +60,9 @@ class Distributed:
 
     def broadcast_folder(self, folder: ModelFolder) -> None:
         """Copies the main process's folder into the others'."""
-        paths = [path for path in folder.files() if path.exists()] if self.is_main and self.world_size > 1 else []
+        paths = (
+            [path for path in model_files(folder.path) if path.exists()] if self.is_main and self.world_size > 1 else []
+        )
         for name, data in self.broadcast({path.name: path.read_bytes() for path in paths}).items():
             if not self.is_main:
                 (folder.path / name).write_bytes(data)

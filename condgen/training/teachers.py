@@ -14,6 +14,7 @@ from typing import Any
 import filelock
 
 from condgen.atomic import writing
+from condgen.config.manifest import is_exported, read_export_manifest
 from condgen.config.schema import Part
 from condgen.config.search import folder_and_task, only_these
 from condgen.data.batching import in_chunks
@@ -23,7 +24,7 @@ from condgen.data.overlap import HeldOut
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
-from condgen.inference.model import load
+from condgen.inference.loading import load
 from condgen.model.folder import ModelFolder
 from condgen.model.frozen import cache_folder
 
@@ -61,7 +62,7 @@ class _Teacher:
         assert options is not None
         self._skips_unreadable = splits.data.skip_unreadable
         folder, task = folder_and_task(options.model[0])
-        self.name, self.model = folder.name, load(folder, device=device)
+        self.name, self.model = folder.name, load(folder, device="cpu" if is_exported(folder) else device)
         self.task = self.model.task(task or (default_task if default_task in self.model.config.tasks else None))
         ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
         self.search = self.model.config.search.changed((options.model_extra or {}) | ensemble | {"n_best": None})
@@ -110,11 +111,8 @@ class _Teacher:
         """A digest of the teacher's files, its search and the inputs; and the number of those."""
         digest = hashlib.sha256(repr((self.task.name, self.search.model_dump(exclude=_NOT_IN_THE_KEY))).encode())
         count = 0
-        for folder in map(ModelFolder, self._folders):
-            manifest = folder.read_manifest()
-            digest.update(repr((manifest.files, manifest.data, manifest.config.encoders)).encode())
-            for path in folder.weight_files():
-                digest.update(_file_digest(path))
+        for folder in self._folders:
+            digest.update(_identity(folder))
         for example in inputs:
             count += 1
             digest.update(fingerprint(example.source).to_bytes(8))
@@ -193,6 +191,16 @@ def _read(path: Path) -> Iterator[Output]:
                 raise CondgenError(
                     f"{path}:{number}: the line is damaged. Delete the file to have it redone."
                 ) from None
+
+
+def _identity(path: Path) -> bytes:
+    """All that a model's outputs depend on."""
+    if is_exported(path):
+        return read_export_manifest(path).model_dump_json().encode()
+    folder = ModelFolder(path)
+    manifest = folder.read_manifest()
+    described = repr((manifest.files, manifest.data, manifest.config.encoders)).encode()
+    return described + b"".join(map(_file_digest, folder.weight_files()))
 
 
 def _file_digest(path: Path) -> bytes:

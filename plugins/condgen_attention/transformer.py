@@ -166,6 +166,6 @@ def _attend(queries: Tensor, key_values: Tensor, mask: Tensor | None) -> tuple[T
 
 def _add_positions(x: Tensor, first: int) -> Tensor:
     """Adds to `x` [N, T, D] the sinusoidal encodings of the positions from `first` on."""
-    frequencies = torch.logspace(0, -4, x.size(2) // 2, device=x.device, dtype=x.dtype)
+    frequencies = 10 ** torch.linspace(0, -4, int(x.size(2)) // 2, device=x.device, dtype=x.dtype)
     angles = torch.arange(first, first + x.size(1), device=x.device)[:, None] * frequencies
     return x + _POSITION_SCALE * torch.cat([angles.sin(), angles.cos()], -1)

@@ -4,6 +4,7 @@ import condgen
 
 _OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
     ("encoder", "image", "encoder:ImageEncoder", "A pretrained ResNet, or a small CNN trained from scratch."),
+    ("featurizer", "image", "pictures:PictureFeaturizer", "A picture to a square of pixels."),
     ("reader", "coco", "readers:CocoReader", "COCO's captions JSON."),
     ("reader", "flickr", "readers:FlickrReader", "Flickr8k's token file, or its captions.txt."),
     *(("metric", f"bleu{n}", f"metrics:Bleu{n}", f"BLEU-{n} by the captioning convention.") for n in range(1, 5)),

@@ -13,11 +13,10 @@ import condgen
 
 
 class Backbone(nn.Module):
-    """Maps `pixels` [B, H, W, 3] to `grid` [B, S, channels], row by row, with a position for every `stride` pixels."""
+    """Maps `pixels` [B, H, W, 3] to `grid` [B, S, channels], row by row."""
 
     layers: nn.Module
     channels: int
-    stride: int
     mean_std: Tensor
 
     def __init__(self) -> None:
@@ -38,7 +37,7 @@ class Backbone(nn.Module):
 class SmallCnn(Backbone):
     """Four strided convolutions. Group normalization keeps a picture's features independent of its batch."""
 
-    channels, stride = 128, 16
+    channels = 128
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,8 +48,6 @@ class SmallCnn(Backbone):
 
 class ResNet(Backbone):
     """A torchvision ResNet without its classifier."""
-
-    stride = 32
 
     def __init__(self, name: str) -> None:
         import torchvision  # slow to import, and only needed here

@@ -1,7 +1,7 @@
 """An encoder for pictures."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -16,28 +16,15 @@ from condgen_image.pictures import PictureFeaturizer
 class ImageEncoder(condgen.Encoder):
     """The memory is the backbone's grid: LayerNorm(W features + a position embedding)."""
 
-    class Options(condgen.Options):
-        backbone: Literal["cnn", "resnet18", "resnet34", "resnet50", "resnet101"] = "resnet18"
-        """cnn is small and trained from scratch. The ResNets are pretrained on ImageNet."""
+    class Options(PictureFeaturizer.Options):
         weights: Path | None = None
         """A ResNet's weights, as .safetensors or a torch state dict. By default timm's, from huggingface.co."""
         finetune: bool = False
         """Train the ResNet too, at a hundredth of the learning rate. Far slower, since nothing can be cached."""
-        size: int | None = Field(default=None, ge=16, le=1024)
-        """The side that pictures are scaled to. By default 224, or 64 for cnn."""
         hidden: PositiveInt = 256
         """The memory's width."""
         dropout: float | None = Field(default=None, ge=0, lt=1)
         """By default `train.dropout`."""
-
-        @property
-        def side(self) -> int:
-            return self.size or (64 if self.backbone == "cnn" else 224)
-
-        @property
-        def grid(self) -> int:
-            """Positions along each side."""
-            return -(-self.side // (SmallCnn if self.backbone == "cnn" else ResNet).stride)
 
         @model_validator(mode="after")
         def _only_a_resnet_is_pretrained(self) -> Self:

@@ -1,10 +1,11 @@
 """Turns a picture, in a file or in memory, into the square of RGB bytes that a viewer would show."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
+from pydantic import Field
 
 import condgen
 
@@ -16,6 +17,22 @@ _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for 
 class PictureFeaturizer(condgen.Featurizer):
     """A path, a PIL image or an array of bytes to `pixels` [size, size, 3]. The picture is resized, never cropped."""
 
+    class Options(condgen.Options):
+        backbone: Literal["cnn", "resnet18", "resnet34", "resnet50", "resnet101"] = "resnet18"
+        """cnn is small and trained from scratch. The ResNets are pretrained on ImageNet."""
+        size: int | None = Field(default=None, ge=16, le=1024)
+        """The side that pictures are scaled to. By default 224, or 64 for cnn."""
+
+        @property
+        def side(self) -> int:
+            return self.size or (64 if self.backbone == "cnn" else 224)
+
+        @property
+        def grid(self) -> int:
+            """Positions along each side, by the backbone's stride."""
+            return -(-self.side // (16 if self.backbone == "cnn" else 32))
+
+    requirements = ("pillow",)
     extensions = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 
     def featurize(self, value: Any) -> condgen.Arrays:

@@ -35,7 +35,7 @@ class PretrainedDecoder(condgen.Decoder):
 
     @classmethod
     def make_tokenizer(cls, options: HubOptions) -> ModelTokenizer:
-        return ModelTokenizer(options, for_targets=True)
+        return ModelTokenizer.of(options, for_targets=True)
 
     def __init__(self, options: HubOptions, vocabulary: condgen.Vocabulary) -> None:
         tokenizer = vocabulary.tokenizer
@@ -212,7 +212,7 @@ class PretrainedDecoder(condgen.Decoder):
         start = embed(tokens.new_tensor(self.start_ids)).expand(len(tokens), -1, -1)
         if self.is_causal:
             last = (memory.states * _split_last(memory.mask)[1].unsqueeze(-1)).sum(1, keepdim=True)
-            start = torch.where(last.any(-1, keepdim=True), last, start)  # without an encoder, the memory is zero
+            start = torch.where((last != 0).any(-1, keepdim=True), last, start)  # it is zero without an encoder
         return self._mark_task(torch.cat([start, embed(tokens[:, 1:])], dim=1), tokens[:, :1])
 
     def _mark_task(self, embedded: Tensor, starts: Tensor) -> Tensor:

@@ -3,30 +3,23 @@
 from typing import Any
 
 import torch
-from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import condgen
 from condgen.nn import steady_weights
 from condgen_pretrained import attention
 from condgen_pretrained.featurizer import PictureInputs, PretrainedFeaturizer, TextInputs
-from condgen_pretrained.hub import Family, HubOptions
+from condgen_pretrained.hub import Family
 from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
 
 
 class PretrainedEncoder(condgen.Encoder):
     """The memory is the model's last hidden states. For a causal model it is the prompt's token embeddings."""
 
-    class Options(HubOptions):
-        prompt: str = ""
-        """Text to put before each input, such as "summarize: "; or around it, with {source} in its place."""
+    class Options(PretrainedFeaturizer.Options):
         finetune: bool | None = None
         """Train the encoder. If not, its outputs are computed once and cached. By default true for one half of
         a model that also writes, and with `lora`; false for BERT's family, ViT and DINOv2."""
-        size: int | None = Field(default=None, ge=16, le=1024)
-        """Pictures: the side that they are scaled to. By default the model's own."""
-        grid: PositiveInt = 7
-        """Pictures: the patches are averaged down to at most this many along each side."""
 
     featurizer = PretrainedFeaturizer
 
@@ -66,6 +59,7 @@ class _Body(Tunable):
     """From `tokens` or `pixels` to `states` [B, S, D]."""
 
     moments: Tensor  # [(mean, std), 3]
+    pooling: Tensor  # [grid, patches]
 
     def __init__(self, model: nn.Module, lora: int | None, family: Family, inputs: TextInputs | PictureInputs) -> None:
         super().__init__(model, lora)
@@ -74,6 +68,9 @@ class _Body(Tunable):
             self.patches, self.grid = inputs.patches, inputs.options.grid
             moments = [inputs.settings.get(key, [0.5] * 3) for key in ("image_mean", "image_std")]
             self.register_buffer("moments", torch.tensor(moments))
+            # Adaptive average pooling as a matrix, since ONNX has none for a grid that does not divide the patches.
+            pooling = nn.functional.adaptive_avg_pool1d(torch.eye(self.patches), self.grid).T
+            self.register_buffer("pooling", pooling.contiguous(), persistent=False)
         elif (offset := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
             inputs.max_tokens -= offset + 1  # RoBERTa's positions start after its padding id
 
@@ -103,7 +100,7 @@ class _Body(Tunable):
         standard = (pixels.to(self.moments.dtype) / 255 - self.moments[0]) / self.moments[1]
         states = self.model(standard.permute(0, 3, 1, 2), interpolate_pos_encoding=True).last_hidden_state
         patches = states[:, -(self.patches**2) :].transpose(1, 2).unflatten(2, (self.patches, self.patches))
-        pooled = nn.functional.adaptive_avg_pool2d(patches, self.grid).flatten(2).transpose(1, 2)
+        pooled = (self.pooling @ patches @ self.pooling.T).flatten(2).transpose(1, 2)
         return torch.cat([states[:, :1], pooled], dim=1)
 
 

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 import condgen
 from condgen_image.pictures import PictureFeaturizer
-from condgen_pretrained.hub import Architecture
+from condgen_pretrained.hub import Architecture, HubOptions
 from condgen_pretrained.tokenizer import ModelTokenizer
 from condgen_table.cells import read_cells
 
@@ -23,6 +24,15 @@ logger = logging.getLogger("condgen")
 class PretrainedFeaturizer(condgen.Featurizer):
     """Stands for the featurizer that suits the model, which is known only once that is fetched or loaded."""
 
+    class Options(HubOptions):
+        prompt: str = ""
+        """Text to put before each input, such as "summarize: "; or around it, with {source} in its place."""
+        size: int | None = Field(default=None, ge=16, le=1024)
+        """Pictures: the side that they are scaled to. By default the model's own."""
+        grid: PositiveInt = 7
+        """Pictures: the patches are averaged down to at most this many along each side."""
+
+    requirements = ("pillow", "tokenizers")
     inner: "TextInputs | PictureInputs"
 
     def fit(self, values: Iterable[Any]) -> None:
@@ -31,12 +41,12 @@ class PretrainedFeaturizer(condgen.Featurizer):
             path = folder / "preprocessor_config.json"
             self.load(architecture.save() | {"preprocessor.json": path.read_bytes() if path.exists() else b"{}"})
         else:
-            tokenizer = ModelTokenizer(self.options, for_targets=False)
+            tokenizer = ModelTokenizer.of(self.options, for_targets=False)
             tokenizer.fit(())
             self.load(tokenizer.save())
 
     def save(self) -> Mapping[str, bytes]:
-        return self._files
+        return self._files | self.architecture.save()
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self._files, self.architecture = dict(files), Architecture.load(self.options, files)
@@ -75,9 +85,9 @@ class TextInputs(condgen.Featurizer):
     def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
         super().__init__(options)
         options.refuse("size", "grid", meant_for="pictures, and this model reads text")
-        self.tokenizer = ModelTokenizer(options, for_targets=False)
+        self.tokenizer = ModelTokenizer.of(options, for_targets=False)
         self.tokenizer.load(files)
-        self.max_tokens = getattr(self.tokenizer.architecture.config(), "max_position_embeddings", MAX_TOKENS)
+        self.max_tokens = self.tokenizer.architecture.facts.get("max_position_embeddings", MAX_TOKENS)
         before, _, after = options.prompt.partition("{source}")
         template = self.tokenizer.template
         self._before, self._after = template.text_before + before, after + template.text_after
@@ -135,10 +145,10 @@ class PictureInputs(PictureFeaturizer):
 
     def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
         options.refuse("prompt", meant_for="text, and this model reads pictures")
-        self.settings, config = json.loads(files["preprocessor.json"]), Architecture.load(options, files).config()
-        usual = self.settings.get("crop_size") or self.settings.get("size") or config.image_size
+        self.settings, facts = json.loads(files["preprocessor.json"]), Architecture.load(options, files).facts
+        usual = self.settings.get("crop_size") or self.settings.get("size") or facts["image_size"]
         side = options.size or (min(usual.values()) if isinstance(usual, dict) else usual)
-        self.patches = side // config.patch_size  # along each side
+        self.patches = side // facts["patch_size"]  # along each side
         if not self.patches:
             raise condgen.CondgenError(f"size is {side}, less than one patch of {options.model}. Raise it.")
         super().__init__(SimpleNamespace(side=side, grid=min(options.grid, self.patches)))

@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from pydantic import Field, PositiveInt
 
 import condgen
 
 Family = Literal["encoder-decoder", "causal", "text encoder", "picture encoder"]
 _AUTO_CLASSES = {"encoder-decoder": "AutoModelForSeq2SeqLM", "causal": "AutoModelForCausalLM"}
+_SIZES = ("vocab_size", "max_position_embeddings", "image_size", "patch_size")
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors"]
 # Keys with which a configuration could name code to fetch, pickled weights, or a folder of the machine that wrote it.
@@ -60,6 +60,7 @@ class Architecture:
     name: str
     settings: Mapping[str, Any]
     revision: str | None
+    stored_facts: Mapping[str, Any] | None = None
 
     @classmethod
     def fetch(cls, options: HubOptions) -> tuple["Architecture", Path]:
@@ -81,12 +82,13 @@ class Architecture:
         return self.revision or self.name
 
     def save(self) -> dict[str, bytes]:
-        return {"model.json": json.dumps({"revision": self.revision, "config": self.settings}, indent=2).encode()}
+        stored = {"revision": self.revision, "config": self.settings, "facts": self.facts}
+        return {"model.json": json.dumps(stored, indent=2).encode()}
 
     @classmethod
     def load(cls, options: HubOptions, files: Mapping[str, bytes]) -> "Architecture":
         stored = json.loads(files["model.json"])
-        return cls(options.model, _safe(stored["config"]), stored["revision"])
+        return cls(options.model, _safe(stored["config"]), stored["revision"], stored.get("facts"))
 
     def config(self, dropout: float | None = None) -> Any:
         """A new configuration object for transformers, with any `dropout` in place of all the model's own."""
@@ -100,7 +102,18 @@ class Architecture:
         return config
 
     @cached_property
+    def facts(self) -> Mapping[str, Any]:
+        """All that featurizers need to know of the model. It is saved, so that they load without transformers."""
+        if self.stored_facts:
+            return self.stored_facts
+        config = self.config()
+        return {"family": self._find_family()} | {key: getattr(config, key) for key in _SIZES if hasattr(config, key)}
+
+    @property
     def family(self) -> Family:
+        return self.facts["family"]
+
+    def _find_family(self) -> Family:
         config, auto = self.config(), require("transformers.models.auto.modeling_auto")
         if config.is_encoder_decoder and config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
             return "encoder-decoder"
@@ -123,7 +136,7 @@ class Architecture:
         """The whole model, with weights that are allocated but not yet initialized."""
         config = self.config(dropout)
         with self.checking(), require("transformers.initialization").no_init_weights():
-            model = self._auto_class.from_config(config, attn_implementation=attention, dtype=torch.float32)
+            model = self._auto_class.from_config(config, attn_implementation=attention, dtype="float32")
         model.tie_weights()
         return model
 
@@ -138,7 +151,7 @@ class Architecture:
             )
         with self.checking():
             model, report = self._auto_class.from_pretrained(
-                folder, config=self.config(), dtype=torch.float32, use_safetensors=True, output_loading_info=True
+                folder, config=self.config(), dtype="float32", use_safetensors=True, output_loading_info=True
             )
         if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
             raise condgen.CondgenError(f"{self.name} lacks weights, such as {min(missing)}. Choose another model.")

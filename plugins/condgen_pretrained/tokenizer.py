@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import Field
 
 import condgen
 from condgen_pretrained.hub import Architecture, HubOptions, require
@@ -22,6 +24,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 class _FastTokenizer(condgen.Tokenizer):
     """Ids are the wrapped tokenizer's own. A special token that stands in a text is ordinary text."""
 
+    requirements = ("tokenizers",)
     pad = None
     leading_space = ""  # what comes before a text, so that its first word is spelt like any other
 
@@ -131,9 +134,19 @@ class Template:
 class ModelTokenizer(_FastTokenizer):
     """A pretrained model's own tokenizer, which is saved together with the model's `architecture`."""
 
-    def __init__(self, options: HubOptions, *, for_targets: bool) -> None:
-        super().__init__(condgen.TokenizerOptions())
-        self._hub_options, self._for_targets = options, for_targets
+    class Options(condgen.TokenizerOptions):
+        model: str = Field(min_length=1, json_schema_extra={"format": "name-or-path"})
+        """A name on the Hugging Face Hub, or a folder."""
+        revision: str | None = None
+        """A branch, tag or commit on the Hub; by default main."""
+
+    def __init__(self, options: Options, *, for_targets: bool = True) -> None:
+        super().__init__(options)
+        self._hub_options, self._for_targets = HubOptions(model=options.model, revision=options.revision), for_targets
+
+    @classmethod
+    def of(cls, hub: HubOptions, *, for_targets: bool) -> Self:
+        return cls(cls.Options(type="pretrained", model=hub.model, revision=hub.revision), for_targets=for_targets)
 
     def fit(self, texts: Iterable[str]) -> None:
         architecture, folder = Architecture.fetch(self._hub_options)
@@ -167,7 +180,7 @@ class ModelTokenizer(_FastTokenizer):
 
     def _set_up(self, architecture: Architecture, serialized: str, stop: int, template: Template) -> None:
         self.architecture, self.stop, self.template = architecture, stop, template
-        self._use(serialized, size := architecture.config().vocab_size)
+        self._use(serialized, size := architecture.facts["vocab_size"])
         if len(self) > size:
             raise architecture.unsupported(f"its tokenizer has {len(self):,} ids, and the model {size:,}")
         continues_a_prompt = self._for_targets and architecture.family == "causal" and not template.is_chat

@@ -1,9 +1,7 @@
 """An encoder for tables."""
 
-from typing import Self
-
 import torch
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 import condgen
@@ -19,25 +17,13 @@ class TableEncoder(condgen.Encoder):
     Self-attention layers then let cells see one another. The result is invariant to the order of the fields.
     """
 
-    class Options(condgen.Options):
-        tokenizer: condgen.TokenizerOptions = condgen.TokenizerOptions(type="words")
+    class Options(TableFeaturizer.Options):
         hidden: int = Field(default=256, gt=0, multiple_of=_HEADS)
         """The memory's width."""
         layers: NonNegativeInt = 1
         """Of self-attention."""
-        substitute: list[str] = []
-        """Fields whose values are, in some training pairs, replaced by invented ones in table and text alike.
-        With a decoder that copies, this teaches it names that the data has too few of."""
-        substitute_rate: float = Field(default=0.3, ge=0, le=1)
-        """The share of those values that is replaced."""
         dropout: float | None = Field(default=None, ge=0, lt=1)
         """By default `train.dropout`."""
-
-        @model_validator(mode="after")
-        def _values_keep_their_tokens(self) -> Self:
-            if self.tokenizer.dropout:
-                raise ValueError("a table's tokenizer takes no dropout")
-            return self
 
     featurizer = TableFeaturizer
 

@@ -7,9 +7,10 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 import condgen
 from condgen_table.cells import Cell, normalize_field, numbers_in, read_cells
@@ -23,6 +24,20 @@ logger = logging.getLogger("condgen")
 
 class TableFeaturizer(condgen.Featurizer):
     """Gives `tokens`, `fields` and `entities` [S], `places` [S, 3] and `magnitudes` [S, 5]. The last row is empty."""
+
+    class Options(condgen.Options):
+        tokenizer: condgen.TokenizerOptions = condgen.TokenizerOptions(type="words")
+        substitute: list[str] = []
+        """Fields whose values are, in some training pairs, replaced by invented ones in table and text alike.
+        With a decoder that copies, this teaches it names that the data has too few of."""
+        substitute_rate: float = Field(default=0.3, ge=0, le=1)
+        """The share of those values that is replaced."""
+
+        @model_validator(mode="after")
+        def _values_keep_their_tokens(self) -> Self:
+            if self.tokenizer.dropout:
+                raise ValueError("a table's tokenizer takes no dropout")
+            return self
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)

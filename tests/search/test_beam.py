@@ -5,6 +5,8 @@ import torch
 
 import condgen
 from condgen.search.beam import Selection, beam_search, best_extensions
+from condgen.search.selections import Margin
+from toy import PAIRS
 
 START, STOP, A, B = range(4)
 
@@ -79,3 +81,29 @@ def test_any_language_model_can_be_searched_with_its_own_stop_token():
     assert (exact.tokens, exact.log_prob, exact.proved) == ((), pytest.approx(math.log(0.4)), True)
     with pytest.raises(condgen.CondgenError, match="ban needs a whole model"):
         condgen.decode(lm, "a", max_length=5, ban=["x"])
+
+
+class Counted(Bigrams):
+    rows = 0
+
+    def step(self, tokens, state):
+        self.rows += tokens.numel()
+        return super().step(tokens, state)
+
+
+def test_a_margin_drops_what_is_that_far_behind_and_does_not_compute_it():
+    """After one token, b is log 1.5 = 0.405 behind a."""
+    found = {}
+    for margin in (0.40, 0.41):
+        lm = Counted([0.0, 0.6, 0.4], [0.8, 0.1, 0.1], [0.9, 0.05, 0.05])
+        beam_search(lm, 1, [5], STOP, Margin(margin, 5, 1, 0))
+        found[margin] = beam_search(GARDEN_PATH, 1, [5], STOP, Margin(margin, 5, 1, 0))[0][0].tokens, lm.rows
+    assert found == {0.40: ((A,), 2), 0.41: ((B,), 3)}
+
+
+def test_a_wide_margin_changes_nothing(model):
+    sources = [source for source, _ in PAIRS[:20]]
+    for settings in ({"n_best": 3}, {"coverage_penalty": 0.2, "ensemble": [model]}):
+        wide, plain = (model.generate(sources, margin=margin, **settings) for margin in (1000, None))
+        assert [(e.text, e.score) for e in wide] == [(e.text, pytest.approx(e.score, abs=1e-4)) for e in plain]
+    assert all(len(each.n_best) == 3 for each in model.generate(sources, margin=0, n_best=3))

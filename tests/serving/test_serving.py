@@ -1,5 +1,7 @@
 import base64
+import json
 import queue
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 import uvicorn
 
 import condgen
+from condgen.serving import app, batcher as batching
 from condgen.serving.app import make_app
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
 from toy import ATTACK, PAIRS, STORED
@@ -74,20 +77,88 @@ def test_refusals_name_their_cause(client, body, status, message):
 def test_waiting_jobs_share_a_batch_and_a_full_queue_refuses():
     batcher, started, go, sizes = Batcher(), threading.Event(), threading.Event(), []
 
-    def run(values):
+    def run(slices):
+        (values,) = slices
         started.set()
         go.wait()
         sizes.append(len(values))
-        return [2 * value for value in values]
+        yield [2 * value for value in values]
 
-    batcher.submit(Job("key", run, [0]))
+    batcher.submit(Job("key", run, [0], [1]))
     started.wait()
-    futures = [batcher.submit(Job("key", run, [number])) for number in range(MAX_WAITING)]
+    futures = [batcher.submit(Job("key", run, [number], [1])) for number in range(MAX_WAITING)]
     with pytest.raises(queue.Full):
-        batcher.submit(Job("key", run, [0]))
+        batcher.submit(Job("key", run, [0], [1]))
     go.set()
     batcher.close()
     assert ([future.result() for future in futures], sizes) == ([[2 * n] for n in range(MAX_WAITING)], [1, MAX_WAITING])
+
+
+HEAVY = {"inputs": ["eins " * 2000] * 8, "search": {"beam": 20, "min_length": 500}}
+
+
+class Gated:
+    """A model that does a slice of a heavy request only when it is let."""
+
+    def __init__(self, model):
+        self.model, self.began, self.go = model, threading.Semaphore(0), threading.Semaphore(0)
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def stream(self, slices, task, **search):
+        for examples in slices:
+            if search:
+                self.began.release()
+                self.go.acquire(timeout=20)
+            yield self.model.generate(["eins"] * len(examples))
+
+
+def raw_request(client, body, length=None):
+    connection = socket.create_connection((client.base_url.host, client.base_url.port), timeout=20)
+    head = (
+        f"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {length or len(body)}"
+    )
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_a_short_request_passes_a_heavy_one_which_is_dropped_when_its_client_leaves(model):
+    gated = Gated(model)
+    with served(gated) as client:
+        with raw_request(client, json.dumps(HEAVY)):
+            assert gated.began.acquire(timeout=20)
+            assert client.post("/generate", json={"inputs": ["eins"]}, timeout=10).status_code == 200
+        client.get("/health")  # by its answer, the server has seen the other connection close
+        gated.go.release(8)
+        assert client.post("/generate", json={"inputs": ["eins"] * 64, "search": {"beam": 20}}).status_code == 200
+        begun = 0
+        while gated.began.acquire(blocking=False):
+            begun += 1
+    assert begun == 1  # the last request's only slice
+
+
+def test_work_past_the_limit_is_refused_after_its_first_slice(model, monkeypatch):
+    monkeypatch.setattr(batching, "MAX_SECONDS", 0)
+    gated = Gated(model)
+    gated.go.release()
+    with served(gated) as client:
+        answer = client.post("/generate", json=HEAVY)
+    assert (answer.status_code, "limit of 0 seconds" in answer.text) == (422, True)
+
+
+def test_slices_give_what_one_call_would(client, model, monkeypatch):
+    monkeypatch.setattr(batching, "_SHORT", 0)
+    monkeypatch.setattr(batching, "_SLICE", 200)
+    sources, search = [source for source, _ in PAIRS[:12]], {"method": "sample", "seed": 1, "temperature": 3}
+    outputs = client.post("/generate", json={"inputs": sources, "search": search}).json()["outputs"]
+    assert [each["text"] for each in outputs] == [each.text for each in model.generate(sources, **search)]
+
+
+def test_a_body_that_stalls_is_timed_out(client, monkeypatch):
+    monkeypatch.setattr(app, "BODY_PAUSE", 0.05)
+    with raw_request(client, '{"inputs"', length=100) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
 
 def test_a_picture_is_uploaded_and_never_named():

@@ -51,3 +51,16 @@ class PeepholeSequence(torch.autograd.Function):
         d_is, _, d_os = flat.chunk(3, 1)
         d_peepholes = torch.cat([d_is.T @ cs[:-1].flatten(0, 1), d_os.T @ cs[1:].flatten(0, 1)])
         return d_gates, d_h, d_c, flat.T @ hs[:-1].flatten(0, 1), d_peepholes
+
+
+def peephole_loop(inputs: Tensor, h: Tensor, c: Tensor, recurrent: Tensor, peepholes: Tensor) -> tuple[Tensor, Tensor]:
+    """What `PeepholeSequence` computes, as a loop that TorchScript can compile, and so keep in a trace."""
+    hs, cs = [], []
+    write, show = peepholes.chunk(2)
+    for time in range(inputs.size(0)):
+        input_gate, candidate, output_gate = (inputs[time] + h @ recurrent.t()).chunk(3, -1)
+        c = c + torch.sigmoid(input_gate + c @ write.t()) * (candidate.tanh() - c)
+        h = torch.sigmoid(output_gate + c @ show.t()) * c.tanh()
+        hs.append(h)
+        cs.append(c)
+    return torch.stack(hs), torch.stack(cs)

@@ -45,6 +45,8 @@ def steady_weights() -> AbstractContextManager[None]:
 
 def cached_in_search(key: object, make: Callable[[], T]) -> T | None:
     """`make()`, cached under `key` within a search or `steady_weights`. None elsewhere, or if gradients are on."""
+    if torch.jit.is_tracing():  # ONNX Runtime computes it once, as it loads the graph
+        return make()
     cache = _ACTIVE_CACHE.get()
     if cache is None or torch.is_grad_enabled():
         return None
@@ -64,7 +66,7 @@ class Linear(nn.Linear):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, on the fastest kernel that the context allows."""
     cache = _ACTIVE_CACHE.get()
-    if not x.is_cpu or (cache is None and not torch.is_autocast_enabled("cpu")):
+    if not x.is_cpu or (cache is None and not torch.is_autocast_enabled("cpu")) or torch.jit.is_tracing():
         return nn.functional.linear(x, weight, bias)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
     if cache is None:

@@ -1,4 +1,4 @@
-"""Copies a model for someone else."""
+"""Copies a model without its training state, and a configuration without its local paths."""
 
 import logging
 import os
@@ -12,42 +12,42 @@ from condgen.model.folder import ModelFolder, tensor_file
 logger = logging.getLogger("condgen")
 
 
-def export(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
-    """Copies the folder `model` to the new folder `out`, without training state. Paths are cut to file names."""
+def copy_model(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
     source = ModelFolder(model)
     manifest, weights = source.read_manifest(), source.read_weights()
     with ModelFolder(out).replacing(overwrite=False) as copy:
-        copy.write_manifest(manifest.model_copy(update={"config": _portable(manifest.config), "frozen": False}))
+        copy.write_manifest(manifest.model_copy(update={"config": portable(manifest.config), "frozen": False}))
         for name in manifest.files:
             write_atomically(copy.path / name, source.read_file(manifest, name))
         write_atomically(copy.weights_path, tensor_file(weights))
 
 
-def _portable(config: Config) -> Config:
+def portable(config: Config) -> Config:
+    """`config` with its paths cut to file names."""
     values = config.model_dump(mode="json")
     if config.search.other_models:
         logger.warning("The search names other models. The copy searches without them.")
         values["search"] |= {"ensemble": [], "reverse": None, "fusion": None, "candidates": None}
     values["plugins"] = _file_names(values["plugins"])
     for kind, name, _ in config.modules():
-        _cut(values[f"{kind}s"][name], "from", "vectors")
+        cut_paths(values[f"{kind}s"][name], "from", "vectors")
     for name, task in config.tasks.items():
         for metric in values["tasks"][name]["metrics"]:
-            _cut(metric)
+            cut_paths(metric)
         data = values["tasks"][name]["data"]
         sections = [*data["train"].get("parts", [data["train"]]), *filter(None, (data["dev"], data["test"]))]
         for files, section in zip(task.data.split_files, sections, strict=True):
-            _cut(section, "path", "root", "only", *(("source", "target") if files.line_aligned else ()))
+            cut_paths(section, "path", "root", "only", *(("source", "target") if files.line_aligned else ()))
             for teacher in filter(None, map(section.get, ("targets_from", "sources_from"))):
-                _cut(teacher, "model")
+                cut_paths(teacher, "model")
     return Config.model_validate(values)
 
 
-def _cut(section: dict[str, Any], *paths: str) -> None:
+def cut_paths(section: dict[str, Any], *paths: str) -> None:
     """Cuts the keys that are known to be `paths`, and any plugin's option that leads into a folder here."""
     for key, value in section.items():
         if key == "tokenizer" and isinstance(value, dict):
-            _cut(value)
+            cut_paths(value)
         folder = Path(value).parent if isinstance(value, str) else Path()
         if key in paths or (folder.is_absolute() and folder.name and folder.is_dir()):
             section[key] = _file_names(value)

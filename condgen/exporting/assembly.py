@@ -1,0 +1,137 @@
+"""Builds a task's whole graph: its traced encoders, its decoder's traced first and later steps, and the search."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from condgen.config.search import SearchOptions
+from condgen.data.codec import Item
+from condgen.errors import Unexportable
+from condgen.exporting.graph import FLOAT, INT, Graph, Value
+from condgen.exporting.search import BeamSearch
+from condgen.exporting.tracing import Traced, tensors_in, trace
+from condgen.inference.exported import graph_inputs, graph_settings
+from condgen.interfaces.decoder import Decoder
+from condgen.interfaces.encoder import Encoder, Memory, Slots
+from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
+from condgen.interfaces.language_model import State, Survivors, map_tensors
+from condgen.model.task import Task
+
+_ROWS = 2, 3  # inputs in the batch that is traced, and in the one that checks the trace
+
+
+@dataclass(frozen=True)
+class TracedDecoder:
+    start: Traced  # (STARTs, memories, slots) → (log-probabilities, fixed, moving)
+    step: Traced  # (tokens, fixed, moving) → (log-probabilities, moving)
+    orders: list[list[int] | None]  # for each fixed tensor, any other order of its axes that `step` takes it in
+
+
+@torch.no_grad()
+def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: SearchOptions, limit: int) -> onnx.ModelProto:
+    """`items` are a few inputs without their frozen stages' work. `options` and `limit` are the graph's defaults."""
+    memories, slots = [], []  # for each source, those of two batches
+    inputs: list[Value] = []  # in the graph, the tensors of all memories, and then of all slots
+    slot_inputs: list[Value] = []
+    items = sorted(items, key=task.codec.lengths)
+    arrays = graph_inputs(task.codec, items)
+    for index, (source, encoder) in enumerate(zip(task.codec.sources, task.encoders, strict=True)):
+        assert isinstance(encoder, Encoder)
+        traced, batches = trace_encoder(encoder, [item.sources[index] for item in items])
+        names = [f"{source or 'source'}.{name}{suffix}" for suffix in ("", ".mask") for name in batches[0].tensors]
+        inputs += traced(graph, list(map(partial(_input, graph, arrays), names, *map(tensors_in, batches))))
+        memories.append([encode(encoder, batch) for batch in batches])
+        if task.codec.copies:
+            slots.append([Slots(**batch.tensors) for batch in _two_batches([item.slots[index] for item in items])])
+            names = [f"{source or 'source'}.copy.{name}" for name in ("tokens", "positions")]
+            slot_inputs += map(partial(_input, graph, arrays), names, *map(tensors_in, slots[-1]))
+    decoder = trace_decoder(task, memories, slots)
+
+    settings = {
+        name: graph.input(name, default, ["inputs or 1"] * default.ndim, optional=True)
+        for name, default in graph_settings(options, [limit]).items()
+    }
+    rows = graph.Shape([*inputs, settings["max_length"]][0], end=1)
+    starts = graph.Expand(task.codec.start, graph.Concat(rows, [1], axis=0))
+    log_probs, *state = decoder.start(graph, [starts, *inputs, *slot_inputs])
+    fixed = [
+        graph.Transpose(each, perm=order) if order else each for each, order in zip(state, decoder.orders, strict=False)
+    ]
+    tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(
+        lambda tokens, fixed, moving: decoder.step(graph, [tokens, *fixed, *moving]),
+        fixed,
+        state[len(fixed) :],
+    )
+    shape = ["inputs", "n_best"]
+    outputs = {"tokens": (tokens, INT, [*shape, "length"]), "scores": (scores, FLOAT, shape)}
+    return graph.build(outputs | {"log_probs": (totals, FLOAT, shape)})
+
+
+def encode(encoder: Encoder, batch: Features) -> Memory:
+    return replace(encoder(batch if encoder.frozen is None else encoder.frozen(batch)), losses={})
+
+
+def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, list[Features]]:
+    """With the two batches that it was traced and checked on."""
+    batches = _two_batches(values)
+    plain = _two_batches(values, extra=0)
+    # A picture's height is fixed, and a text's length is not, even if these values are all of one length.
+    with suppress(Exception):
+        if torch.allclose(encode(encoder, batches[1]).summary, encode(encoder, plain[1]).summary, 1e-3, 1e-3):
+            plain = batches
+    return trace(encoder, encoder, partial(encode, encoder), plain[:1], plain[1:]), plain
+
+
+def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Sequence[Sequence[Slots]]) -> TracedDecoder:
+    """For each source, `memories` and `slots` hold those of two batches."""
+    decoder, weights = task.decoder, nn.ModuleList([task.bridges, task.decoder])
+    if not list(decoder.parameters()):
+        raise Unexportable(decoder, "it is no neural network.")
+
+    def start(starts: Tensor, memories: list[Memory], slots: list[Slots]) -> tuple[Tensor, State]:
+        step = decoder.step(starts, decoder.start(task.join(memories, slots, starts.size(0))))
+        return step.log_probs, step.state
+
+    def step(tokens: Tensor, state: State) -> tuple[Tensor, object]:
+        step = decoder.step(tokens, state)
+        return step.log_probs, step.state.moving
+
+    batches = [
+        (torch.full((rows, 1), task.codec.start), [own[index] for own in memories], [own[index] for own in slots])
+        for index, rows in enumerate(_ROWS)
+    ]
+    later = [_search_briefly(decoder, *start(*batch), steps) for steps, batch in enumerate(batches)]
+    first, traced = trace(decoder, weights, start, *batches), trace(decoder, weights, step, *later)
+    orders = [traced.take_transposed(index) for index, _ in enumerate(tensors_in(later[0][1].fixed), 1)]
+    return TracedDecoder(first, traced, orders)
+
+
+def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: int) -> tuple[Tensor, State]:
+    """The tokens and the state that follow so many more `steps`, in a beam that is wider the more they are."""
+    if type(state).select is not State.select:
+        raise Unexportable(decoder, "its State has a 'select' of its own. Keep to State's 'fixed' and 'moving'.")
+    tokens, fixed = log_probs[:, 0].topk(2 + steps).indices, tensors_in(state.fixed)
+    state = state.select(Survivors(torch.zeros_like(tokens)))
+    for _ in range(2 * steps):
+        step = decoder.step(tokens, state)
+        tokens, state = step.log_probs.argmax(2), step.state
+    if not all(map(torch.equal, fixed, tensors_in(state.fixed))):
+        raise Unexportable(decoder, "'step' changes state.fixed. Keep what changes in state.moving.")
+    return tokens, state
+
+
+def _two_batches(values: Sequence[Arrays], extra: int = 1) -> list[Features]:
+    """Batches of the first values and of the last. In the second, each array has `extra` more rows than any value."""
+    first, longest = pad_arrays([*values, *values][: _ROWS[0]]), pad_arrays([*values, *values, *values])
+    second = map_tensors(lambda tensor: tensor[-_ROWS[1] :], longest)
+    return [first, map_tensors(lambda x: torch.cat([x, x.new_zeros(len(x), extra, *x.shape[2:])], 1), second)]
+
+
+def _input(graph: Graph, arrays: Arrays, name: str, first: Tensor, second: Tensor) -> Value:
+    length = first.size(1) if first.size(1) == second.size(1) else f"{name.removesuffix('.mask')}.length"
+    return graph.input(name, arrays[name], ["inputs", length, *first.shape[2:]], optional=False)

@@ -1,0 +1,168 @@
+"""Export, top to bottom: find inputs to trace with, build the graph, write the folder, and check it against torch."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from condgen.atomic import writing
+from condgen.config.choice import Choice
+from condgen.config.search import SearchOptions
+from condgen.data.codec import Source
+from condgen.data.examples import Example
+from condgen.data.readers.reading import join_sources
+from condgen.errors import CondgenError, suggest
+from condgen.evaluation.scores import compute_metrics
+from condgen.exporting.copying import copy_model
+from condgen.exporting.folder import write_folder
+from condgen.extras import import_extra
+from condgen.inference.base import BaseModel, as_examples
+from condgen.inference.exported import load_exported, settings_outside_the_graph
+from condgen.inference.model import Model, load_trained
+from condgen.inference.results import Generation
+from condgen.model.folder import ModelFolder
+from condgen.model.task import Task
+
+logger = logging.getLogger("condgen")
+INT8_MARGIN = 1.5  # chosen on Multi30k's dev split
+_TRACED = 16  # inputs, among which tracing finds short and long ones
+_CHECKED = 1000  # inputs at most, and
+_CHECK_SECONDS = 20  # about as long as torch may take over them
+_MAX_BYTES = 2**31  # of one ONNX file
+Row = dict[str, Any]
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: Literal["condgen", "onnx"] = "condgen",
+    precision: Literal["fp32", "int8"] = "fp32",
+    task: str | None = None,
+    inputs: Iterable[Any] | str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+) -> list[Row] | None:
+    """Writes the folder `model` to the new folder `out`, without training state. Paths are cut to file names.
+
+    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch, and
+    `overrides` may change its search. Both then decode `inputs`, a list or a file, which are by default the dev
+    split's. The result has a row for each: the outputs that equal torch's, the score, the size and the speed.
+    """
+    for name, value, choices in (("format", format, ["condgen", "onnx"]), ("precision", precision, ["fp32", "int8"])):
+        if value not in choices:
+            raise CondgenError(f"There is no {name} '{value}' to export in. {suggest(str(value), choices)}")
+    if format == "condgen":
+        if precision != "fp32" or task or inputs is not None or overrides:
+            raise CondgenError("A precision, a task, inputs and settings are for the format onnx. Choose that too.")
+        copy_model(model, out)
+        return None
+    out = Path(out)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise CondgenError(f"{out} exists, and is no empty folder. Choose a new one.")
+    import_extra("onnx", "onnx")
+    trained = load_trained(model, plugins=plugins, device="cpu", overrides=overrides)
+    chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
+    examples = _examples(trained, chosen, inputs)
+    with writing(out):
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=out.absolute().parent)
+    with scratch:
+        staged = Path(scratch.name, "model")
+        write_folder(staged, trained, chosen, _graph(trained, chosen, examples, search, precision), search, precision)
+        rows = _compare(trained, chosen, staged, examples)
+        with writing(out):
+            staged.replace(out)
+    return rows
+
+
+def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
+    """int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
+    for name in settings_outside_the_graph(search):
+        raise CondgenError(
+            f"The model's search sets '{name}', which an exported model cannot follow. "
+            f"Export it with --set search.{name}=null."
+        )
+    gets_margin = precision == "int8" and search.margin is None and "search.margin" not in overrides
+    return search.changed({"precision": None} | ({"margin": INT8_MARGIN} if gets_margin else {}))
+
+
+def _examples(model: Model, task: Task, inputs: Any) -> list[Example]:
+    if isinstance(inputs, str | os.PathLike):
+        examples = list(model.read(inputs, task=task.name))
+    elif inputs is not None:
+        examples = as_examples(inputs)
+    else:
+        try:
+            examples = model.examples("dev", task=task.name)
+        except CondgenError as error:
+            examples = _synthetic_examples(task, error)
+    if not (filled := [example for example in examples if not task.codec.is_blank(example)]):
+        raise CondgenError("There are no inputs to trace and check the model with. Give some, with --inputs.")
+    return filled[: _CHECKED if task.encoders else 1]
+
+
+def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
+    """Random words from the sources' vocabularies, for a model whose data is out of reach."""
+    tokenizers = [source.featurizer.tokenizer for source in task.codec.sources.values()]
+    if task.codec.extensions or None in tokenizers:
+        raise CondgenError(f"The dev split cannot be read, so give a few inputs, with --inputs. ({error})")
+    logger.warning("The dev split cannot be read, so the check uses synthetic inputs. For real ones, give --inputs.")
+    rng, names = np.random.default_rng(0), list(task.codec.sources)
+    texts = ([each.decode(rng.integers(len(each), size=2 + n).tolist()) for each in tokenizers] for n in range(_TRACED))
+    return [Example(join_sources(names, values), place="a synthetic input") for values in texts]
+
+
+def _graph(model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str) -> bytes:
+    from condgen.exporting.assembly import build_graph  # these import the extra
+    from condgen.exporting.graph import Graph
+    from condgen.exporting.quantization import Int8Graph
+
+    if sum(weight.nbytes for weight in task.parameters()) >= _MAX_BYTES:
+        raise CondgenError("The model is over the limit of 2 GB that one ONNX file holds. Distill a smaller one.")
+    codec = replace(task.codec, sources={name: Source(each.featurizer) for name, each in task.codec.sources.items()})
+    items = codec.encode(examples[:_TRACED])
+    limit = codec.fitting_length(items[0], search.max_length or model.facts[task.name].max_length)
+    graph = Int8Graph() if precision == "int8" else Graph()
+    return build_graph(graph, task.float(), items, search, limit).SerializeToString()
+
+
+def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) -> list[Row]:
+    """torch searches as the trained model does, and the graph as the exported one will."""
+    exported = load_exported(folder, (), "cpu", {})
+    probe = _timed(trained, task, examples[:_TRACED])[1]
+    examples = examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
+    on_outputs = [each for each in trained.config.tasks[task.name].metrics if not each.load("metric")[0].needs_model]
+    references, metrics = [each.references for each in examples], on_outputs[:1] or [Choice(type="chrf")]
+    assert trained.folder is not None
+    runs = {
+        "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
+        f"onnx {exported.manifest.precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
+    }
+    rows: list[Row] = []
+    for name, (outputs, speed, files) in runs.items():
+        equal = np.mean([ours.text == theirs.text for ours, theirs in zip(outputs, runs["torch"][0], strict=True)])
+        scores = (
+            compute_metrics(outputs, references, metrics, sources=[e.source for e in examples])
+            if all(references)
+            else {}
+        )
+        rows.append(
+            {"model": name, "inputs": len(examples), "% equal": round(100 * float(equal), 1)}
+            | {metric: round(score, 2) for metric, score in scores.items()}
+            | {"MB": round(sum(file.stat().st_size for file in files) / 1e6, 1), "inputs/s": round(speed, 1)}
+        )
+    return rows
+
+
+def _timed(model: BaseModel[Any], task: Task, examples: Sequence[Example]) -> tuple[list[Generation], float]:
+    """The outputs, and the inputs a second."""
+    began = time.perf_counter()
+    outputs = model.generate(examples, task=task.name)
+    return outputs, len(examples) / (time.perf_counter() - began)

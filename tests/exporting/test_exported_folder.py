@@ -1,0 +1,148 @@
+"""An exported folder in use: the commands, its independence of torch, and what it refuses."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import condgen
+from toy import PAIRS, STORED, tiny_config, two_tasks, write_lines
+
+WITHOUT_TORCH = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "onnx", "transformers", "safetensors", "psutil", "filelock", "rich"]))
+from fastapi.testclient import TestClient
+import condgen
+from condgen.cli import main
+from condgen.serving.app import make_app
+
+folder, source, target, picture, table = sys.argv[1:]
+assert main(["evaluate", folder, "--source", source, "--target", target, "--metric", "exact_match"]) == 0
+assert main(["generate", picture, "red.png"]) == 0
+with TestClient(make_app(condgen.load(table))) as client:
+    print(client.post("/generate", json={"inputs": ["name[Zed], rating[3]"]}).json()["outputs"][0]["text"])
+    print(client.post("/score", json={"inputs": ["name[Zed]"], "targets": ["a"]}).status_code)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(trained, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported") / "model"
+    condgen.export(trained, out, format="onnx")
+    return out
+
+
+def test_export_checks_itself_and_leaves_no_local_path(trained, cli, tmp_path):
+    table = cli("export", trained, "--out", tmp_path / "out", "--format", "onnx", "--precision", "int8")
+    head, _, ours, graph = (line.strip("| ").split(" | ") for line in table.splitlines())
+    assert (head, graph[0]) == (["model", "inputs", "% equal", "bleu", "MB", "inputs/s"], "onnx int8")
+    assert (graph[1], float(graph[3])) == ("20", pytest.approx(float(ours[3]), abs=5))
+    assert condgen.load(tmp_path / "out").config.search.margin is not None
+    for path in (tmp_path / "out").iterdir():
+        assert not re.search(rb"/tmp|site-packages|\.py", path.read_bytes()), path
+    assert "onnxruntime>=" in (requirements := (tmp_path / "out/requirements.txt").read_text())
+    assert "torch" not in requirements
+    assert "no empty folder" in cli("export", trained, "--out", tmp_path / "out", "--format", "onnx", status=2)
+
+
+def test_the_commands_need_no_torch(folder, trained, tmp_path):
+    condgen.export(STORED / "image", tmp_path / "image", format="onnx", inputs=[STORED / "red.png"])
+    condgen.export(STORED / "table", tmp_path / "table", format="onnx", inputs=["name[Al], rating[1]"])
+    arguments = [folder, *(trained.parent / f"test.{side}" for side in ("source", "target"))]
+    command = [sys.executable, "-c", WITHOUT_TORCH, *arguments, tmp_path / "image", tmp_path / "table"]
+    done = subprocess.run(command, cwd=STORED, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    score = condgen.load(trained).evaluate(metrics=["exact_match"]).scores["exact_match"]
+    described = condgen.load(STORED / "table").generate(["name[Zed], rating[3]"])[0].text
+    assert done.stdout.split("\n") == [f"exact_match  {score:6.2f}", "a red wall", described, "422", ""]
+
+
+def test_the_manuals_example_needs_no_condgen(here, capsys):
+    config = tiny_config(encoder={"tokenizer": "subwords"}, decoder={"tokenizer": "subwords"}, steps=30)
+    model = condgen.train(config, "model", progress=False)
+    condgen.export("model", "runs/onnx", format="onnx", inputs=["eins"])
+    manual = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    (example,) = (code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "onnxruntime" in code)
+    exec(example, names := {})
+    assert capsys.readouterr().out.split("\n")[:-1] == [each.text for each in model.generate(names["texts"], beam=4)]
+    assert "condgen" not in example
+
+
+def test_the_first_format_still_opens():
+    outputs = condgen.load(STORED.with_name("exported-1")).generate(["eins zwei", "drei"])
+    assert [each.text for each in outputs] == [
+        e.text for e in condgen.load(STORED / "text").generate(["eins zwei", "drei"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda model: model.generate(["eins"], method="sample"), "setting 'method' is not offered"),
+        (lambda model: model.generate(["eins"], ban=["one"]), "setting 'ban'"),
+        (lambda model: model.generate(["eins"], prefix=["one"]), "setting 'prefix'"),
+        (lambda model: model.generate(["eins"], precision="int8"), "exported in fp32"),
+        (lambda model: model.generate(["eins", "a " * 30_000]), "input 2: the text has 59,999 characters"),
+        (lambda model: model.score(["eins"], ["one"]), "'score' is not offered"),
+        (lambda model: model.evaluate(["eins"], ["one"], metrics=["perplexity"]), "such as perplexity"),
+        (lambda model: model.evaluate(), "keeps no paths to its data"),
+        (lambda model: condgen.export(model.folder, "copy"), "is an exported model"),
+        (lambda model: condgen.write_report(model, "report.html"), "exported model"),
+    ],
+)
+def test_refusals(folder, here, use, message):
+    with pytest.raises(condgen.CondgenError, match=message):
+        use(condgen.load(folder))
+
+
+def test_training_does_not_write_into_an_exported_folder(folder):
+    with pytest.raises(condgen.CondgenError, match="exported model"):
+        condgen.train(tiny_config(steps=1), folder, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "has format 2, and this condgen reads up to 1"),
+        ({"files": {"../secret": ""}}, "exported.json is damaged"),
+        ({"files": {"model.onnx": "0"}}, "exported.json is damaged"),
+        ({"featurizers": {"encoder.main": {"type": "os:system"}, "decoder.main": None}}, "needs the featurizer"),
+    ],
+)
+def test_a_changed_manifest_is_refused(folder, tmp_path, change, message):
+    path = shutil.copytree(folder, tmp_path / "copy") / "exported.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | change))
+    with pytest.raises(condgen.CondgenError, match=message):
+        condgen.load(path.parent)
+
+
+def test_one_task_of_several_and_a_search_that_must_change(here, cli, caplog):
+    model = condgen.train(two_tasks(steps=30) | {"search": {"ban": ["six"]}}, "both", progress=False)
+    export = "export", "both", "--out", "first", "--format", "onnx"
+    assert "Choose one (--task)" in cli(*export, status=2)
+    assert "--set search.ban=null" in cli(*export, "--task", "first", status=2)
+    cli(*export, "--task", "first", "--set", "search.ban=null")
+    assert "synthetic inputs" in caplog.text  # the data was in memory
+    sources = [source for source, _ in PAIRS[:5]]
+    wanted = [each.text for each in model.generate(sources, task="first", ban=None)]
+    assert cli("generate", "first", write_lines(here / "in.txt", sources)).splitlines() == wanted
+    assert sorted(path.name for path in here.iterdir() if path.is_dir() and path.name != "cache") == ["both", "first"]
+
+
+def test_an_unregistered_featurizer_comes_from_its_encoders_plugin(here, caplog):
+    class Shouting(condgen.TextFeaturizer):
+        def featurize(self, value):
+            return super().featurize(value.lower())
+
+    from condgen_text.encoder import TextEncoder
+
+    condgen.register("shouting")(type("Encoder", (TextEncoder,), {"featurizer": Shouting, "__module__": __name__}))
+    model = condgen.train(tiny_config(encoder={"type": "shouting"}, steps=20), "model", progress=False)
+    condgen.export("model", "out", format="onnx", inputs=["eins"])
+    assert "is not registered" in caplog.text
+    found = condgen.load("out").generate(["EINS ZWEI"])[0]
+    assert found.log_prob == pytest.approx(model.generate(["eins zwei"])[0].log_prob, abs=1e-4)
