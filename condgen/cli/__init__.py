@@ -49,6 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (CondgenError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except ModuleNotFoundError as error:  # as where only an exported model's requirements are installed
+        print(f"error: {error}. This needs all of condgen. In a clone of it, run: pip install .", file=sys.stderr)
+        return 2
     except KeyboardInterrupt as stop:
         print(stop if isinstance(stop, Interrupted) else "Stopped.", file=sys.stderr)
         return 130

@@ -20,9 +20,9 @@ def override_stored(config: Config, settings: Mapping[str, Any]) -> Config:
     for name in {key.split(".")[1] for key in changes if key.split(".")[2:3] == ["data"]} & config.tasks.keys():
         task = document.values["tasks"][name]
         task["data"] = resolve_data(document, task["data"], ("tasks", name, "data"))
-    document.values["search"] = {
-        k: v for k, v in document.values["search"].items() if v is not None
-    }  # None is the default
+    search = document.values["search"] or {}  # in it, None restores a default
+    if isinstance(search, Mapping):
+        document.values["search"] = {key: value for key, value in search.items() if value is not None}
     return validate(Config, document.values, describe=document.describe)
 
 

@@ -5,16 +5,15 @@ import logging
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from condgen.atomic import write_all_atomically
-from condgen.config.choice import Choice
 from condgen.config.manifest import EXPORT_MANIFEST, GRAPH, ExportManifest
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
-from condgen.exporting.copying import cut_paths, portable
+from condgen.exporting.copying import portable
+from condgen.exporting.featurizers import registered
 from condgen.inference.model import Model
-from condgen.interfaces.featurizer import Featurizer
 from condgen.model.task import Task
 from condgen.registry import registry
 
@@ -34,7 +33,7 @@ def write_folder(
         featurizer = model.network.featurizers[part]
         files |= {f"{part}.{file}": data for file, data in featurizer.save().items()}
         packages += [*featurizer.requirements, *getattr(featurizer.tokenizer, "requirements", ())]
-        choice = choices[part] = _registered(featurizer)
+        choice = choices[part] = registered(featurizer)
         entry = registry.find("featurizer", choice.type) if choice else registry.find(kind, module.type)
         origins[part] = Path(entry.origin).name
         if choice is None:
@@ -66,21 +65,6 @@ def _only(config: Config, name: str) -> Config:
     encoders = {encoder: config.encoders[encoder] for encoder in task.encoders.values()}
     decoders = {task.decoder: config.decoders[task.decoder]}
     return config.model_copy(update={"tasks": {name: task}, "encoders": encoders, "decoders": decoders})
-
-
-def _registered(featurizer: Featurizer) -> Choice | None:
-    """What builds the featurizer without its module, whose file imports torch; or None if nothing does."""
-    entry = registry.entry_of(type(featurizer))
-    if entry is None:
-        return None
-    known = set(featurizer.Options.model_fields)
-    options: dict[str, Any] = featurizer.options.model_dump(mode="json", by_alias=True, include=known - {"tokenizer"})
-    if "tokenizer" in known and (tokenizer := featurizer.tokenizer) is not None:
-        if (own := registry.entry_of(type(tokenizer))) is None:
-            return None
-        options["tokenizer"] = tokenizer.options.model_dump(mode="json") | {"type": own.offer.name}
-    cut_paths(options)
-    return Choice(type=entry.offer.name, **options)
 
 
 def _requirements(packages: list[str]) -> str:

@@ -20,6 +20,7 @@ from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import compute_metrics
 from condgen.exporting.copying import copy_model
+from condgen.exporting.featurizers import check_featurizer
 from condgen.exporting.folder import write_folder
 from condgen.extras import import_extra
 from condgen.inference.base import BaseModel, as_examples
@@ -79,6 +80,8 @@ def export(
         rows = _compare(trained, chosen, staged, examples)
         with writing(out):
             staged.replace(out)
+    if precision == "fp32" and rows[-1]["% equal"] < 90:
+        logger.warning("Many outputs differ from torch's. Check any plugin with condgen.testing.check_export.")
     return rows
 
 
@@ -89,8 +92,9 @@ def _default_search(search: SearchOptions, precision: str, overrides: Mapping[st
             f"The model's search sets '{name}', which an exported model cannot follow. "
             f"Export it with --set search.{name}=null."
         )
-    gets_margin = precision == "int8" and search.margin is None and "search.margin" not in overrides
-    return search.changed({"precision": None} | ({"margin": INT8_MARGIN} if gets_margin else {}))
+    is_given = "search.margin" in overrides or "margin" in (overrides.get("search") or ())
+    gets_margin = precision == "int8" and search.margin is None and not is_given
+    return search.changed({"precision": "auto"} | ({"margin": INT8_MARGIN} if gets_margin else {}))
 
 
 def _examples(model: Model, task: Task, inputs: Any) -> list[Example]:
@@ -111,12 +115,16 @@ def _examples(model: Model, task: Task, inputs: Any) -> list[Example]:
 def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
     """Random words from the sources' vocabularies, for a model whose data is out of reach."""
     tokenizers = [source.featurizer.tokenizer for source in task.codec.sources.values()]
+    refusal = CondgenError(f"The dev split cannot be read, so give a few inputs, with --inputs. ({error})")
     if task.codec.extensions or None in tokenizers:
-        raise CondgenError(f"The dev split cannot be read, so give a few inputs, with --inputs. ({error})")
-    logger.warning("The dev split cannot be read, so the check uses synthetic inputs. For real ones, give --inputs.")
+        raise refusal
     rng, names = np.random.default_rng(0), list(task.codec.sources)
     texts = ([each.decode(rng.integers(len(each), size=2 + n).tolist()) for each in tokenizers] for n in range(_TRACED))
-    return [Example(join_sources(names, values), place="a synthetic input") for values in texts]
+    examples = [Example(join_sources(names, values)) for values in texts]
+    if any(isinstance(item, CondgenError) for item in task.codec.try_encode(examples)):  # it reads no plain text
+        raise refusal
+    logger.warning("The dev split cannot be read, so the check uses synthetic inputs. For real ones, give --inputs.")
+    return examples
 
 
 def _graph(model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str) -> bytes:
@@ -128,6 +136,8 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
         raise CondgenError("The model is over the limit of 2 GB that one ONNX file holds. Distill a smaller one.")
     codec = replace(task.codec, sources={name: Source(each.featurizer) for name, each in task.codec.sources.items()})
     items = codec.encode(examples[:_TRACED])
+    for column in zip(*map(codec.values, examples[:_TRACED]), strict=True):
+        check_featurizer(column[0][0], [value for _, value in column])
     limit = codec.fitting_length(items[0], search.max_length or model.facts[task.name].max_length)
     graph = Int8Graph() if precision == "int8" else Graph()
     return build_graph(graph, task.float(), items, search, limit).SerializeToString()

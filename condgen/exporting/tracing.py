@@ -104,6 +104,8 @@ class _Workarounds(torch.overrides.TorchFunctionMode):
             args = x.long(), *args[1:]
         if name == "flatten" and isinstance(x, Tensor) and not x.numel():  # as of an empty cache: it would crash
             return _flatten_empty(*args, **(kwargs or {}))
+        if getattr(func, "__self__", None) is Tensor.mT:
+            return args[0].transpose(-2, -1)
         if name == "unflatten":  # it would fix the other axes at their present sizes
             return _unflatten(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -1,6 +1,5 @@
 """A model that was exported to ONNX. It featurizes as training did, and ONNX Runtime runs the whole search."""
 
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -44,11 +43,14 @@ GRAPH_SETTINGS = {
     "no_repeat_ngram": np.int64,
 }
 _OTHER_SETTINGS = ("max_length", "max_length_ratio", "batch_size")
-_BATCH_HYPOTHESES = 2560
-_BATCH_TOKENS = 16_000  # source positions times the beam
-_SLOWER = "MatMulScaleFusion"  # it takes attention off the kernel for a single query
+_BATCH_POSITIONS = 16_000  # of the sources, times the beam
+_NOT_OFFERED = "{} is not offered by an exported model. Use the model that it was exported from."
 _PART = 512  # inputs that are featurized while those before them are searched
 _Search = tuple[list[int], Future[list[Generation]]]  # a batch's places among the inputs, and its outputs
+
+
+class _Lacking(CondgenError, AttributeError):
+    """So that `hasattr` can tell what a model offers."""
 
 
 @dataclass
@@ -83,7 +85,7 @@ class ExportedModel(BaseModel[ExportedTask]):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("score", "log_probs", "explain", "save", "network"):
-            _refuse(f"'{name}'")
+            raise _Lacking(_NOT_OFFERED.format(f"'{name}'"))
         raise AttributeError(name)
 
     def _generator(self, name: str | None, /, **changes: Any) -> "GraphSearch":
@@ -93,9 +95,11 @@ class ExportedModel(BaseModel[ExportedTask]):
         for key in ("prefix", "require"):  # these may have an entry for each input
             if changes.get(key):
                 _refuse(f"The setting '{key}'")
-        if changes.pop("precision", None) not in (None, "auto", self.manifest.precision):
-            raise CondgenError(f"This model was exported in {self.manifest.precision}, and runs in no other precision.")
         options = self.config.search.changed(changes)
+        if options.precision not in ("auto", self.manifest.precision):
+            raise CondgenError(f"This model was exported in {self.manifest.precision}, and runs in no other precision.")
+        if options.method == "exact":
+            _refuse("Exact search, which also counts search errors,")
         for key in settings_outside_the_graph(options):
             _refuse(f"The setting '{key}'")
         return GraphSearch(self.session, codec, options, self.manifest.data.max_length)
@@ -142,15 +146,12 @@ class GraphSearch:
     def _batches(self, items: Sequence[Item]) -> list[list[int]]:
         """From the longest input down. A batch also ends where its padding would pass a third."""
         options, lengths = self.options, [self.codec.lengths(item)[0] for item in items]
-        rows = min(options.batch_size, _BATCH_HYPOTHESES // options.beam, -(-len(items) // _threads()))
-        batches: list[list[int]] = []
-        for index in sorted(range(len(items)), key=lambda index: -lengths[index]):
-            longest = lengths[batches[-1][0]] if batches else math.inf
-            if 3 * lengths[index] < 2 * longest or len(batches[-1]) >= min(
-                rows, _BATCH_TOKENS / options.beam / (longest or 1)
-            ):
-                batches.append([])
-            batches[-1].append(index)
+        order, batches = sorted(range(len(items)), key=lambda index: -lengths[index]), []
+        while order:
+            longest = max(lengths[order[0]], 1)
+            rows = min(options.batch_size, -(-len(items) // _threads()), _BATCH_POSITIONS // options.beam // longest)
+            batches.append([index for index in order[: max(rows, 1)] if 3 * lengths[index] >= 2 * lengths[order[0]]])
+            order = order[len(batches[-1]) :]
         return batches
 
     def _search(self, items: list[Item], limits: list[int]) -> list[Generation]:
@@ -233,7 +234,8 @@ def open_session(graph: bytes) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return runtime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=[_SLOWER])
+    slower = ["MatMulScaleFusion"]  # it takes attention off the kernel for a single query
+    return runtime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=slower)
 
 
 def _load_featurizers(folder: Path, manifest: ExportManifest) -> dict[str, Featurizer]:
@@ -261,8 +263,9 @@ def _collect(searches: Iterable[_Search], outputs: list[Generation]) -> None:
 def _threads() -> int:
     """As many as torch would use."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return (int(asked) if asked.isdecimal() else 0) or os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (int(asked) if asked.isdecimal() else 0) or cores or 1
 
 
 def _refuse(what: str) -> NoReturn:
-    raise CondgenError(f"{what} is not offered by an exported model. Use the model that it was exported from.")
+    raise CondgenError(_NOT_OFFERED.format(what))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from condgen.config.manifest import is_exported
+from condgen.config.manifest import is_exported, read_manifest
 
 if TYPE_CHECKING:
     from condgen.inference.model import Model
@@ -27,6 +27,7 @@ def load(
         from condgen.inference.exported import load_exported
 
         return cast("Model", load_exported(Path(path), plugins, device, overrides or {}))
+    read_manifest(Path(path))  # so that a wrong path is named even where torch is not installed
     from condgen.inference.model import load_trained
 
     return load_trained(path, plugins=plugins, device=device, overrides=overrides)

@@ -66,7 +66,8 @@ class Featurizer(ABC):
 
     Attributes:
         extensions: Set these, as in (".wav",), if a value may name a file. It then arrives as a Path,
-            `featurize` is called from several threads, and `generate` takes such files and folders of them.
+            and `generate` takes such files and folders of them. `featurize` is then called from several threads,
+            as it may be in a server.
         token_array: The name of the array of token ids, from which a shortlist is made.
         tokenizer: The tokenizer behind those ids, if any. The key `vectors` looks its words up.
         Options: Those of the encoder's options that it reads. An exported model builds it from these alone.

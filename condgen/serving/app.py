@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata, resources
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -21,6 +22,7 @@ from condgen.config.search import SearchOptions
 from condgen.data.examples import Example
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
+from condgen.inference.base import HasCodec
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
@@ -30,6 +32,7 @@ from condgen.serving.uploads import as_examples
 if TYPE_CHECKING:
     from condgen.inference.model import Model
 
+_FILE_COST = 1000  # a picture is about as much work as a text of so many bytes
 BODY_PAUSE = 10  # the most seconds between two parts of a body
 BODY_SECONDS = 120  # and for all of it
 _ERRORS = {
@@ -85,7 +88,7 @@ def make_app(model: "Model") -> FastAPI:
         steps = _search_steps(model.config.search.changed(search), model.facts[task.name].max_length)
         with as_examples(task, request.inputs) as examples:
             stream = partial(model.stream, task=task.name, **search)
-            outputs = await run(Job(key, stream, examples, [steps * _step_cost(e) for e in examples]), connection)
+            outputs = await run(Job(key, stream, examples, [_cost(task, e, steps) for e in examples]), connection)
         return messages.GenerateResponse.model_validate({"outputs": list(map(asdict, outputs))})
 
     @app.post("/score", responses=_RESPONSES)
@@ -100,7 +103,7 @@ def make_app(model: "Model") -> FastAPI:
 
         with as_examples(task, inputs) as examples:
             pairs = list(zip(examples, targets, strict=True))
-            costs = [(1 + len(target)) * _step_cost(example) for example, target in pairs]
+            costs = [_cost(task, example, 1 + len(target.encode(errors="replace"))) for example, target in pairs]
             log_probs = await run(Job(task.name, score_pairs, pairs, costs), connection)
         return messages.ScoreResponse(log_probs=list(log_probs))
 
@@ -128,9 +131,15 @@ def _search_steps(options: SearchOptions, usual_limit: int) -> int:
     return max(options.beam, options.n_candidates) * (1 + phrases) * length
 
 
-def _step_cost(example: Example) -> float:
-    """A step attends to the whole source, which costs as much as the rest of it at about 400 characters."""
-    return 1 + len(str(example.source)) / 400
+def _cost(task: HasCodec, example: Example, steps: int) -> float:
+    """The work for an input, in steps. Encoding a byte is about one, and attending to 400 doubles each later one."""
+    size = sum(
+        _FILE_COST + value.stat().st_size // 1000
+        if isinstance(value, Path)
+        else len(str(value).encode(errors="replace"))
+        for _, value in task.codec.values(example)
+    )
+    return size + steps * (1 + size / 400)
 
 
 def _error_response(request: Request, error: Exception) -> Response:

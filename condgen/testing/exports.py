@@ -9,6 +9,7 @@ from torch import nn
 from condgen.data.codec import Codec, located
 from condgen.data.examples import Example
 from condgen.exporting.assembly import trace_decoder, trace_encoder
+from condgen.exporting.featurizers import check_featurizer
 from condgen.interfaces.encoder import Memory, Slots
 from condgen.interfaces.tokens import PAD, Vocabulary
 from condgen.model.network import make_vocabulary
@@ -22,7 +23,9 @@ _TOKENS = 11
 def export_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
     featurizer = component.featurizer(options)
     featurizer.fit([located(sample, Example(sample), featurizer) for sample in samples])
-    arrays = [featurizer.featurize(located(sample, Example(sample), featurizer)) for sample in samples]
+    values = [located(sample, Example(sample), featurizer) for sample in samples]  # `fit` may set its extensions
+    check_featurizer(featurizer, values)
+    arrays = list(map(featurizer.featurize, values))
     trace_encoder(component(options, featurizer).eval(), sorted(arrays, key=featurizer.size))
 
 

@@ -22,6 +22,7 @@ from condgen.serving.app import make_app
 
 folder, source, target, picture, table = sys.argv[1:]
 assert main(["evaluate", folder, "--source", source, "--target", target, "--metric", "exact_match"]) == 0
+assert main(["generate", "mistyped"]) == main(["generate", "text"]) == main(["report", folder]) == 2
 assert main(["generate", picture, "red.png"]) == 0
 with TestClient(make_app(condgen.load(table))) as client:
     print(client.post("/generate", json={"inputs": ["name[Zed], rating[3]"]}).json()["outputs"][0]["text"])

@@ -1,5 +1,7 @@
 """The exported graph finds what the search in torch finds, for every built-in module and for a user's."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ import condgen
 import condgen.testing
 import tiny_models
 from condgen.nn import OutputLayer
+from condgen.registry import registry
 from toy import PAIRS, tiny_config
 
 SOURCES = ["eins", "zwei drei vier fünf sechs eins eins zwei", "", "drei Zoë vier", "sechs fünf"]
@@ -203,3 +206,30 @@ def test_what_cannot_be_traced_is_refused_by_name(component, cause, capfd):
     with pytest.raises(condgen.testing.ContractError, match=f"{component.__name__} cannot be exported.*{cause}"):
         condgen.testing.check_export(component, ARRAYS)
     assert capfd.readouterr() == ("", "")
+
+
+class Doubling(condgen.ArrayFeaturizer):
+    def collate(self, batch):
+        return super().collate([{"values": 2 * arrays["values"]} for arrays in batch])
+
+
+class Undeclared(condgen.ArrayFeaturizer):
+    def featurize(self, value):
+        return {"values": self.options.gain * super().featurize(value)["values"]}
+
+
+@pytest.mark.parametrize(("featurizer", "cause"), [(Doubling, "more than pad"), (Undeclared, "'gain'.*own Options")])
+def test_a_featurizer_that_would_differ_once_exported_is_refused(featurizer, cause):
+    class Options(condgen.Options):
+        gain: int = 2
+
+    encoder = type("Encoder", (TorchEncoder,), {"featurizer": condgen.register("own")(featurizer), "Options": Options})
+    with pytest.raises(condgen.testing.ContractError, match=cause):
+        condgen.testing.check_export(encoder, ARRAYS)
+
+
+def test_the_example_of_graphs():
+    registry.load_plugins([Path(__file__).parents[2] / "examples/graph.py"])
+    encoder = registry.find("encoder", "graph").load()
+    graphs = [{"nodes": ["a", "b"], "edges": [[0, 1]]}, {"nodes": ["a", "b", "c"], "edges": [[0, 1], [2, 1]]}]
+    condgen.testing.check_export(encoder, graphs, hidden=8)

@@ -123,10 +123,11 @@ def raw_request(client, body, length=None):
     return connection
 
 
-def test_a_short_request_passes_a_heavy_one_which_is_dropped_when_its_client_leaves(model):
+@pytest.mark.parametrize("heavy", [HEAVY, HEAVY | {"search": {"beam": 1, "max_length": 1}}], ids=["search", "inputs"])
+def test_a_short_request_passes_a_heavy_one_which_is_dropped_when_its_client_leaves(model, heavy):
     gated = Gated(model)
     with served(gated) as client:
-        with raw_request(client, json.dumps(HEAVY)):
+        with raw_request(client, json.dumps(heavy)):
             assert gated.began.acquire(timeout=20)
             assert client.post("/generate", json={"inputs": ["eins"]}, timeout=10).status_code == 200
         client.get("/health")  # by its answer, the server has seen the other connection close
