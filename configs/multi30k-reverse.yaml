@@ -11,4 +11,4 @@ data:
     target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.de.gz
 encoder: text
 decoder: lstm
-train: {epochs: 5}
+train: {epochs: 3}

@@ -26,5 +26,5 @@ data:
     target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
 encoder: {type: text, tokenizer: {size: 5000}}
 decoder: {type: lstm, hidden: 256, embedding: 192, tokenizer: {size: 3500}}   # the output layer is most of a search
-train: {epochs: 3, batch_tokens: 2000, dropout: 0.1, validate_every: 1000}
+train: {epochs: 2.5, batch_tokens: 2000, dropout: 0.05, validate_every: 5000}
 search: {beam: 1}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from rapidfuzz.distance import Prefix
@@ -33,6 +33,13 @@ class Item:
     slots: tuple[Arrays, ...]  # for each source, if the decoder copies
     target: Sequence[int]  # ends in STOP
     unseen: Mapping[str, int] = field(default_factory=dict)  # the ids of its copyable out-of-vocabulary words
+
+
+@dataclass(frozen=True)
+class EncodedExample(Example):
+    """An example that carries its item, so that a codec need not read its file again. A changed copy carries none."""
+
+    items: dict[int, Item] = field(default_factory=dict, init=False, repr=False, compare=False)  # by the codec's id
 
 
 @dataclass(frozen=True)
@@ -74,12 +81,22 @@ class Codec:
 
     def encode(self, examples: Sequence[Example]) -> list[Item]:
         """Each example's input, with an empty target."""
+        if all(isinstance(example, EncodedExample) and id(self) in example.items for example in examples):
+            return [cast(EncodedExample, example).items[id(self)] for example in examples]
         items = []
         for result in self.try_encode(examples):
             if isinstance(result, CondgenError):
                 raise result
             items.append(result)
         return items
+
+    def attach(self, example: Example, item: Item) -> Example:
+        """The example, for which `encode` then gives the sources of `item`; unless copying needs its words too."""
+        if self.copies:
+            return example
+        encoded = EncodedExample(example.source, example.references, place=example.place, folder=example.folder)
+        encoded.items[id(self)] = Item(item.sources, (), (self.tokenizer.stop,))
+        return encoded
 
     def try_encode(self, examples: Sequence[Example], *, keep: bool = False) -> Iterator[Item | CondgenError]:
         """As `encode`, with an error in place of each bad example. `keep` fills the frozen stages' cache."""

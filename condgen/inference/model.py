@@ -83,18 +83,19 @@ class Model(BaseModel[Task]):
     def log_probs(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
     ) -> Tensor:
-        """As `score`, but a tensor [N] that gradients flow through. All pairs go into one batch.
+        """As `score`, but a tensor [N] that gradients flow through. All pairs are held at once.
 
         Dropout applies if the task is in training mode, as it is inside an objective.
         """
         chosen = self.task(task)
         examples, listed = paired(chosen, sources, targets)
         distinct = {id(example): example for example in examples}
-        encoded, items = dict(zip(distinct, chosen.codec.encode(list(distinct.values())), strict=True)), []
-        for example, target in zip(examples, map(_text_or_ids, listed), strict=True):
+        items, row_of = chosen.codec.encode(list(distinct.values())), {key: row for row, key in enumerate(distinct)}
+        rows, ids = [row_of[id(example)] for example in examples], []
+        for example, row, target in zip(examples, rows, listed, strict=True):
             with at(example.place):
-                items.append(chosen.codec.with_target(encoded[id(example)], target))
-        return chosen.score(chosen.collate(items)).sum(1) if items else chosen.anchor.new_zeros(0)
+                ids.append(chosen.codec.with_target(items[row], _text_or_ids(target)).target)
+        return chosen.score_targets(chosen.collate(items), rows, ids) if items else chosen.anchor.new_zeros(0)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the model as it is now to a folder that `condgen.load` opens.

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Self
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from condgen.data.batching import plan_batches
 from condgen.data.codec import Codec, Item
 from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder, Loss, Targets
@@ -20,6 +21,8 @@ from condgen.interfaces.language_model import State, Step, map_tensors
 from condgen.model.shortlist import Lexicon
 from condgen.nn import Linear
 from condgen.search.spelling import Spellings
+
+_SCORED_TOKENS = 1000  # in a batch of targets of like length
 
 
 @dataclass(frozen=True)
@@ -141,9 +144,19 @@ class Task(nn.Module):
 
     def score(self, batch: Batch) -> Tensor:
         """The log-probability of each target token, STOP included: [B, T], and 0 at padding."""
-        targets = batch.targets
-        log_probs = self.decoder(self.memory(batch), targets.inputs)
-        return log_probs.gather(2, targets.outputs.unsqueeze(2)).squeeze(2).masked_fill(~targets.mask, 0)
+        return _target_log_probs(self.decoder, self.memory(batch), batch.targets)
+
+    def score_targets(self, inputs: Batch, rows: Sequence[int], targets: Sequence[Sequence[int]]) -> Tensor:
+        """log p(targets[n] | the input in rows[n]), [N]. Each input is encoded once, however many targets it has."""
+        memory, lengths = replace(self.memory(inputs), losses={}), np.array([(0, len(each)) for each in targets])
+        batches, sums = plan_batches(lengths, _SCORED_TOKENS), []
+        for indices in batches:
+            own_rows = torch.tensor([rows[index] for index in indices], device=self.device)
+            own_memory = map_tensors(partial(torch.index_select, dim=0, index=own_rows), memory)
+            padded = collate_targets([targets[index] for index in indices], [self.codec.start])
+            padded = map_tensors(lambda tensor: tensor.to(self.device), padded)
+            sums.append(_target_log_probs(self.decoder, own_memory, padded).sum(1))
+        return torch.cat(sums)[np.concatenate(batches).argsort()]
 
     def start(self, inputs: Batch) -> Step:
         """The distribution of the first token of each input's output."""
@@ -160,6 +173,11 @@ def collate_targets(targets: Sequence[Sequence[int]], starts: Sequence[int]) -> 
     outputs = padded["tokens"]
     inputs = torch.cat([torch.tensor(starts).expand(len(outputs))[:, None], outputs[:, :-1]], dim=1)
     return Targets(inputs * padded.mask, outputs, padded.mask)
+
+
+def _target_log_probs(decoder: Decoder, memory: Memory, targets: Targets) -> Tensor:
+    log_probs = decoder(memory, targets.inputs)
+    return log_probs.gather(2, targets.outputs.unsqueeze(2)).squeeze(2).masked_fill(~targets.mask, 0)
 
 
 def _join(memories: Sequence[Memory]) -> Memory:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from condgen import options
 from condgen.config.choice import Choice
@@ -47,11 +47,13 @@ class Objective(ABC):
         `examples` has each pair's source, with all the references that the training data has for that.
         """
 
-    def sample(self, examples: Sequence[Example], count: int) -> list[tuple[Generation, ...]]:
+    def sample(self, examples: Sequence[Example], count: int, temperature: float = 1) -> list[tuple[Generation, ...]]:
         """`count` Generations for each example, drawn from the model as it is. A resumed run draws the same."""
-        seed = int(torch.randint(2**62, ()))
-        limits = self.model.config.search.model_dump(include={"max_length", "max_length_ratio"})
-        search = only_these(limits | {"method": "sample", "seed": seed, "n_best": count})
+        config, seed = self.model.config, int(torch.randint(2**62, ()))
+        limits = config.search.model_dump(include={"max_length", "max_length_ratio"})
+        speed = {"precision": config.train.precision, "batch_size": max(len(examples), 1)}
+        draws = {"method": "sample", "seed": seed, "n_best": count, "temperature": temperature}
+        search = only_these(limits | speed | draws)
         outputs = self.model.generate(examples, task=self.task.name, **search)
         return [output.n_best or (output,) for output in outputs]
 
@@ -71,6 +73,8 @@ class Risk(CrossEntropy):
         """The metric to optimize. By default the task's first."""
         samples: int = Field(default=5, ge=2, le=100)
         """Outputs drawn for each input."""
+        temperature: PositiveFloat = 0.5
+        """That of the samples. At 1, a model trained with label smoothing draws mostly outputs with a stray word."""
         cross_entropy: NonNegativeFloat = 0.1
         """The weight of cross entropy on the references, which keeps the outputs fluent."""
 
@@ -85,7 +89,7 @@ class Risk(CrossEntropy):
             raise CondgenError("The objective 'risk' needs a metric that scores outputs. Give it one, as its 'metric'.")
 
     def loss(self, batch: Batch, examples: Sequence[Example]) -> Loss:
-        drawn = self.sample(examples, self.options.samples)
+        drawn = self.sample(examples, self.options.samples, self.options.temperature)
         sources, outputs = zip(
             *((e, output) for e, own in zip(examples, drawn, strict=True) for output in own), strict=True
         )

@@ -61,7 +61,10 @@ class BatchStream:
 
     def examples(self, indices: Indices) -> list[Example]:
         """Those of some pairs, if the corpus keeps them."""
-        return [self.corpus.examples[index] for index in indices.tolist()] if self.corpus.examples else []
+        examples, items, codec = self.corpus.examples, self.corpus.items, self.task.codec
+        if not examples:
+            return []
+        return [codec.attach(examples[i], items[i]) if codec.extensions else examples[i] for i in indices.tolist()]
 
     def _epoch(self, rng: np.random.Generator) -> Indices:
         """Each part's pairs, as many times as its weight says. For a fraction, they are drawn anew in each epoch."""

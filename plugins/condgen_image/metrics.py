@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from typing import ClassVar
 
 import regex
@@ -99,24 +100,28 @@ class Cider(condgen.Metric):
     """
 
     def statistics(self, samples: Sequence[condgen.Sample]) -> list[tuple[float, int]]:
-        pairs = _tokenized(samples)
+        counts = Counter(tuple(sample.references) for sample in samples)  # several outputs may share theirs
+        tokenized = {references: list(map(tokenize, references)) for references in counts}
         frequency: Ngrams = Counter()
-        for _, references in pairs:
-            frequency.update({gram for words in references for size in range(1, 5) for gram in _ngrams(words, size)})
+        for references, count in counts.items():
+            grams = {gram for words in tokenized[references] for size in range(1, 5) for gram in _ngrams(words, size)}
+            frequency.update(dict.fromkeys(grams, count))
 
         def idf(gram: tuple[str, ...]) -> float:
-            return math.log(len(pairs) / max(frequency[gram], 1))
+            return math.log(len(samples) / max(frequency[gram], 1))
 
         def vectors(words: list[str]) -> list[dict[tuple[str, ...], float]]:
             return [{gram: tf * idf(gram) for gram, tf in _ngrams(words, size).items()} for size in range(1, 5)]
 
         rows = []
-        for output, references in pairs:
-            ours, total = vectors(output), 0.0
-            for words in references:
-                penalty = math.exp(-((len(output) - len(words)) ** 2) / (2 * 6**2))
-                total += penalty * sum(map(_clipped_cosine, ours, vectors(words))) / 4
-            rows.append((10 * total / len(references), 1))
+        for references, group in groupby(samples, lambda sample: tuple(sample.references)):
+            theirs = [(len(words), vectors(words)) for words in tokenized[references]]
+            for output in (tokenize(sample.output) for sample in group):
+                ours, total = vectors(output), 0.0
+                for length, own in theirs:
+                    penalty = math.exp(-((len(output) - length) ** 2) / (2 * 6**2))
+                    total += penalty * sum(map(_clipped_cosine, ours, own)) / 4
+                rows.append((10 * total / len(references), 1))
         return rows
 
 

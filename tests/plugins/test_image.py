@@ -170,6 +170,12 @@ def test_cider_equals_the_papers_equations_worked_out():
     assert condgen.compute_metrics(outputs, references, ["cider"])["cider"] == pytest.approx(100 * sum(by_image) / 3)
 
 
+def test_cider_is_the_same_whether_or_not_outputs_share_their_references():
+    outputs, references = ["a b", "b c", "e", "a c"], [["a b c"], ["a b c"], ["a e"], ["a b c"]]
+    apart = [[text + " " * number for text in own] for number, own in enumerate(references)]
+    assert condgen.compute_metrics(outputs, references, ["cider"]) == condgen.compute_metrics(outputs, apart, ["cider"])
+
+
 def test_generate_skips_no_row_and_finds_a_decomposed_name(album, here, cli):
     condgen.prepare(album, overrides={"data.skip_unreadable": True}).model.save("model")
     Image.new("RGB", (8, 8)).save("cafe\u0301.png")

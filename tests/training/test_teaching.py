@@ -145,6 +145,29 @@ def test_log_probs_are_the_scores_with_gradients():
     )
 
 
+def test_log_probs_of_many_targets_for_each_input_keep_their_order(monkeypatch):
+    monkeypatch.setattr("condgen.model.task._SCORED_TOKENS", 8)
+    model, examples = untrained(tiny_config()), [condgen.Example(source) for source, _ in PAIRS[:3]]
+    sources, targets = [examples[n % 3] for n in range(12)], [target for _, target in PAIRS[::-7][:12]]
+    assert model.log_probs(sources, targets).tolist() == pytest.approx(model.score(sources, targets))
+
+
+def test_risk_does_not_read_its_files_again(here):
+    for number in range(3):
+        np.save(f"{number}.npy", np.full((2, 3), number))
+
+    class Remove(condgen.Callback):
+        def on_update(self, update):
+            for name in ("0.npy", "1.npy"):
+                Path(name).unlink(missing_ok=True)
+
+    data = {"train": [("0.npy", "one"), ("1.npy", "two")], "dev": [("2.npy", "two")]}
+    config = tiny_config(data=data, steps=3, objective="risk") | {"encoder": "frames", "metrics": "chrf"}
+    plugins = [Path(__file__).parents[2] / "examples/frames.py"]
+    condgen.train(config, "run", plugins=plugins, callbacks=[Remove()], progress=False)
+    assert read_checkpoint(here / "run/checkpoint.safetensors")[0].step == 3
+
+
 @pytest.mark.parametrize("higher_is_better", [True, False])
 def test_risk_optimizes_any_metric_and_resumes_exactly(higher_is_better, tmp_path):
     class Sixes(condgen.Metric):
