@@ -9,13 +9,15 @@ import argparse
 import os
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
 from decoding import compare_decoding
-from own import DTYPE, measure
+from own import CONFIGS, DTYPE, measure
 from peer import Eole
 from processes import run
 
@@ -27,7 +29,6 @@ REFERENCE = {
     },
     "train.optimizer": "adamw", "train.dropout": 0.2, "train.learning_rate": 0.001, "train.batch_tokens": 1100,
 }  # fmt: skip
-AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 PRECISION = "bf16" if DTYPE is torch.bfloat16 else "fp32"
 STEPS = 30
 
@@ -41,33 +42,34 @@ def note(name: str, value: float) -> float:
 
 
 def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
-    """Seeds past `peer_seeds` are set against Eole's last run."""
+    """Whole processes. Seeds past `peer_seeds` are set against Eole's last run."""
     for seed in range(1, seeds + 1):
         if seed <= peer_seeds:
             theirs = {key: note(f"Eole training: {key}", value) for key, value in eole.train(seed).items()}
-        ours = measure("train", "multi30k-quick.yaml", work / f"seed-{seed}", {"seed": seed})
-        for key in ("seconds", "whole", "speed", "megabytes"):
-            note(f"condgen training: {key}", ours[key])
-        bleu = note("condgen training: bleu", measure("decode", work / f"seed-{seed}", "dev", {})["bleu"])
-        note("GAIN in dev BLEU", bleu - theirs["bleu"])
-        note("RATIO less training time", theirs["seconds"] / ours["seconds"])
-        note("RATIO less time for the whole command", theirs["whole"] / ours["whole"])
-        note("RATIO training memory", ours["megabytes"] / theirs["megabytes"])
+        folder, recipe = work / f"seed-{seed}", CONFIGS / "multi30k-quick.yaml"
+        done = run(
+            sys.executable, "-m", "condgen", "train", recipe, "--out", folder, "--overwrite", "--set", f"seed={seed}"
+        )
+        note("RATIO less training time", theirs["seconds"] / note("condgen training: seconds", done.seconds))
+        note("RATIO training memory", note("condgen training: megabytes", done.megabytes) / theirs["megabytes"])
+        for split, bleu in measure("bleu", folder).items():
+            note(f"GAIN in {split} BLEU", note(f"condgen training: {split}", bleu) - theirs[split])
 
 
-def kernels(eole: Eole) -> None:
+def throughput(eole: Eole) -> None:
     theirs = note("Eole reference model, tokens/s", eole.reference_speed(STEPS))
-    ours = note("condgen reference model, tokens/s", measure("train_briefly", 2 * STEPS, REFERENCE)["speed"])
+    ours = note("condgen reference model, tokens/s", measure("train_briefly", 3 * STEPS, REFERENCE)["speed"])
     note("RATIO reference model", ours / theirs)
-    limit, default = measure("multiply")["speed"], measure("train_briefly", 4 * STEPS, {})
-    lstm = note("condgen default model, tokens/s", default["speed"])
-    note("RATIO share of the limit", lstm * default["flop"] / 1e9 / note("product, GFLOP/s", limit / 1e9))
-    for cell in ("simple", "peephole_lstm"):
-        for where, changes in (("the decoder", {}), ("both", {"encoder.cell": cell})):
-            speed = measure("train_briefly", 4 * STEPS, {"decoder": cell, **changes})["speed"]
-            note(f"RATIO {cell} in {where} to lstm", speed / lstm)
-    plain = measure("train_briefly", 2 * STEPS, {}, **AVX2)["speed"]
-    note(f"RATIO fp32 on AVX2 to {PRECISION} with every instruction", plain / lstm)
+    for precision in dict.fromkeys((PRECISION, "fp32")):
+        briefly = partial(measure, "train_briefly", 5 * STEPS, {"train.precision": precision})
+        both, one = briefly(), note(f"{precision}, one core, tokens/s", briefly(OMP_NUM_THREADS="1")["speed"])
+        note(f"RATIO {precision}, all cores to one", note(f"{precision}, all cores, tokens/s", both["speed"]) / one)
+        limit = note(f"{precision}, product, GFLOP/s", measure("multiply", precision)["speed"] / 1e9)
+        note(f"RATIO {precision}, share of the limit", both["speed"] * both["flop"] / 1e9 / limit)
+        if precision == PRECISION:  # what the machine itself allows, since its cores may share their units
+            with ThreadPoolExecutor(2) as pool:
+                apart = sum(each["speed"] for each in pool.map(lambda run: run(OMP_NUM_THREADS="1"), [briefly] * 2))
+            note("RATIO two separate runs on a core each, to one", apart / one)
 
 
 def main() -> None:
@@ -92,12 +94,21 @@ def main() -> None:
     if args.only != "decoding":
         training(eole, work, args.seeds, max(args.peer_seeds, 1))
         for _ in range(args.rounds):
-            kernels(eole)
+            throughput(eole)
     if args.only != "training":
         if not (eole.work / "best").exists():
             eole.train(1)
         if not args.model:
-            measure("train", "multi30k-de-en.yaml", work / "default", {})
+            run(
+                sys.executable,
+                "-m",
+                "condgen",
+                "train",
+                CONFIGS / "multi30k-de-en.yaml",
+                "--out",
+                work / "default",
+                "--resume",
+            )
         for _ in range(args.rounds):
             compare_decoding(eole, work, args.model or work / "default", args.student, note)
     print("\n| measure | mean | least | most |\n|---|---|---|---|")

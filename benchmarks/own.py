@@ -20,7 +20,7 @@ DTYPE = compute_dtype("auto", torch.device("cpu"))
 def measure(name: str, *arguments: Any, **environment: str) -> dict[str, float]:
     done = run(sys.executable, __file__, name, json.dumps(arguments, default=str), **environment)
     (line,) = (line for line in done.output.splitlines() if line.startswith("{"))
-    return json.loads(line) | {"whole": done.seconds, "megabytes": done.megabytes}
+    return json.loads(line)
 
 
 class Record(condgen.Callback):
@@ -31,20 +31,16 @@ class Record(condgen.Callback):
         self.updates.append(update)
 
 
-def train(recipe: str, folder: str, overrides: dict[str, Any]) -> dict[str, float]:
-    """The seconds are those of the training loop. The speed, in target tokens, leaves out its first half."""
-    record = Record()
-    model = condgen.train(
-        CONFIGS / recipe, folder, overwrite=True, overrides=overrides, callbacks=[record], progress=False
-    )
+def train_briefly(steps: int, overrides: dict[str, Any]) -> dict[str, float]:
+    """Target tokens a second in the second half of the steps, and the work for each."""
+    record, settings = Record(), {"train.steps": steps, "metrics": ["perplexity"]}
+    with tempfile.TemporaryDirectory() as folder:
+        model = condgen.train(
+            CONFIGS / "multi30k-de-en.yaml", folder, overrides=settings | overrides, callbacks=[record], progress=False
+        )
     first, *rest = record.updates[len(record.updates) // 2 :]
     speed = sum(update.tokens for update in rest) / (rest[-1].seconds - first.seconds)
-    return {"seconds": rest[-1].seconds, "speed": speed, "flop": flop_per_token(model)}
-
-
-def train_briefly(steps: int, overrides: dict[str, Any]) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        return train("multi30k-de-en.yaml", folder, {"train.steps": steps, "metrics": ["perplexity"], **overrides})
+    return {"speed": speed, "flop": flop_per_token(model)}
 
 
 def flop_per_token(model: condgen.Model) -> float:
@@ -60,19 +56,14 @@ def flop_per_token(model: condgen.Model) -> float:
     return 6 * total
 
 
-def decode(folder: str, split: str, search: dict[str, Any]) -> dict[str, float]:
-    """From raw text to raw text, in a fresh process, without loading the model."""
+def bleu(folder: str) -> dict[str, float]:
     model = condgen.load(folder)
-    examples = model.examples(split)
-    began = time.perf_counter()
-    outputs = model.generate(examples, **search)
-    speed = len(examples) / (time.perf_counter() - began)
-    return {"speed": speed, **condgen.compute_metrics(outputs, [example.references for example in examples], ["bleu"])}
+    return {split: model.evaluate(split=split, metrics=["bleu"]).scores["bleu"] for split in ("dev", "test")}
 
 
-def multiply() -> dict[str, float]:
-    """FLOP a second of a 1024³ product, in the precision that training takes on this processor."""
-    matrix = torch.randn(1024, 1024).to(DTYPE)
+def multiply(precision: str) -> dict[str, float]:
+    """FLOP a second of a 1024³ product."""
+    matrix = torch.randn(1024, 1024).to(compute_dtype(precision, torch.device("cpu")))
     matrix @ matrix
     began = time.perf_counter()
     for _ in range(200):

@@ -44,15 +44,10 @@ class Eole:
             run(self.program, "build_vocab", "-config", self._config(BEST, 1), "-n_sample", -1, folder=work)
 
     def train(self, seed: int) -> dict[str, float]:
-        """The seconds are those of its training loop, as it reports them."""
+        """The whole process, on files that are already in subwords."""
         done = run(self.program, "train", "-config", self._config(BEST, seed), folder=self.work)
-        seconds = float(re.findall(r"(\d+) sec;", done.output)[-1])
-        return {
-            "seconds": seconds,
-            "whole": done.seconds,
-            "megabytes": done.megabytes,
-            "bleu": self.decode("val")["bleu"],
-        }
+        scores = {"dev": self.decode("val")["bleu"], "test": self.decode("test")["bleu"]}
+        return {"seconds": done.seconds, "megabytes": done.megabytes, **scores}
 
     def reference_speed(self, steps: int) -> float:
         """Target tokens a second on the reference model, in the second of two stretches of `steps`."""

@@ -2,9 +2,12 @@
 
 Run: python benchmarks/scaling.py train WORK_FOLDER [PAIRS]
      python benchmarks/scaling.py generate MODEL SOURCE_FILE [LINES]
+     python benchmarks/scaling.py label MODEL SOURCE_FILE [LINES]
 """
 
 import itertools
+import json
+import os
 import random
 import re
 import subprocess
@@ -55,9 +58,22 @@ def generate(model: Path, sources: Path, count: int) -> tuple[float, float]:
         return watch("generate", model, file.name)
 
 
+def label(model: Path, sources: Path, count: int) -> tuple[float, float]:
+    """The model labels numbered copies of the lines, greedily, and a student makes two updates."""
+    with tempfile.TemporaryDirectory() as folder:
+        work, lines = Path(folder), itertools.cycle(condgen.read_lines(sources))
+        (work / "inputs").write_text("".join(f"{next(lines)} {n}\n" for n in range(count)), encoding="utf-8")
+        part = {"source": "inputs", "targets_from": {"model": str(model.absolute()), "beam": 1}}
+        data = {"train": {"parts": [part]}, "dev": dict.fromkeys(["source", "target"], str(sources.absolute()))}
+        modules = {"encoder": {"type": "text", "tokenizer": "chars"}, "decoder": {"type": "lstm", "tokenizer": "chars"}}
+        (work / "task.yaml").write_text(json.dumps({"data": data, **modules, "train": {"steps": 2}}))
+        os.environ["CONDGEN_CACHE"] = folder
+        return watch("train", work / "task.yaml", "--out", work / "model", "--quiet")
+
+
 if __name__ == "__main__":
     job, *rest = sys.argv[1:]
-    size = int(rest.pop()) if rest[-1].isdecimal() else {"train": 300_000, "generate": 4000}[job]
-    small, large = ({"train": train, "generate": generate}[job](*map(Path, rest), count) for count in (size, 10 * size))
+    size = int(rest.pop()) if rest[-1].isdecimal() else {"train": 300_000, "generate": 4000, "label": 10_000}[job]
+    small, large = (globals()[job](*map(Path, rest), count) for count in (size, 10 * size))
     print(f"{size:,}: {small[0]:.0f} s, {small[1]:.0f} MB; {10 * size:,}: {large[0]:.0f} s, {large[1]:.0f} MB")
     print(f"{large[0] / small[0]:.1f} times the time, and {large[1] - small[1]:+.0f} MB")

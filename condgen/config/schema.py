@@ -208,6 +208,8 @@ class TrainOptions(Options):
     """Target tokens in a batch, padding included. By default 1,000, and fewer for a small corpus."""
     accumulate: PositiveInt = 1
     """Batches in each update, for each process."""
+    workers: int | None = Field(default=None, ge=1, le=64)
+    """On a CPU, threads that each take a share of a batch. By default one for each core, up to 4, where that pays."""
     temperature: PositiveFloat = 1.0
     """Tasks are sampled in proportion to weight × batches ** (1 / this). Higher evens them out."""
     optimizer: str | Choice = "muon"

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from condgen.interfaces.tokens import UNKNOWN
+from condgen.nn._cpu.randomness import GENERATOR
 
 
 class Embedding(nn.Embedding):
@@ -43,7 +44,8 @@ class Dropout(nn.Module):
         if values.device.type != "cpu":
             return nn.functional.dropout(values, self.rate)
         # Drawing random numbers is most of dropout's cost on a CPU, so each draw serves four values.
-        draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64)
+        draws.random_(-(2**63), None, generator=GENERATOR.get())
         uniform = draws.view(torch.int16)[: values.numel()].view(values.shape)
         kept = uniform >= int(self.rate * 2**16) - 2**15
         return values * kept.to(values.dtype).div_(1 - self.rate)

@@ -155,7 +155,9 @@ class _SmoothedCrossEntropy(torch.autograd.Function):
                 if copy_sums is not None:
                     sums[rows] = sums[rows].logaddexp(copy_sums[rows])
                     real.mul_((log_z - sums[rows, :1]).exp().to(fast))
-                real.scatter_add_(1, gold[rows], ((epsilon - 1) * (gold_logit - sums[rows, 1:]).exp()).to(fast))
+                # Not scatter_add_, which in bf16 copies the whole table.
+                at_gold = real.gather(1, gold[rows]) + (epsilon - 1) * (gold_logit - sums[rows, 1:]).exp()
+                real[torch.arange(len(real), device=x.device)[:, None], gold[rows]] = at_gold.to(fast)
                 table[len(real) :] = 0
                 grad_bias += real.sum(0)
                 grad_x[rows] += (table @ weight)[: len(real)]

@@ -33,6 +33,8 @@ class RunState(pydantic.BaseModel):
     validation_seconds: float | None = None
     validations_since_best: int = 0
     max_default_epochs: float = 60  # a run keeps the default budget that it began with; this was format 1's
+    workers: int = 1  # a resumed run shares its batches as before, on any machine
+    shares_safely: dict[str, bool] = {}  # by task, as its first step showed
     bad_steps: int = 0  # in a row, whose gradient was not finite
 
 

@@ -1,9 +1,11 @@
 """Drives any optimizer plugin: its parameter groups, its schedule, its state. Also checkpoint averaging."""
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +15,8 @@ from torch import Tensor, nn
 from condgen.config.choice import Choice
 from condgen.interfaces.module import ParameterGroup, TrainedModule
 from condgen.model.network import Network
+from condgen.training.optimizers import Muon
+from condgen.training.workers import Workers
 
 _FULL_BATCH = 400  # target tokens. Smaller ones come with small corpora, which a full rate soon overfits.
 _GRAPH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")  # by torch's version
@@ -43,20 +47,19 @@ class ScheduledOptimizer:
         for part in self.parts if self.parameters and self.parameters[0].is_cpu else ():
             vars(part).update(dict.fromkeys(_GRAPH_CHECKS, lambda: None))  # they initialize CUDA if there is a GPU
 
-    def step(self, lr_factor: float, long_run_factor: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr_factor: float, long_run_factor: float, divisor: Tensor, skip: Tensor, workers: Workers) -> None:
         """Steps along gradient / `divisor`, unless `skip` is 1. If it can, it leaves both on the device."""
+        jobs: list[Callable[[], object]] = []
         for part, peaks in zip(self.parts, self._peaks, strict=True):
             for group, peak in zip(part.param_groups, peaks, strict=True):
                 group["lr"] = peak * lr_factor * (long_run_factor if group.get("lr_is_default") else 1)
             # On MPS before torch 2.13, fused optimizers ignore grad_scale and found_inf.
             if getattr(part, "_step_supports_amp_scaling", False) and not divisor.is_mps:
                 part.grad_scale, part.found_inf = divisor, skip
-                part.step()
+                jobs = [*part.updates(), *jobs] if isinstance(part, Muon) else [part.step, *jobs]
             elif not skip:
-                for parameter in _parameters_of(part):
-                    if parameter.grad is not None:
-                        parameter.grad.div_(divisor)
-                part.step()
+                jobs.append(partial(_divide_and_step, part, divisor))
+        workers.map(operator.call, jobs)
 
     def gradients(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
@@ -71,6 +74,13 @@ class ScheduledOptimizer:
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         for number, part in enumerate(self.parts):
             load_state(part, {k.partition("/")[2]: t for k, t in tensors.items() if k.startswith(f"{number}/")})
+
+
+def _divide_and_step(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    for parameter in _parameters_of(optimizer):
+        if parameter.grad is not None:
+            parameter.grad.div_(divisor)
+    optimizer.step()
 
 
 def save_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -136,9 +146,8 @@ class WeightAverage:
         self._live = {name: w.detach() for name, w in network.weights().items() if steps and w.requires_grad}
         self.tensors = {name: weight.clone() for name, weight in self._live.items()}
 
-    def update(self, step: int) -> None:
-        for name, weight in self._live.items():
-            self.tensors[name].lerp_(weight, 1 / min(step, self.steps or 1))
+    def update(self, step: int, workers: Workers) -> None:
+        workers.map(lambda name: self.tensors[name].lerp_(self._live[name], 1 / min(step, self.steps or 1)), self._live)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

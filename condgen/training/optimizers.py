@@ -1,5 +1,7 @@
 """The built-in optimizers: Muon (Jordan et al., 2024) with AdamW, plain AdamW, and SGD."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -57,35 +59,49 @@ class Muon(torch.optim.Optimizer):
     grad_scale: Tensor | float = 1.0
     found_inf: Tensor = torch.tensor(0.0)
 
-    @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        applies = 1 - self.found_inf.to(self.param_groups[0]["params"][0].device)
-        for group in self.param_groups:
-            shrink = 1 - group["lr"] * group["weight_decay"] * applies
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                state = self.state[parameter]
-                if not state:
-                    state["momentum"] = torch.zeros_like(parameter)
-                gradient = parameter.grad.div_(self.grad_scale).nan_to_num_(0, 0, 0)
-                state["momentum"].lerp_(gradient, (1 - MOMENTUM) * applies)
-                direction = gradient.lerp_(state["momentum"], MOMENTUM).flatten(1)
-                update = orthogonalize(direction.to(group["compute_dtype"])).reshape(parameter.shape)
-                size = group["lr"] * 0.2 * max(direction.shape) ** 0.5
-                parameter.mul_(shrink).addcmul_(update, applies, value=-size)
+        for update in self.updates():
+            update()
+
+    def updates(self) -> list[Callable[[], None]]:
+        """A step as one call for each matrix, the largest first. They may run side by side."""
+        pairs = [(p, group) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        for parameter, _ in pairs:
+            if not self.state[parameter]:
+                self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+        return [partial(self._update, *pair) for pair in sorted(pairs, key=lambda pair: -pair[0].numel())]
+
+    @torch.no_grad()
+    def _update(self, parameter: Any, group: dict[str, Any]) -> None:
+        gradient, momentum, applies = (
+            parameter.grad.div_(self.grad_scale),
+            self.state[parameter]["momentum"],
+            1 - self.found_inf,
+        )
+        if not parameter.is_cpu:  # asking whether the step applies would wait for the device
+            gradient, applies = gradient.nan_to_num_(0, 0, 0), applies.to(parameter.device)
+        elif not applies:
+            return
+        momentum.lerp_(gradient, (1 - MOMENTUM) * applies)
+        direction = gradient.lerp_(momentum, MOMENTUM).flatten(1)
+        update = orthogonalize(direction.to(group["compute_dtype"])).reshape(parameter.shape)
+        size = group["lr"] * 0.2 * max(direction.shape) ** 0.5
+        parameter.mul_(1 - group["lr"] * group["weight_decay"] * applies)
+        parameter.addcmul_(gradient.copy_(update), applies, value=-size)  # mixed types would be slower
 
 
 def orthogonalize(x: Tensor) -> Tensor:
-    """Newton-Schulz iterations, X ← (a + b XXᵀ + c (XXᵀ)²) X, which bring the singular values near 1."""
-    if x.size(0) > x.size(1):
-        return orthogonalize(x.T).T
-    x = x / x.norm().clamp(min=1e-7)
-    if x.dtype != torch.bfloat16 and x.size(1) >= 2 * x.size(0):
-        return _factor_from_gram(x @ x.T) @ x
+    """Newton-Schulz iterations, X ← (a + b XXᵀ + c (XXᵀ)²) X, which bring the singular values near 1.
+
+    A tall X is multiplied from the right instead, by the smaller XᵀX.
+    """
+    is_tall, x = x.size(0) > x.size(1), x / x.norm().clamp(min=1e-7)
+    if x.dtype != torch.bfloat16 and max(x.shape) >= 2 * min(x.shape):
+        return x @ _factor_from_gram(x.T @ x) if is_tall else _factor_from_gram(x @ x.T) @ x
     for a, b, c in _ITERATIONS:
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x.T @ x if is_tall else x @ x.T
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.addmm(x, x, factor, beta=a) if is_tall else torch.addmm(x, factor, x, beta=a)
     return x
 
 

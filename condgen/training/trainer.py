@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from condgen.atomic import write_all_atomically
 from condgen.config.choice import Choice
+from condgen.data.batching import Indices
 from condgen.data.corpus import Corpus
 from condgen.data.examples import Example
 from condgen.errors import CondgenError, Diverged, Interrupted
@@ -21,16 +22,18 @@ from condgen.model.device import autocast, compute_dtype, seed
 from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network
 from condgen.model.task import Batch
+from condgen.nn._cpu.randomness import own_generator
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, Update, Validation
 from condgen.training.checkpoint import RunState, checkpoint_file, read_checkpoint
 from condgen.training.clock import Clock
 from condgen.training.distributed import Distributed
-from condgen.training.objectives import Objective
+from condgen.training.objectives import CrossEntropy, Objective
 from condgen.training.optimization import ScheduledOptimizer, WeightAverage
 from condgen.training.schedule import MAX_DEFAULT_EPOCHS, Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
 from condgen.training.validation import Validator
+from condgen.training.workers import Gradients, Workers, default_workers, shared_state
 
 logger = logging.getLogger("condgen")
 _MAX_BAD_STEPS = 10
@@ -57,6 +60,11 @@ class Trainer:
         batch_tokens = max((stream.tokens for stream in self.streams.values()), default=0)
         self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale, batch_tokens)
         self.losses = group.wrap(losses) if self.optimizer.parameters else losses
+        is_one_pass = group.world_size == self.options.accumulate == 1 and objective is CrossEntropy
+        if group.device.type == "cpu" and is_one_pass:
+            size = sum(parameter.numel() for parameter in self.network.parameters())
+            self.state.workers = self.options.workers or default_workers(batch_tokens, size)
+        self.workers = Workers(1)
         self.average = WeightAverage(self.network, self.options.average)
         self.validator = Validator(model, corpora)
         self.clock = Clock(group, 0.0)
@@ -74,7 +82,8 @@ class Trainer:
                 f"{budgets or 'the default'}. To train on, raise that one."
             )
         self.network.train()
-        with self.clock.deferring_signals():
+        self.workers = Workers(state.workers if self.distributed.device.type == "cpu" else 1)
+        with closing(self.workers), self.clock.deferring_signals():
             while not self._is_over():
                 update = self.train_step()
                 self.clock.tick(stopped=any([callback.on_update(update) for callback in callbacks]))  # noqa: C419
@@ -98,7 +107,7 @@ class Trainer:
         """One update down the mean loss per token of one task's next pairs. It is skipped if not finite."""
         state, options, group = self.state, self.options, self.distributed
         rng = np.random.default_rng((self.config.seed, state.step))  # so that a resumed run draws the same
-        seed(group.device, int(rng.integers(2**62)) + group.rank)
+        seed(group.device, step_seed := int(rng.integers(2**62)) + group.rank)
         task = self._sample_task(rng)
         stream = self.streams[task]
         set_dropout(self.network, default_dropout(stream.epochs) if options.dropout is None else options.dropout)
@@ -106,20 +115,21 @@ class Trainer:
         lr_factor = self.schedule.lr_factor(state.step, progress)
         long_run_factor = 1.0 if options.learning_rate else self.schedule.long_run_factor(state.step, progress)
 
-        names, sums = self._accumulate_gradients(task, stream)  # tokens, the NLL, then the auxiliary losses
-        sums = group.all_reduce(sums)
-        norm = nn.utils.get_total_norm(self.optimizer.gradients(), foreach=group.device.type != "mps").float()
+        is_shared = self.workers.count > 1 and state.shares_safely.get(task, False)
+        backward = self._backward_on_workers if is_shared else self._backward
+        names, sums, norm = backward(task, stream.draw(), step_seed)  # sums: tokens, the NLL, the auxiliary losses
         divisor = sums[0] / group.world_size  # the gradient is already a mean over the processes
         if options.clip:
             divisor = torch.maximum(divisor, norm / options.clip)
-        self.optimizer.step(lr_factor, long_run_factor, divisor, skip=(~(norm + sums[1]).isfinite()).float())
+        skip = (~(norm + sums[1]).isfinite()).float()
+        self.optimizer.step(lr_factor, long_run_factor, divisor, skip, self.workers if is_shared else Workers(1))
         self.optimizer.zero_grad()
 
         tokens, nll, *auxiliary, grad_norm = torch.cat([sums, norm[None]]).tolist()  # the one wait for the device
         state.step += 1
         state.tokens += int(tokens)
         self._count_bad_steps(math.isfinite(grad_norm + nll))
-        self.average.update(state.step)
+        self.average.update(state.step, self.workers)
         self.clock.tick()
         return Update(
             step=state.step,
@@ -133,20 +143,44 @@ class Trainer:
             auxiliary={name: total / tokens for name, total in zip(names, auxiliary, strict=True)},
         )
 
-    def _accumulate_gradients(self, task: str, stream: BatchStream) -> tuple[list[str], Tensor]:
-        """Forward and backward over this process's batches. Returns the auxiliary losses' names, and the sums."""
-        group = self.distributed
-        parts = np.array_split(stream.draw(), group.world_size * self.options.accumulate)
+    def _backward(self, task: str, pairs: Indices, seed: int) -> tuple[list[str], Tensor, Tensor]:
+        """Sets the gradients. Returns the auxiliary losses' names, the losses' sums, and the gradients' norm.
+
+        A task's first step also shows whether its later ones can be shared among workers.
+        """
+        group, stream, rows = self.distributed, self.streams[task], []
+        is_first = self.workers.count > 1 and task not in self.state.shares_safely
+        before = is_first and shared_state(self.network)
+        parts = np.array_split(pairs, group.world_size * self.options.accumulate)
         own = [part for part in parts[group.rank :: group.world_size] if len(part)]
-        rows = []
         # A process with no pairs of its own must still take part, so it runs one that counts for nothing.
         for number, part in enumerate(own or [parts[0][:1]], 1):
             more_to_come = number < len(own) and group.world_size > 1
-            with self.losses.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
+            syncing = self.losses.no_sync() if more_to_come else nullcontext()  # type: ignore[operator]
+            with syncing, own_generator(seed + number * group.world_size):
                 total, names, sums = self.losses(task, stream.batch(part), stream.examples(part))
                 (total * bool(own)).backward()
             rows.append(sums)
-        return names, torch.stack(rows).sum(0) * bool(own)
+        if is_first:
+            self.state.shares_safely[task] = shared_state(self.network) == before
+        norm = nn.utils.get_total_norm(self.optimizer.gradients(), foreach=group.device.type != "mps").float()
+        return names, group.all_reduce(torch.stack(rows).sum(0) * bool(own)), norm
+
+    def _backward_on_workers(self, task: str, pairs: Indices, seed: int) -> tuple[list[str], Tensor, Tensor]:
+        """As `_backward`. Pairs are dealt out in turn, so that the shares are of one length."""
+        count, parameters = min(self.workers.count, len(pairs)), self.optimizer.parameters
+
+        def run(share: int) -> tuple[list[str], Tensor, Gradients]:
+            with own_generator(seed + share):
+                total, names, sums = self.losses(task, self.streams[task].batch(pairs[share::count]), ())
+                return names, sums, torch.autograd.grad(total, parameters, allow_unused=True)
+
+        try:
+            names, sums, gradients = zip(*self.workers.map(run, range(count)), strict=True)
+        except RuntimeError:  # reentrant gradient checkpointing needs `backward`; a real fault is raised again
+            self.state.shares_safely[task] = False
+            return self._backward(task, pairs, seed)
+        return names[0], torch.stack(sums).sum(0), self.workers.sum_gradients(parameters, gradients)
 
     def _validate(self, callbacks: Sequence[Callback]) -> None:
         began, state, group = self.clock.seconds, self.state, self.distributed

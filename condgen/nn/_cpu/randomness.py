@@ -1,0 +1,19 @@
+"""A random number generator for each thread, so that passes on several threads draw the same in every run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+GENERATOR: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)  # None is torch's global one
+
+
+@contextmanager
+def own_generator(seed: int) -> Iterator[None]:
+    """Inside, this thread's dropout on a CPU follows from `seed`, whatever other threads draw."""
+    token = GENERATOR.set(torch.Generator().manual_seed(seed))
+    try:
+        yield
+    finally:
+        GENERATOR.reset(token)
