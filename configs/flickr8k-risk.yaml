@@ -11,4 +11,4 @@ data:
   test:
     only: ${CONDGEN_DATA}/flickr8k/Flickr_8k.testImages.txt
 metrics: [cider, bleu4, bleu1]
-train: {objective: risk, minutes: 10}
+train: {objective: risk, steps: 400}

@@ -79,7 +79,7 @@ class Risk(CrossEntropy):
         """The weight of cross entropy on the references, which keeps the outputs fluent."""
 
     needs_examples = True
-    lr_scale = 0.05  # it adjusts a trained model, by a noisy gradient
+    lr_scale = 0.2  # it adjusts a trained model, by a noisy gradient
 
     def __init__(self, options: Options, model: Model, task: Task) -> None:
         super().__init__(options, model, task)
