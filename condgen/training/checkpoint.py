@@ -14,7 +14,17 @@ from condgen.model.folder import ModelFolder, read_tensors, tensor_file
 from condgen.training.stream import Position
 
 # What a resumed run may change: none of it touches the weights' shapes or the order of the data.
-_FREE_KEYS = ("epochs", "steps", "minutes", "patience", "validate_every", "save_every", "device", "precision")
+_FREE_KEYS = (
+    "epochs",
+    "steps",
+    "minutes",
+    "patience",
+    "validate_every",
+    "save_every",
+    "device",
+    "precision",
+    "workers",
+)
 
 
 class RunState(pydantic.BaseModel):
@@ -33,8 +43,8 @@ class RunState(pydantic.BaseModel):
     validation_seconds: float | None = None
     validations_since_best: int = 0
     max_default_epochs: float = 60  # a run keeps the default budget that it began with; this was format 1's
-    workers: int = 1  # a resumed run shares its batches as before, on any machine
-    shares_safely: dict[str, bool] = {}  # by task, as its first step showed
+    workers: int = 1  # the default where the run began, so that it shares its batches as before on any machine
+    shares_safely: dict[str, bool] = {}  # by task, as its steps have shown
     bad_steps: int = 0  # in a row, whose gradient was not finite
 
 

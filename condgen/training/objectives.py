@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat
 
 from condgen import options
 from condgen.config.choice import Choice
@@ -73,8 +73,8 @@ class Risk(CrossEntropy):
         """The metric to optimize. By default the task's first."""
         samples: int = Field(default=5, ge=2, le=100)
         """Outputs drawn for each input."""
-        temperature: PositiveFloat = 0.5
-        """That of the samples. At 1, a model trained with label smoothing draws mostly outputs with a stray word."""
+        temperature: float = Field(default=0.5, ge=0.01)
+        """The sampling temperature. At 1, a model trained with label smoothing often draws a stray word."""
         cross_entropy: NonNegativeFloat = 0.1
         """The weight of cross entropy on the references, which keeps the outputs fluent."""
 

@@ -22,7 +22,6 @@ from condgen.model.device import autocast, compute_dtype, seed
 from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network
 from condgen.model.task import Batch
-from condgen.nn._cpu.randomness import own_generator
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, Update, Validation
 from condgen.training.checkpoint import RunState, checkpoint_file, read_checkpoint
@@ -33,7 +32,7 @@ from condgen.training.optimization import ScheduledOptimizer, WeightAverage
 from condgen.training.schedule import MAX_DEFAULT_EPOCHS, Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
 from condgen.training.validation import Validator
-from condgen.training.workers import Gradients, Workers, default_workers, shared_state
+from condgen.training.workers import UnfitToShare, Workers, default_workers, module_state
 
 logger = logging.getLogger("condgen")
 _MAX_BAD_STEPS = 10
@@ -61,9 +60,11 @@ class Trainer:
         self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale, batch_tokens)
         self.losses = group.wrap(losses) if self.optimizer.parameters else losses
         is_one_pass = group.world_size == self.options.accumulate == 1 and objective is CrossEntropy
-        if group.device.type == "cpu" and is_one_pass:
-            size = sum(parameter.numel() for parameter in self.network.parameters())
-            self.state.workers = self.options.workers or default_workers(batch_tokens, size)
+        self._can_share = group.device.type == "cpu" and is_one_pass
+        if self._can_share:
+            self.state.workers = default_workers(batch_tokens, sum(p.numel() for p in self.network.parameters()))
+        elif (self.options.workers or 1) > 1:
+            logger.warning("train.workers has no effect with a GPU, torchrun, 'accumulate' or another objective.")
         self.workers = Workers(1)
         self.average = WeightAverage(self.network, self.options.average)
         self.validator = Validator(model, corpora)
@@ -82,7 +83,7 @@ class Trainer:
                 f"{budgets or 'the default'}. To train on, raise that one."
             )
         self.network.train()
-        self.workers = Workers(state.workers if self.distributed.device.type == "cpu" else 1)
+        self.workers = Workers((self.options.workers or state.workers) if self._can_share else 1)
         with closing(self.workers), self.clock.deferring_signals():
             while not self._is_over():
                 update = self.train_step()
@@ -115,14 +116,14 @@ class Trainer:
         lr_factor = self.schedule.lr_factor(state.step, progress)
         long_run_factor = 1.0 if options.learning_rate else self.schedule.long_run_factor(state.step, progress)
 
-        is_shared = self.workers.count > 1 and state.shares_safely.get(task, False)
-        backward = self._backward_on_workers if is_shared else self._backward
-        names, sums, norm = backward(task, stream.draw(), step_seed)  # sums: tokens, the NLL, the auxiliary losses
+        pairs, may_share = stream.draw(), self.workers.count > 1 and state.shares_safely.get(task)
+        shared = self._backward_on_workers(task, pairs, step_seed) if may_share else None
+        names, sums, norm = shared or self._backward(task, pairs)  # sums: tokens, the NLL, then the auxiliary losses
         divisor = sums[0] / group.world_size  # the gradient is already a mean over the processes
         if options.clip:
             divisor = torch.maximum(divisor, norm / options.clip)
         skip = (~(norm + sums[1]).isfinite()).float()
-        self.optimizer.step(lr_factor, long_run_factor, divisor, skip, self.workers if is_shared else Workers(1))
+        self.optimizer.step(lr_factor, long_run_factor, divisor, skip, self.workers if shared else Workers(1))
         self.optimizer.zero_grad()
 
         tokens, nll, *auxiliary, grad_norm = torch.cat([sums, norm[None]]).tolist()  # the one wait for the device
@@ -143,44 +144,51 @@ class Trainer:
             auxiliary={name: total / tokens for name, total in zip(names, auxiliary, strict=True)},
         )
 
-    def _backward(self, task: str, pairs: Indices, seed: int) -> tuple[list[str], Tensor, Tensor]:
+    def _backward(self, task: str, pairs: Indices) -> tuple[list[str], Tensor, Tensor]:
         """Sets the gradients. Returns the auxiliary losses' names, the losses' sums, and the gradients' norm.
 
-        A task's first step also shows whether its later ones can be shared among workers.
+        A task's first step also shows whether its later ones may be shared among workers.
         """
         group, stream, rows = self.distributed, self.streams[task], []
         is_first = self.workers.count > 1 and task not in self.state.shares_safely
-        before = is_first and shared_state(self.network)
+        before = is_first and module_state(self.network)
         parts = np.array_split(pairs, group.world_size * self.options.accumulate)
         own = [part for part in parts[group.rank :: group.world_size] if len(part)]
         # A process with no pairs of its own must still take part, so it runs one that counts for nothing.
         for number, part in enumerate(own or [parts[0][:1]], 1):
             more_to_come = number < len(own) and group.world_size > 1
-            syncing = self.losses.no_sync() if more_to_come else nullcontext()  # type: ignore[operator]
-            with syncing, own_generator(seed + number * group.world_size):
+            with self.losses.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
                 total, names, sums = self.losses(task, stream.batch(part), stream.examples(part))
                 (total * bool(own)).backward()
             rows.append(sums)
         if is_first:
-            self.state.shares_safely[task] = shared_state(self.network) == before
+            self.state.shares_safely[task] = True
+            if module_state(self.network) != before:
+                self._stop_sharing(task, "a module changes its attributes or running statistics")
         norm = nn.utils.get_total_norm(self.optimizer.gradients(), foreach=group.device.type != "mps").float()
         return names, group.all_reduce(torch.stack(rows).sum(0) * bool(own)), norm
 
-    def _backward_on_workers(self, task: str, pairs: Indices, seed: int) -> tuple[list[str], Tensor, Tensor]:
-        """As `_backward`. Pairs are dealt out in turn, so that the shares are of one length."""
-        count, parameters = min(self.workers.count, len(pairs)), self.optimizer.parameters
+    def _backward_on_workers(
+        self, task: str, pairs: Indices, step_seed: int
+    ) -> tuple[list[str], Tensor, Tensor] | None:
+        """As `_backward`, or None if the pass proves unfit to share."""
 
-        def run(share: int) -> tuple[list[str], Tensor, Gradients]:
-            with own_generator(seed + share):
-                total, names, sums = self.losses(task, self.streams[task].batch(pairs[share::count]), ())
-                return names, sums, torch.autograd.grad(total, parameters, allow_unused=True)
+        def forward(share: Indices) -> tuple[Tensor, Tensor]:
+            total, auxiliary, sums = self.losses(task, self.streams[task].batch(share), ())
+            if auxiliary:
+                raise UnfitToShare("it has an auxiliary loss, which may compare a batch's pairs")
+            return total, sums
 
         try:
-            names, sums, gradients = zip(*self.workers.map(run, range(count)), strict=True)
-        except RuntimeError:  # reentrant gradient checkpointing needs `backward`; a real fault is raised again
-            self.state.shares_safely[task] = False
-            return self._backward(task, pairs, seed)
-        return names[0], torch.stack(sums).sum(0), self.workers.sum_gradients(parameters, gradients)
+            return [], *self.workers.backward(forward, pairs, self.optimizer.parameters, step_seed)
+        except UnfitToShare as reason:
+            self._stop_sharing(task, str(reason))
+            return None
+
+    def _stop_sharing(self, task: str, reason: str) -> None:
+        self.state.shares_safely[task] = False
+        log = logger.warning if self.options.workers else logger.info
+        log(f"The steps of the task '{task}' are not shared among workers: {reason}.")
 
     def _validate(self, callbacks: Sequence[Callback]) -> None:
         began, state, group = self.clock.seconds, self.state, self.distributed

@@ -5,11 +5,14 @@ so threads that run whole passes side by side scale almost as processes would, w
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from condgen.data.batching import Indices
+from condgen.nn._cpu.randomness import own_generator
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,6 +20,10 @@ Gradients = Sequence[Tensor | None]  # one for each parameter
 _MAX_WORKERS = 4  # more would wait for Python's lock
 _MIN_TOKENS = 200  # in a share; each pass has a fixed cost of about as many
 _MAX_PARAMETERS = 30_000_000  # a larger model's products fill all cores anyway, and each worker has its own gradients
+
+
+class UnfitToShare(Exception):
+    """A pass on several threads would differ from the pass on one. The message says why."""
 
 
 def default_workers(batch_tokens: int, parameters: int) -> int:
@@ -34,10 +41,46 @@ class Workers:
         self._sums: dict[Tensor, Tensor] = {}
 
     def map(self, function: Callable[[T], R], values: Iterable[T]) -> list[R]:
-        """Free workers take the next value. An error in any is raised here."""
-        return list((self._pool.map if self._pool else map)(function, values))
+        """Free workers take the next value. An error in any is raised here, once all have ended."""
+        if not self._pool:
+            return list(map(function, values))
+        futures = [self._pool.submit(function, value) for value in values]
+        wait(futures)
+        return [future.result() for future in futures]
 
-    def sum_gradients(self, parameters: Sequence[nn.Parameter], shares: Sequence[Gradients]) -> Tensor:
+    def backward(
+        self,
+        forward: Callable[[Indices], tuple[Tensor, Tensor]],
+        pairs: Indices,
+        parameters: Sequence[nn.Parameter],
+        seed: int,
+    ) -> tuple[Tensor, Tensor]:
+        """Sets the gradients of the loss on `pairs`, which are dealt out in turn so that the shares are of one length.
+
+        `forward` gives a share's summed loss and its statistics. Returns their sum, and the gradients' norm.
+        `UnfitToShare` leaves the gradients and torch's random numbers as they were.
+        """
+        count, global_state = min(self.count, len(pairs)), torch.get_rng_state()
+
+        def run(share: int) -> tuple[Tensor, Gradients]:
+            with own_generator(seed + share) as generator:
+                loss, statistics = forward(pairs[share::count])
+                drawn, gradients = generator.get_state(), torch.autograd.grad(loss, parameters, allow_unused=True)
+            if not generator.get_state().equal(drawn):
+                raise UnfitToShare("gradient checkpointing would not repeat its dropout")
+            return statistics, gradients
+
+        try:
+            statistics, gradients = zip(*self.map(run, range(count)), strict=True)
+            if not torch.get_rng_state().equal(global_state):
+                raise UnfitToShare("a module draws from torch's global random numbers")
+        except RuntimeError as error:  # as from reentrant checkpointing; a real fault comes again on one thread
+            raise UnfitToShare(f"torch raised '{error}'") from error
+        finally:
+            torch.set_rng_state(global_state)
+        return torch.stack(statistics).sum(0), self._sum_gradients(parameters, gradients)
+
+    def _sum_gradients(self, parameters: Sequence[nn.Parameter], shares: Sequence[Gradients]) -> Tensor:
         """Sets each parameter's gradient to the sum of its shares, always in their order. Returns the total norm."""
 
         def add(index: int) -> list[Tensor]:
@@ -66,11 +109,7 @@ class Workers:
         torch.set_num_threads(max(self._threads // self.count, 1))
 
 
-def shared_state(network: nn.Module) -> object:
-    """A snapshot of all that passes on several threads could race for. It differs after a pass that touches any.
-
-    That is torch's global random numbers, tensors such as running statistics, and the modules' attributes.
-    """
+def module_state(network: nn.Module) -> object:
+    """A snapshot. It differs after a pass that sets a module's attribute, or changes a buffer or a weight."""
     attributes = [[(name, id(value)) for name, value in vars(module).items()] for module in network.modules()]
-    tensors = [(id(tensor), tensor._version) for tensor in (*network.buffers(), *network.parameters())]
-    return torch.get_rng_state().numpy().tobytes(), tensors, attributes
+    return attributes, [(id(tensor), tensor._version) for tensor in (*network.buffers(), *network.parameters())]

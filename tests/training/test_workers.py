@@ -1,6 +1,7 @@
 """Training on several threads: the same gradients, exact resuming, and a plain step for modules that need one."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -57,42 +58,77 @@ def register_encoder(change):
             memory = super().forward(batch)
             if self.training:
                 threads.add(threading.current_thread())
-                change(self, memory.states)
+                change(self, memory)
             return memory
 
     return threads
 
 
 @pytest.mark.parametrize(
-    ("change", "is_shared"),
+    ("change", "reason"),
     [
-        (lambda module, states: None, True),
-        (lambda module, states: torch.nn.functional.dropout(states), False),
-        (lambda module, states: module.batch_norm(states.flatten(0, 1)), False),
-        (lambda module, states: setattr(module, "last", states), False),
+        (lambda module, memory: None, None),
+        (lambda module, memory: module.batch_norm(memory.states.flatten(0, 1)), "running statistics"),
+        (lambda module, memory: setattr(module, "last", memory), "attributes"),
     ],
-    ids=["nothing", "torch's dropout", "running statistics", "an attribute"],
 )
-def test_a_module_that_touches_shared_state_stays_on_one_thread(tmp_path, change, is_shared):
+def test_a_module_that_changes_itself_stays_on_one_thread(tmp_path, caplog, change, reason):
     threads = register_encoder(change)
     train(tmp_path, tiny_config(encoder={"type": "own"}, steps=3, workers=2))
-    assert (threads != {threading.current_thread()}) == is_shared
+    assert (threads == {threading.current_thread()}) == bool(reason)
+    assert reason in caplog.text if reason else "not shared" not in caplog.text
 
 
-def test_reentrant_gradient_checkpointing_still_trains(tmp_path):
+DROPOUT = condgen.nn.Dropout(0.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda states: (torch.nn.functional.dropout(states), {}), "global random numbers"),
+        (lambda states: (checkpoint(DROPOUT, states, use_reentrant=False), {}), "repeat its dropout"),
+        (lambda states: (checkpoint(DROPOUT, states, use_reentrant=True), {}), "torch raised"),
+        (lambda states: (states, {"spread": states.var(0).mean()}), "auxiliary loss"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_pass_that_workers_would_change_is_done_on_one_thread(tmp_path, caplog, change, reason):
     @condgen.register("own")
     class Own(TextEncoder):
         def forward(self, batch):
             memory = super().forward(batch)
-            return condgen.Memory(checkpoint(torch.tanh, memory.states, use_reentrant=True), memory.mask)
+            states, losses = change(memory.states) if self.training else (memory.states, {})
+            return condgen.Memory(states, memory.mask, losses=losses)
 
     configs = [tiny_config(encoder={"type": "own"}, steps=3, workers=workers) for workers in (1, 2)]
     assert same_weights(*(train(tmp_path / str(n), config) for n, config in enumerate(configs)))
+    assert reason in caplog.text
+
+
+def test_gradient_checkpointing_repeats_the_dropout(tmp_path):
+    @condgen.register("own")
+    class Own(TextEncoder):
+        def forward(self, batch):
+            memory = super().forward(batch)
+            return condgen.Memory(drop(memory.states), memory.mask)
+
+    drop, config = DROPOUT, tiny_config(encoder={"type": "own"}, steps=3, workers=1)
+    plain = train(tmp_path / "plain", config)
+    drop = partial(checkpoint, DROPOUT, use_reentrant=False)
+    assert same_weights(train(tmp_path / "checkpointed", config), plain)
+
+
+def test_workers_can_be_turned_off_on_resuming(tmp_path):
+    threads, config = register_encoder(lambda module, memory: None), tiny_config(encoder={"type": "own"})
+    train(tmp_path, config, overrides={"train.steps": 2, "train.workers": 2})
+    threads.clear()
+    train(tmp_path, config, overrides={"train.steps": 4, "train.workers": 1}, resume=True)
+    assert threads == {threading.current_thread()}
 
 
 def test_an_error_in_a_worker_ends_the_run_and_its_threads(tmp_path):
     main, before, torch_threads = threading.current_thread(), threading.active_count(), torch.get_num_threads()
-    register_encoder(lambda module, states: 1 / (threading.current_thread() is main))
+    register_encoder(lambda module, memory: 1 / (threading.current_thread() is main))
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, tiny_config(encoder={"type": "own"}, steps=3, workers=2))
     assert (threading.active_count(), torch.get_num_threads()) == (before, torch_threads)

@@ -10,10 +10,10 @@ GENERATOR: ContextVar[torch.Generator | None] = ContextVar("generator", default=
 
 
 @contextmanager
-def own_generator(seed: int) -> Iterator[None]:
+def own_generator(seed: int) -> Iterator[torch.Generator]:
     """Inside, this thread's dropout on a CPU follows from `seed`, whatever other threads draw."""
-    token = GENERATOR.set(torch.Generator().manual_seed(seed))
+    token = GENERATOR.set(generator := torch.Generator().manual_seed(seed))
     try:
-        yield
+        yield generator
     finally:
         GENERATOR.reset(token)
