@@ -56,7 +56,7 @@ class Eole:
         settings["model"]["decoder"]["global_attention"] = "general"
         settings["training"] |= {"model_path": "reference", "train_steps": 2 * steps, "learning_rate": 0.001}
         done = run(self.program, "train", "-config", self._config(settings, 1), folder=self.work)
-        return float(re.findall(r"/ *(\d+) tok/s", done.output)[-1])
+        return float(re.findall(r"/ *(\d+) tok/s", done.output + done.log)[-1])
 
     def decode(self, split: str) -> dict[str, float]:
         """The whole process, on a file that is already in subwords. BLEU is on the lines that have a reference."""

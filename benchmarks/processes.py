@@ -15,18 +15,19 @@ import psutil
 @dataclass(frozen=True)
 class Finished:
     output: str
+    log: str  # standard error
     seconds: float
     megabytes: float  # the peak PSS of the process and its children together, sampled twice a second
 
 
 def run(*command: object, folder: Path | None = None, **environment: str) -> Finished:
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         began, peak, ended = time.perf_counter(), [0], threading.Event()
         process = psutil.Popen(
             list(map(str, command)),
             cwd=folder,
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            stdout=output,
             stderr=log,
             env=os.environ | environment,
         )
@@ -40,7 +41,8 @@ def run(*command: object, folder: Path | None = None, **environment: str) -> Fin
         _, status = os.waitpid(process.pid, 0)
         seconds = time.perf_counter() - began
         ended.set()
+        output.seek(0)
         log.seek(0)
         if status:
             raise SystemExit(f"{command} failed:\n{log.read()[-3000:]}")
-        return Finished(log.read(), seconds, max(peak) / 2**20)
+        return Finished(output.read(), log.read(), seconds, max(peak) / 2**20)

@@ -1,0 +1,46 @@
+"""How long short requests to `condgen serve` take beside the heaviest that its limits allow.
+
+Run: python benchmarks/heavy_request.py MODEL
+"""
+
+import http.client
+import json
+import re
+import select
+import subprocess
+import sys
+import time
+from typing import Any
+
+SHORT = {"inputs": ["Ein Hund bellt."]}
+HEAVY = {
+    "inputs": [("Ein Hund bellt. " * 625)[:10_000]] * 64,
+    "search": {"beam": 20, "min_length": 500, "max_length": 500},
+}
+
+
+def send(port: int, body: dict[str, Any]) -> http.client.HTTPConnection:
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("POST", "/generate", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    return connection
+
+
+def seconds_for_short(port: int) -> float:
+    began = time.perf_counter()
+    assert send(port, SHORT).getresponse().status == 200
+    return time.perf_counter() - began
+
+
+command = [sys.executable, "-m", "condgen", "serve", sys.argv[1], "--port", "0"]
+with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    try:
+        port = int(re.findall(r":(\d+)/", server.stderr.readline())[0])
+        seconds_for_short(port)
+        heavy, began, waits = send(port, HEAVY), time.perf_counter(), []
+        while time.perf_counter() - began < 20 and not select.select([heavy.sock], [], [], 0.1)[0]:
+            waits.append(seconds_for_short(port))
+        print(
+            f"{len(waits)} short requests in {time.perf_counter() - began:.0f} s; the slowest took {max(waits):.2f} s"
+        )
+    finally:
+        server.terminate()
