@@ -62,6 +62,7 @@ def test_tutorials_and_every_python_block_run(here, cli, capsys):
         output = cli(*shlex.split(line, comments=True)[1:])
         if line.startswith("condgen evaluate"):
             assert float(output.split()[1]) > 80, line
+    cli("export", "runs/translate", "--out", "runs/onnx", "--format", "onnx")
     for page in PAGES:
         exec("\n".join(blocks(page, "python")), {"__name__": __name__})
     assert "exact_match" in capsys.readouterr().out

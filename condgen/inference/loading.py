@@ -27,7 +27,9 @@ def load(
         from condgen.inference.exported import load_exported
 
         return cast("Model", load_exported(Path(path), plugins, device, overrides or {}))
-    read_manifest(Path(path))  # so that a wrong path is named even where torch is not installed
-    from condgen.inference.model import load_trained
-
+    try:
+        from condgen.inference.model import load_trained
+    except ImportError:
+        read_manifest(Path(path))  # so that a wrong path is named even where torch is not installed
+        raise
     return load_trained(path, plugins=plugins, device=device, overrides=overrides)

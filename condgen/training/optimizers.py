@@ -73,15 +73,8 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update(self, parameter: Any, group: dict[str, Any]) -> None:
-        gradient, momentum, applies = (
-            parameter.grad.div_(self.grad_scale),
-            self.state[parameter]["momentum"],
-            1 - self.found_inf,
-        )
-        if not parameter.is_cpu:  # asking whether the step applies would wait for the device
-            gradient, applies = gradient.nan_to_num_(0, 0, 0), applies.to(parameter.device)
-        elif not applies:
-            return
+        gradient = parameter.grad.div_(self.grad_scale).nan_to_num_(0, 0, 0)
+        momentum, applies = self.state[parameter]["momentum"], 1 - self.found_inf.to(parameter.device)
         momentum.lerp_(gradient, (1 - MOMENTUM) * applies)
         direction = gradient.lerp_(momentum, MOMENTUM).flatten(1)
         update = orthogonalize(direction.to(group["compute_dtype"])).reshape(parameter.shape)

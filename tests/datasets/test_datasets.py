@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import tempfile
 import threading
 import zipfile
@@ -17,7 +18,7 @@ from PIL import Image
 
 import condgen
 from condgen.datasets import corpora
-from toy import PAIRS, write_lines
+from toy import PAIRS, STORED, write_lines
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TABLE = "mr,ref\n" + "".join(f'"name[N{n}], food[Thai]",N{n} has Thai food\n' for n in range(20))
@@ -138,6 +139,9 @@ def test_schema_accepts_every_recipe_and_knows_plugins(cli):
 def test_recipe_loads_and_reads_only_files_that_data_get_lays_out(path, monkeypatch, tmp_path):
     monkeypatch.setenv("CONDGEN_DATA", os.fspath(tmp_path))
     known = {tmp_path / name / file for name, corpus in condgen.list_corpora().items() for file in corpus.files}
+    if path.stem == "flickr8k-risk":  # it starts from a model beside its own folder
+        shutil.copytree(STORED / "image", tmp_path / "runs/flickr8k")
+        path = shutil.copytree(CONFIGS, tmp_path / "configs") / path.name
     assert {file for task in condgen.load_config(path).tasks.values() for file in task.data.files()} <= known
 
 

@@ -7,6 +7,7 @@ from condgen.model.folder import ModelFolder
 from condgen.training import distributed
 from condgen.training.optimization import ScheduledOptimizer
 from condgen.training.trainer import Trainer
+from condgen.training.workers import Workers
 from equations import assert_same_values_and_gradients
 from toy import PAIRS, batch_of, tiny_config, untrained
 
@@ -119,7 +120,7 @@ def test_on_mps_the_optimizer_scales_and_skips_by_itself(skip):
         optimizer = ScheduledOptimizer(network, torch.float32)
         if divisor.is_mps:  # as its kernels do
             optimizer.parts[0].register_step_pre_hook(lambda sgd, *_: vars(sgd).update(grad_scale=None, found_inf=None))
-        optimizer.step(1, 1, divisor, torch.tensor(skip))
+        optimizer.step(1, 1, divisor, torch.tensor(skip), Workers(1))
         return network.weights()
 
     torch.testing.assert_close(after_a_step(torch.tensor(7.0).as_subclass(OnMps)), after_a_step(torch.tensor(7.0)))

@@ -5,6 +5,7 @@ import condgen
 from condgen.training.checkpoint import read_checkpoint
 from condgen.training.optimization import ScheduledOptimizer
 from condgen.training.optimizers import orthogonalize
+from condgen.training.workers import Workers
 from condgen_text.encoder import TextEncoder
 from toy import tiny_config
 
@@ -29,7 +30,7 @@ def rates(config, long_run_factor=1.0):
     """Each weight's optimizer and learning rate."""
     network = condgen.prepare(config).model.network
     optimizer = ScheduledOptimizer(network, torch.float32)
-    optimizer.step(1.0, long_run_factor, torch.tensor(1.0), torch.tensor(0.0))
+    optimizer.step(1.0, long_run_factor, torch.tensor(1.0), torch.tensor(0.0), Workers(1))
     groups = [(type(part).__name__, group) for part in optimizer.parts for group in part.param_groups]
     found = {parameter: (name, round(group["lr"], 9)) for name, group in groups for parameter in group["params"]}
     return {name: found.get(weight) for name, weight in network.weights().items()}
