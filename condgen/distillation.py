@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from condgen.atomic import write_atomically
+from condgen.config.choice import Choice
 from condgen.config.schema import IN_MEMORY, Sources, SplitFiles
 from condgen.data.examples import fingerprint
 from condgen.data.readers.inputs import describe_inputs, read_files
@@ -22,6 +23,7 @@ from condgen.model.task import Task
 from condgen.training.run import train
 
 _WIDTH = 256  # the default model's, unless the teacher is narrower
+_SUBWORD_DROPOUT = 0.1
 _KEPT_SEARCH = {"beam", "length_penalty", "no_repeat_ngram", "ban", "require_fields"}  # they hold for any tokenizer
 
 
@@ -93,7 +95,7 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
         values = [task.codec.values(example)[index][1] for example in examples]
         guess = guess_encoder([str(value) if isinstance(value, Path) else value for value in values])
         is_large = brings_pretrained_weights(task.encoders[index]) and own.type != guess
-        encoders[source] = guess if is_large else {"type": own.type, **(own.model_extra or {})}
+        encoders[source] = _new_encoder(guess) if is_large else {"type": own.type, **(own.model_extra or {})}
     tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
     copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
     return {
@@ -103,6 +105,13 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
         "metrics": [metric.model_dump() for metric in config.metrics],
         "search": model.config.search.model_dump(include=_KEPT_SEARCH),
     }
+
+
+def _new_encoder(name: str) -> dict[str, Any]:
+    """One in place of a pretrained encoder. Subword dropout prepares it for words that only the teacher has seen."""
+    _, options = Choice.model_validate(name).load("encoder")
+    has_subwords = getattr(getattr(options, "tokenizer", None), "type", None) == "subwords"
+    return {"type": name, "tokenizer": {"dropout": _SUBWORD_DROPOUT}} if has_subwords else {"type": name}
 
 
 def _unlabelled(model: Model, task: Task, path: Path, out: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import transformers
 import condgen
 from condgen.training.checkpoint import read_checkpoint
 from tiny_models import POSITIONS, SOURCES, config, half, pictures, prepared, tiny, untuned
-from toy import PAIRS, WORDS, same_weights
+from toy import PAIRS, WORDS, same_weights, write_lines
 
 LSTM = {"type": "lstm", "hidden": 16, "tokenizer": "words"}
 TEXT = {"type": "text", "hidden": 8, "tokenizer": "words"}
@@ -187,3 +187,14 @@ def test_two_processes_make_the_updates_of_one_with_the_doubled_batch(here, monk
     assert done.returncode == 0, done.stderr
     one = train("task.yaml", "one", overrides={"train.batch_tokens": 40})
     torch.testing.assert_close(condgen.load("two").network.weights(), one.network.weights(), atol=2e-5, rtol=0)
+
+
+def test_the_student_of_a_pretrained_teacher_has_no_pretrained_half(tmp_path):
+    pairs = write_lines(tmp_path / "pairs.jsonl", [json.dumps({"de": de, "en": en}) for de, en in PAIRS[:16]])
+    data = {"source": "de", "target": "en", "train": pairs, "dev": pairs}
+    train(config("t5", steps=0) | {"data": data}, tmp_path / "teacher")
+    taught = condgen.distill(
+        tmp_path / "teacher", out=tmp_path / "student", overrides={"train.steps": 1}, progress=False
+    )
+    (encoder,), (decoder,) = taught.student.config.encoders.values(), taught.student.config.decoders.values()
+    assert (encoder.type, encoder.tokenizer["dropout"], decoder.type) == ("text", 0.1, "lstm")
