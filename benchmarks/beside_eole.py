@@ -19,7 +19,7 @@ import torch
 from decoding import compare_decoding
 from own import CONFIGS, DTYPE, measure
 from peer import Eole
-from processes import run
+from processes import run, run_condgen
 
 REFERENCE = {
     "encoder": {"type": "text", "hidden": 512, "embedding": 256, "layer_norm": False, "tokenizer": {"size": 4000}},
@@ -47,9 +47,7 @@ def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
         if seed <= peer_seeds:
             theirs = {key: note(f"Eole training: {key}", value) for key, value in eole.train(seed).items()}
         folder, recipe = work / f"seed-{seed}", CONFIGS / "multi30k-quick.yaml"
-        done = run(
-            sys.executable, "-m", "condgen", "train", recipe, "--out", folder, "--overwrite", "--set", f"seed={seed}"
-        )
+        done = run_condgen("train", recipe, "--out", folder, "--overwrite", "--set", f"seed={seed}")
         note("RATIO less training time", theirs["seconds"] / note("condgen training: seconds", done.seconds))
         note("RATIO training memory", note("condgen training: megabytes", done.megabytes) / theirs["megabytes"])
         for split, bleu in measure("bleu", folder).items():
@@ -99,16 +97,7 @@ def main() -> None:
         if not (eole.work / "best").exists():
             eole.train(1)
         if not args.model:
-            run(
-                sys.executable,
-                "-m",
-                "condgen",
-                "train",
-                CONFIGS / "multi30k-de-en.yaml",
-                "--out",
-                work / "default",
-                "--resume",
-            )
+            run_condgen("train", CONFIGS / "multi30k-de-en.yaml", "--out", work / "default", "--resume")
         for _ in range(args.rounds):
             compare_decoding(eole, work, args.model or work / "default", args.student, note)
     print("\n| measure | mean | least | most |\n|---|---|---|---|")

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import condgen
+from processes import serving
 
 model = condgen.load(sys.argv[1])
 sources = [example.source for example in model.examples("test")]
@@ -47,12 +48,7 @@ def load(server: subprocess.Popen[str], port: int, clients: int, seconds: int) -
     return counts.total() / seconds
 
 
-command = [sys.executable, "-m", "condgen", "serve", sys.argv[1], "--port", "0"]
-with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-    try:
-        port = int(re.findall(r":(\d+)/", server.stderr.readline())[0])
-        client(port, time.monotonic() + 5)  # compiles the kernels
-        alone = load(server, port, 1, 10)
-        print(f"{load(server, port, 32, 60) / alone:.1f} times one client's throughput")
-    finally:
-        server.terminate()
+with serving(sys.argv[1]) as (server, port):
+    client(port, time.monotonic() + 5)  # compiles the kernels
+    alone = load(server, port, 1, 10)
+    print(f"{load(server, port, 32, 60) / alone:.1f} times one client's throughput")

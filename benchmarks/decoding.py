@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from peer import Eole
-from processes import Finished, run
+from processes import run, run_condgen
 
 Note = Callable[[str, float], float]
 ONE_AT_A_TIME = """
@@ -36,7 +36,7 @@ def compare_decoding(eole: Eole, work: Path, model: Path, student: Path | None, 
         runs["onnx, int8, the student, greedy"] = [_export(student, work / "student-int8"), "--beam", 1]
     theirs = {key: note(f"Eole decoding: {key}", value) for key, value in eole.decode("many").items()}
     for name, (folder, *flags) in runs.items():
-        done = _condgen("generate", folder, many, *flags)
+        done = run_condgen("generate", folder, many, *flags)
         outputs = done.output.splitlines()
         note(f"{name}: bleu", eole.bleu(outputs, "many"))
         note(f"RATIO {name}: speed", note(f"{name}: speed", len(outputs) / done.seconds) / theirs["speed"])
@@ -47,7 +47,7 @@ def compare_decoding(eole: Eole, work: Path, model: Path, student: Path | None, 
             f"one sentence in {name}, ms", float(run(sys.executable, "-c", ONE_AT_A_TIME, folder, many).output)
         )
         starts[name] = note(
-            f"cold start in {name}, s", median(_condgen("generate", folder, one).seconds for _ in range(3))
+            f"cold start in {name}, s", median(run_condgen("generate", folder, one).seconds for _ in range(3))
         )
     note("RATIO one sentence sooner", waits["torch"] / waits["onnx"])
     note("RATIO cold start sooner", starts["torch"] / starts["onnx"])
@@ -56,9 +56,5 @@ def compare_decoding(eole: Eole, work: Path, model: Path, student: Path | None, 
 
 def _export(model: Path, out: Path) -> Path:
     shutil.rmtree(out, ignore_errors=True)
-    _condgen("export", model, "--out", out, "--format", "onnx", "--precision", "int8")
+    run_condgen("export", model, "--out", out, "--format", "onnx", "--precision", "int8")
     return out
-
-
-def _condgen(*arguments: object) -> Finished:
-    return run(sys.executable, "-m", "condgen", *arguments)

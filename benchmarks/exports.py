@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 
 import condgen
-from processes import run
+from processes import run_condgen
 
 for folder in sys.argv[1:]:
     model = condgen.load(folder)
     inputs = model.examples("test")
     with tempfile.TemporaryDirectory() as work:
-        run(sys.executable, "-m", "condgen", "export", folder, "--out", Path(work) / "onnx", "--format", "onnx")
+        run_condgen("export", folder, "--out", Path(work) / "onnx", "--format", "onnx")
         ours, theirs = ([output.text for output in m.generate(inputs)] for m in (model, condgen.load(f"{work}/onnx")))
     print(f"{folder}: {sum(map(operator.eq, ours, theirs)):,} of {len(inputs):,} outputs are equal", flush=True)

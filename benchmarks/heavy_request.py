@@ -5,12 +5,12 @@ Run: python benchmarks/heavy_request.py MODEL
 
 import http.client
 import json
-import re
 import select
-import subprocess
 import sys
 import time
 from typing import Any
+
+from processes import serving
 
 SHORT = {"inputs": ["Ein Hund bellt."]}
 HEAVY = {
@@ -31,16 +31,9 @@ def seconds_for_short(port: int) -> float:
     return time.perf_counter() - began
 
 
-command = [sys.executable, "-m", "condgen", "serve", sys.argv[1], "--port", "0"]
-with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-    try:
-        port = int(re.findall(r":(\d+)/", server.stderr.readline())[0])
-        seconds_for_short(port)
-        heavy, began, waits = send(port, HEAVY), time.perf_counter(), []
-        while time.perf_counter() - began < 20 and not select.select([heavy.sock], [], [], 0.1)[0]:
-            waits.append(seconds_for_short(port))
-        print(
-            f"{len(waits)} short requests in {time.perf_counter() - began:.0f} s; the slowest took {max(waits):.2f} s"
-        )
-    finally:
-        server.terminate()
+with serving(sys.argv[1]) as (_, port):
+    seconds_for_short(port)
+    heavy, began, waits = send(port, HEAVY), time.perf_counter(), []
+    while time.perf_counter() - began < 20 and not select.select([heavy.sock], [], [], 0.1)[0]:
+        waits.append(seconds_for_short(port))
+    print(f"{len(waits)} short requests in {time.perf_counter() - began:.0f} s; the slowest took {max(waits):.2f} s")

@@ -1,11 +1,14 @@
-"""Runs a command for a benchmark, and reports what it cost."""
+"""The processes of a benchmark: a command, with what it cost, or a server."""
 
 import os
+import re
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,3 +49,18 @@ def run(*command: object, folder: Path | None = None, **environment: str) -> Fin
         if status:
             raise SystemExit(f"{command} failed:\n{log.read()[-3000:]}")
         return Finished(output.read(), log.read(), seconds, max(peak) / 2**20)
+
+
+def run_condgen(*arguments: object) -> Finished:
+    return run(sys.executable, "-m", "condgen", *arguments)
+
+
+@contextmanager
+def serving(model: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
+    """A process of `condgen serve`, and its port."""
+    command = [sys.executable, "-m", "condgen", "serve", model, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield server, int(re.findall(r":(\d+)/", server.stderr.readline())[0])
+        finally:
+            server.terminate()
