@@ -1,13 +1,15 @@
-"""The demo's four synthetic tasks. Each is a YAML file with its data, trains in seconds and needs no network."""
+"""The demo's five synthetic tasks. Each is a YAML file with its data, trains in seconds and needs no network."""
 
 import csv
 import io
 import json
+import wave
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from condgen.atomic import write_atomically
@@ -203,4 +205,49 @@ def _draw(rng: Random) -> tuple[bytes, str]:
     return file.getvalue(), f"one {colour} {shape} on a {ground} ground"
 
 
-JOBS = {"translate": _translate, "summarize": _summarize, "describe": _describe, "caption": _caption}
+_RATE = 8000
+_NOTES = {"do": 523, "re": 659, "mi": 831, "fa": 1047, "sol": 1319}  # in hertz
+_TRANSCRIBE = """\
+# The notes of each synthetic tune. Recordings of speech, with their transcripts, are given in the same way.
+data:
+  source: sound
+  target: notes
+  train: train.csv
+  dev: dev.csv
+  test: test.csv
+encoder: {type: audio, hidden: 64, layers: 1, augment: false}   # a masked note could not be guessed
+decoder: {type: lstm, hidden: 64, tokenizer: words}
+metrics: [wer, exact_match]
+train: {epochs: 8}
+"""
+
+
+def _transcribe(rng: Random) -> Files:
+    yield "task.yaml", _TRANSCRIBE
+    for split, count in {"test": 50, "dev": 50, "train": 400}.items():
+        rows = ["sound,notes\n"]
+        for number in range(count):
+            name, notes = f"sounds/{split}-{number}.wav", rng.sample(list(_NOTES), rng.randint(2, 4))
+            rows.append(f"{name},{' '.join(notes)}\n")
+            yield name, _play(notes, rng)
+        yield f"{split}.csv", "".join(rows)
+
+
+def _play(notes: list[str], rng: Random) -> bytes:
+    """Triangle waves in integers, so that the bytes are the same everywhere."""
+    phases = [np.arange(rng.randint(800, 1400)) * _NOTES[note] % _RATE for note in notes]
+    samples = (abs(np.concatenate(phases) - _RATE // 2) - _RATE // 4) * rng.randint(2, 8)
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, _RATE, 0, "NONE", ""))
+        sound.writeframes(samples.astype(np.int16).tobytes())
+    return file.getvalue()
+
+
+JOBS = {
+    "translate": _translate,
+    "summarize": _summarize,
+    "describe": _describe,
+    "caption": _caption,
+    "transcribe": _transcribe,
+}
+NEEDS = {"transcribe": ("soundfile", "audio")}  # a module, and the extra that installs it

@@ -30,13 +30,13 @@ def extension(path: str | os.PathLike[str]) -> str:
 
 def read_lines(path: Path, encoding: str = "utf-8", *, remedy: str = _SET_ENCODING) -> Iterator[str]:
     """The file's lines in NFC, without their endings."""
-    with _opened(path) as stream:
+    with open_bytes(path) as stream:
         yield from decode_lines(stream, str(path), encoding, remedy=remedy)
 
 
 def read_text(path: Path, encoding: str, *, limit: int, advice: str, remedy: str = _SET_ENCODING) -> str:
     """A whole file of at most `limit` bytes once decompressed, as its lines joined by line feeds."""
-    with _opened(path) as stream:
+    with open_bytes(path) as stream:
         data = stream.read(limit + 1)
     if len(data) > limit:
         raise CondgenError(f"{path} is over the limit of {limit:,} bytes. {advice}")
@@ -44,7 +44,8 @@ def read_text(path: Path, encoding: str, *, limit: int, advice: str, remedy: str
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed."""
     try:
         with _OPENERS.get(Path(path).suffix.lower(), open)(path, "rb") as stream:
             yield stream

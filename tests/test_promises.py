@@ -64,7 +64,8 @@ def test_checkpoint_of_format_2_resumes(tmp_path):
 
 # Users receive these objects and never build them, so neither their constructors nor their workings are promised.
 INTERNAL = re.compile(
-    r"condgen\.(Model|Task|Workbench|ConditionalLM)\(|condgen\.Task\.(anchor|spellings|is_trainable|collate|score_targets)"
+    r"condgen\.(Model|Task|Workbench|ConditionalLM)\(|condgen\.Task\.(anchor|spellings|is_trainable|collate)"
+    r"|condgen\.Task\.(score_targets|per_pair_losses)"
     r"|condgen\.(PublicCorpus\.files|nn\.Shortlist\.(rows|closed|of))"
 )
 

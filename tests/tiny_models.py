@@ -35,6 +35,13 @@ _BART = {"d_model": 16, "max_position_embeddings": POSITIONS} | {
 }
 
 
+_WHISPER = {key: value for key, value in _BART.items() if key != "max_position_embeddings"} | {
+    "max_source_positions": 100,
+    "max_target_positions": POSITIONS,
+    "decoder_start_token_id": 1,
+}
+
+
 def _unigram(_):
     pieces = [(token, 0.0) for token in ("<pad>", "</s>", "<unk>")] + [(f"▁{word}", -2.0) for word in _WORDS]
     return transformers.T5Tokenizer(vocab=[*pieces, *((piece, -5.0) for piece in "▁" + _CHARACTERS)], extra_ids=2)
@@ -56,6 +63,11 @@ def _byte_level(*special):
 
 def _gpt2(_):
     return transformers.GPT2Tokenizer(**_byte_level("<|endoftext|>"))
+
+
+def _whisper(_):
+    special = ["<|startoftranscript|>", "<|notimestamps|>"]
+    return transformers.WhisperTokenizer(**_byte_level("<|endoftext|>", *special), additional_special_tokens=special)
 
 
 def _roberta(_):
@@ -99,6 +111,7 @@ _MODELS = {
     ),
     "bart": ("BartForConditionalGeneration", _roberta, _BART),
     "marian": ("MarianMTModel", _marian, _BART | {"scale_embedding": True}),
+    "whisper": ("WhisperForConditionalGeneration", _whisper, _WHISPER),
     "gpt2": ("GPT2LMHeadModel", _gpt2, {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS}),
     "llama": ("LlamaForCausalLM", _llama, _BERT | {"num_key_value_heads": 2, "max_position_embeddings": POSITIONS}),
     "bert": ("BertForMaskedLM", _word_pieces, _BERT | {"max_position_embeddings": POSITIONS}),

@@ -3,6 +3,8 @@
 import random
 from pathlib import Path
 
+import numpy as np
+import soundfile
 import torch
 
 import condgen
@@ -18,6 +20,11 @@ PAIRS = [(source, " ".join(WORDS[word] for word in source.split())) for source i
 
 def write_lines(path, lines):
     path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def tone(path, *, seconds=0.5, rate=16000, hertz=440):
+    soundfile.write(path, 0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate), rate)
     return path
 
 

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
 from pathlib import Path
 
 import condgen
@@ -17,13 +18,16 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from condgen.demo import JOBS, write_job
+    from condgen.demo import JOBS, NEEDS, write_job
 
     configs = {name: write_job(name, args.out / name) for name in JOBS}
     if args.untrained:
         print(*configs.values(), sep="\n")
         return
     for name, config in configs.items():
+        if name in NEEDS and not find_spec(NEEDS[name][0]):
+            print(f'{config} is left untrained. It needs: pip install ".[{NEEDS[name][1]}]"\n', file=sys.stderr)
+            continue
         print(f"Training {config} on synthetic data.", file=sys.stderr)
         model = condgen.train(config, config.parent / "model", overwrite=True)
         result = model.evaluate()

@@ -7,7 +7,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import as_json, print_scores, write_rows
+from condgen.cli.output import as_json, print_scores, with_groups, write_rows
 from condgen.config.manifest import model_files
 from condgen.errors import CondgenError
 
@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
     }
     scores = {task: result.scores for task, result in results.items()}
     if args.json:
-        print(as_json(scores))
+        print(as_json({task: with_groups(own) for task, own in scores.items()}))
     print_scores(scores, signatures_only=args.json)
     if args.output:
         write_rows(args.output, _rows(results))

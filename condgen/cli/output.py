@@ -42,12 +42,18 @@ def generation_fields(output: "condgen.Generation") -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None and value != []}
 
 
+def with_groups(scores: "condgen.Scores") -> dict[str, float]:
+    """The scores, and then those of each group, as in "bleu/unseen"."""
+    return scores | {f"{name}/{one_line(group)}": own[name] for group, own in scores.groups.items() for name in own}
+
+
 def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: bool = False) -> None:
     """Prints a line for each metric. With `signatures_only`, prints only the signatures, on standard error."""
     for task, values in scores.items():
         prefix = f"{task}  " if len(scores) > 1 else ""
-        width = max(map(len, values))
-        for name, value in values.items():
+        listed = with_groups(values)
+        width = max(map(len, listed))
+        for name, value in listed.items():
             signature = values.signatures.get(name, "")
             if not signatures_only:
                 print(f"{prefix}{name:{width}}  {value:6.2f}  {signature}".rstrip())

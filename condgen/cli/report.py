@@ -12,7 +12,7 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_data(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="by default MODEL/report.html")
-    parser.add_argument("--shown", type=int, default=5, metavar="N", help="best and worst outputs; by default 5")
+    parser.add_argument("--shown", type=int, default=5, metavar="N", help="worst and best outputs; by default 5")
     flags.add_reading(parser)
     flags.add_search(parser, best_only=True)
 

@@ -60,6 +60,8 @@ def describe_file(
             inherited = {
                 key: value for key, value in (trained.model_extra or {}).items() if same_file or key != "encoding"
             }
+        if same_file:
+            inherited["group_by"] = trained.group_by
         if trained.path.resolve().parent == path.resolve().parent:
             inherited["root"] = trained.root
     if format in (None, "lines"):
@@ -165,6 +167,8 @@ def _resolve_split(
                 f"{describe(())} needs either 'path', for a record file, or one 'source' file and a "
                 "'target' file with one example on each line."
             )
+        if files.group_by and "group_by" in own:
+            raise CondgenError(f"{describe(('group_by',))} names a field, and files of lines have none. Leave it out.")
         for side in ("source", "target"):
             values[side] = _map_names(getattr(files, side), lambda f, s=side: document.locate(written_at((s,)), f))
     return kind.model_validate(values)

@@ -179,12 +179,14 @@ class _Resolver:
     def _choice(self, kind: Kind, raw: Any, path: KeyPath, decoder: Choice | None) -> Choice:
         choice = self._validate(Choice, raw, path)
         with at(self.document.describe(path)):
-            model = options_of(registry.find(kind, choice.type).load())
+            model = options_of(component := registry.find(kind, choice.type).load())
         defaults: Mapping[str, Any] = {}
         if kind == "decoder":
             defaults = self.preset.decoder(choice.type)
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
+            if self._section(self.document.values.get("train") or {}, ("train",)).get("steps") == 0:
+                defaults = {**component.untrained_options, **defaults}
         options = self._validate(model, {**defaults, **(choice.model_extra or {})}, path, choice.type)
         values = self._located(options, path).model_dump(mode="json", by_alias=True, serialize_as_any=True)
         return Choice(type=choice.type, **values)

@@ -62,6 +62,8 @@ class SplitFiles(Options):
     """A file with a source on each line. Rows with other sources are left out."""
     first: PositiveInt | None = None
     """Use only this many rows, from the top."""
+    group_by: str | None = None
+    """A field, such as the speaker. A cut keeps each group in one split, and `evaluate` scores each apart too."""
     lists: Literal["references", "tokens"] | None = None
     """What a list in the target field holds. Needed only where that is unclear."""
 
@@ -116,7 +118,7 @@ class Parts(Options):
 
 
 class Cut(Options):
-    """Splits to cut from the training data. No source or target stands in two splits."""
+    """Splits to cut from the training data. No source or target stands in two; or, with `group_by`, no group."""
 
     dev: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
     """A number of distinct sources, or a share of them."""

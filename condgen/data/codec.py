@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from rapidfuzz.distance import Prefix
@@ -42,12 +42,20 @@ class EncodedExample(Example):
     items: dict[int, Item] = field(default_factory=dict, init=False, repr=False, compare=False)  # by the codec's id
 
 
+class Stage(Protocol):
+    """An encoder's frozen stage."""
+
+    def __call__(self, batch: Sequence[Arrays], keep: bool) -> list[Arrays]: ...
+
+    def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays: ...
+
+
 @dataclass(frozen=True)
 class Source:
     """One source of a task: its featurizer, followed by its encoder's frozen stage if there is one."""
 
     featurizer: Featurizer
-    frozen: Callable[[Sequence[Arrays], bool], list[Arrays]] | None = None
+    frozen: Stage | None = None
 
     def size(self, arrays: Arrays) -> int:
         return len(next(iter(arrays.values()))) if self.frozen else self.featurizer.size(arrays)
@@ -56,7 +64,7 @@ class Source:
         return self.size(arrays) if self.frozen else self.featurizer.limited_length(arrays)
 
     def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
-        return arrays if self.frozen else self.featurizer.perturb(arrays, rng)
+        return (self.frozen or self.featurizer).perturb(arrays, rng)
 
     def collate(self, batch: Sequence[Arrays]) -> Features:
         return pad_arrays(batch) if self.frozen else self.featurizer.collate(batch)

@@ -21,6 +21,7 @@ class Example:
         references: Its correct outputs, if any are known.
         place: The file and line that it was read from, for messages.
         folder: Where a file that the source names lies. By default the current folder.
+        group: Its value of the field that the data's `group_by` names.
     """
 
     source: Any
@@ -28,6 +29,7 @@ class Example:
     _: KW_ONLY
     place: str = ""
     folder: Path | None = None
+    group: str | None = None
 
 
 def is_blank(value: Any) -> bool:

@@ -85,17 +85,20 @@ class Splits:
     @cached_property
     def _assignment(self) -> NDArray[np.int8]:
         """For each row of the training data, the index of its split."""
-        rows, sources, targets = array("i"), array("Q"), array("Q")
-        count = 0
+        cut, count = self.data.split or Cut(share_targets=True), 0
+        rows, sources, links = array("i"), array("Q"), array("Q")
         for count, (_, example) in enumerate(_rows_of(self._given), 1):
             for reference in example.references if self.is_pair(example) else ():
                 rows.append(count - 1)
                 sources.append(fingerprint(example.source if self.sources else reference))
-                targets.append(fingerprint(reference))
-        assignment = np.zeros(count, np.int8)
+                if example.group is not None:
+                    links.append(fingerprint(example.group))
+                else:
+                    links.append(sources[-1] if cut.share_targets else fingerprint(reference))
+        assignment, is_grouped = np.zeros(count, np.int8), any(part.group_by for part, _ in self._given)
         if rows:
-            cut = self.data.split or Cut(share_targets=True)
-            assignment[np.asarray(rows)] = _cut(np.asarray(sources), np.asarray(targets), cut, not self.data.dev)
+            found = _cut(np.asarray(sources), np.asarray(links), cut, not self.data.dev, is_grouped)
+            assignment[np.asarray(rows)] = found
         return assignment
 
 
@@ -107,12 +110,15 @@ def for_scoring(examples: Iterable[Example], files: SplitFiles, sources: list[st
     return group_by_source(examples) if sources and not files.line_aligned else list(examples)
 
 
-def _cut(sources: NDArray[np.uint64], targets: NDArray[np.uint64], cut: Cut, needs_dev: bool) -> NDArray[np.int8]:
-    """Assigns whole groups of linked pairs to test, then dev, in an order that the rows' order cannot change."""
+def _cut(
+    sources: NDArray[np.uint64], links: NDArray[np.uint64], cut: Cut, needs_dev: bool, is_grouped: bool
+) -> NDArray[np.int8]:
+    """Assigns whole groups of linked pairs to test, then dev, in an order that the rows' order cannot change.
+
+    Pairs are linked by their source, and by their entry in `links`: a hash of their target or of their group.
+    """
     source_ids = _ranks(sources)
-    groups = np.arange(source_ids.max() + 1, dtype=np.int32)  # for each distinct source
-    if not cut.share_targets:
-        groups = _link(groups, source_ids, _ranks(targets))
+    groups = _link(np.arange(source_ids.max() + 1, dtype=np.int32), source_ids, _ranks(links))  # for each source
     total = len(groups)
     sizes = np.bincount(groups, minlength=total)
     candidates = np.random.default_rng(cut.seed).permutation(np.flatnonzero(sizes))
@@ -132,6 +138,11 @@ def _cut(sources: NDArray[np.uint64], targets: NDArray[np.uint64], cut: Cut, nee
             if not split_of[group] and sizes[group] <= missing:
                 split_of[group] = SPLITS.index(name)
                 missing -= int(sizes[group])
+        if missing > wanted[name] // 2 and is_grouped:
+            raise CondgenError(
+                f"{name} cannot be cut with {wanted[name]:,} sources, because the groups of 'group_by' are too "
+                "large. Ask for more under 'split', or group by another field."
+            )
         if missing > wanted[name] // 2:
             raise CondgenError(
                 f"{name} cannot be cut so that no target crosses splits, because many sources share their "

@@ -10,7 +10,7 @@ import tempfile
 import tomllib
 import zipfile
 import zlib
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 
 from pydantic import Field
@@ -20,6 +20,7 @@ from condgen.errors import CondgenError, suggest
 from condgen.options import Options
 
 logger = logging.getLogger("condgen")
+_RETRIES = 2
 
 
 class _File(Options):
@@ -67,20 +68,21 @@ def get_corpus(
         raise CondgenError(f"There is no corpus '{name}'. {suggest(name, corpora)}")
     corpus, folder = corpora[name], Path(out) / name
     origin = os.fspath(mirror or corpus.url or "")
-    for stored, file in corpus.files.items():
-        target = folder / stored
-        if target.exists():
-            if file.sha256:
-                _read_verified(target, file)
-        elif origin.startswith(("http://", "https://")) and file.url_path:
-            with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:  # for downloads, of which one may hold several files
+        for stored, file in corpus.files.items():
+            target = folder / stored
+            if target.exists():
+                if file.sha256:
+                    _read_verified(target, file)
+            elif origin.startswith(("http://", "https://")) and file.url_path:
                 _install(_download(f"{origin.rstrip('/')}/{file.url_path}", Path(scratch)), file, target)
-        elif mirror is None or "://" in origin:
-            raise CondgenError(
-                f"{name} cannot be fetched as it is. {corpus.note} Put that in {folder}, or pass its folder as --from."
-            )
-        else:
-            _install(_find(Path(origin), name, stored, file), file, target)
+            elif mirror is None or "://" in origin:
+                raise CondgenError(
+                    f"{name} cannot be fetched as it is. {corpus.note} Put that in {folder}, "
+                    "or pass its folder as --from."
+                )
+            else:
+                _install(_find(Path(origin), name, stored, file), file, target)
     return [_write_recipe(recipe, Path(out)) for recipe in corpus.recipes]
 
 
@@ -91,7 +93,10 @@ def _download(url: str, scratch: Path) -> Path:
     level = log.level
     log.setLevel(logging.WARNING)
     try:
-        return Path(pooch.retrieve(url, None, url.rpartition("/")[2], scratch))  # checked once it is uncompressed
+        name = url.rpartition("/")[2]  # it is checked once it is uncompressed
+        files = pooch.create(scratch, "", registry={name: None}, urls={name: url}, retry_if_failed=_RETRIES)
+        headers = {"User-Agent": f"condgen/{metadata.version('condgen')}"}  # some hosts refuse that of requests
+        return Path(files.fetch(name, downloader=pooch.HTTPDownloader(progressbar=True, headers=headers)))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise CondgenError(f"{url} could not be saved in {scratch}: {error.strerror}. Make room there.") from None
@@ -113,7 +118,10 @@ def _find(folder: Path, corpus: str, stored: str, file: _File) -> Path:
 
 
 def _install(path: Path, file: _File, target: Path) -> None:
-    if path.is_dir():
+    if path.suffix == ".zip" and (file.member or "").endswith("/"):
+        with tempfile.TemporaryDirectory() as scratch:
+            _install(_extract(path, file.member or "", Path(scratch)), file, target)
+    elif path.is_dir():
         try:
             Path(shutil.copytree(path, partial_path(target), dirs_exist_ok=True)).rename(target)
         except OSError as error:
@@ -123,6 +131,18 @@ def _install(path: Path, file: _File, target: Path) -> None:
     else:
         data = _read_verified(path, file)
         write_atomically(target, gzip.compress(data, 6, mtime=0) if target.suffix == ".gz" else data)
+
+
+def _extract(path: Path, folder: str, scratch: Path) -> Path:
+    """One folder of an archive."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(scratch, [name for name in archive.namelist() if name.startswith(folder)])
+    except (EOFError, zlib.error, zipfile.BadZipFile) as error:
+        raise CondgenError(f"{path.name} is damaged ({error}). Get it again.") from None
+    if not (scratch / folder).is_dir():
+        raise CondgenError(f"{path.name} has no folder {folder}. Get it again.")
+    return scratch / folder
 
 
 def _read_verified(path: Path, file: _File) -> bytes:

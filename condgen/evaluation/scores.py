@@ -1,6 +1,7 @@
 """Applies metrics to a corpus."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,11 +23,13 @@ class Scores(dict[str, float]):
 
     Attributes:
         signatures: The settings needed to reproduce a score, such as sacreBLEU's signature, for metrics that have any.
+        groups: The values for each group of the examples apart, if the data has `group_by`.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.signatures: dict[str, str] = {}
+        self.groups: dict[str, dict[str, float]] = {}
 
 
 def make_metrics(specs: Iterable[MetricSpec]) -> dict[str, Metric]:
@@ -55,7 +58,10 @@ def statistics(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]
     return np.asarray(rows, np.float64)
 
 
-def score_samples(metrics: Mapping[str, Metric], samples: Sequence[Sample]) -> Scores:
+def score_samples(
+    metrics: Mapping[str, Metric], samples: Sequence[Sample], groups: Sequence[str | None] = ()
+) -> Scores:
+    """`groups` has the group of each sample, if it has one."""
     if not any(any(sample.references) for sample in samples):
         raise CondgenError("There are no examples with a reference to score.")
     if blank := [number for number, sample in enumerate(samples, 1) if not any(sample.references)]:
@@ -63,9 +69,15 @@ def score_samples(metrics: Mapping[str, Metric], samples: Sequence[Sample]) -> S
             f"{len(blank):,} examples have no reference, and are scored against an empty text; the first is number "
             f"{blank[0]:,}. Remove them if that is not meant."
         )
-    scores = Scores()
+    scores, members = Scores(), defaultdict(list)
+    for index, group in enumerate(groups):
+        if group is not None:
+            members[group].append(index)
     for name, metric in metrics.items():
-        scores[name] = float(metric.score(statistics(metric, samples).sum(0).tolist()))
+        rows = statistics(metric, samples)
+        scores[name] = float(metric.score(rows.sum(0).tolist()))
+        for group, indices in sorted(members.items()):
+            scores.groups.setdefault(group, {})[name] = float(metric.score(rows[indices].sum(0).tolist()))
         if signature := metric.signature():
             scores.signatures[name] = signature
     return scores

@@ -33,7 +33,7 @@ def evaluate(
         samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
     if any(metric.needs_model for metric in metrics.values()):
         samples = generator.with_reference_scores(examples, samples)
-    scores = score_samples(metrics, samples)
+    scores = score_samples(metrics, samples, [example.group for example in examples])
     if exact:
         scores.update(error_shares(samples, outputs, exact.generate(examples)))
     return Evaluation(scores, samples, generations=tuple(outputs))

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from condgen import options
-from condgen.interfaces.featurizer import Features, Featurizer
+from condgen.interfaces.featurizer import Arrays, Features, Featurizer
 from condgen.interfaces.module import TrainedModule
+from condgen.interfaces.tokens import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Encoder(TrainedModule):
 
     Attributes:
         featurizer: The class that turns raw values into this encoder's batches. Every subclass sets it.
+        untrained_options: Other defaults for its options under `train.steps: 0`, which saves a model as it came.
         width: D, the width of the memory.
         frozen: An optional first stage, from Features to Features, that is never trained. It runs once for
             each distinct source, its results are cached on disk, and `forward` receives them.
@@ -69,6 +72,7 @@ class Encoder(TrainedModule):
         pass
 
     featurizer: ClassVar[type[Featurizer]]
+    untrained_options: ClassVar[Mapping[str, object]] = {}
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -78,3 +82,14 @@ class Encoder(TrainedModule):
     def forward(self, batch: Features) -> Memory:
         """Encodes a batch. Neither padding nor batch mates may change an input's memory."""
         raise NotImplementedError
+
+    def perturb_frozen(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
+        """Data augmentation of what `frozen` gave for one input. It stands in for the featurizer's `perturb`."""
+        return arrays
+
+    def make_target_losses(self, vocabulary: Vocabulary) -> Mapping[str, nn.Module]:
+        """Auxiliary losses that read the targets too, such as CTC, by name. Called once for each decoder that it feeds.
+
+        Each is called as `loss(memory, targets)`, and returns a sum of terms that depend on one pair each.
+        """
+        return {}

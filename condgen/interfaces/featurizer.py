@@ -76,8 +76,8 @@ class Featurizer(ABC):
 
     kind: ClassVar = "featurizer"
     Options: ClassVar[type[options.Options]] = options.Options
-    requirements: ClassVar[tuple[str, ...]] = ()
 
+    requirements: tuple[str, ...] = ()
     extensions: tuple[str, ...] = ()
     token_array: ClassVar[str] = "tokens"
     tokenizer: Any = None
@@ -113,6 +113,10 @@ class Featurizer(ABC):
 
     def picture(self, value: Any) -> NDArray[np.uint8] | None:
         """The image [height, width, 3] that a report draws the labels' boxes on."""
+        return None
+
+    def media(self, value: Any) -> tuple[str, bytes] | None:
+        """A file that a report lets its reader play: its media type, as in "video/webm", and its bytes."""
         return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:

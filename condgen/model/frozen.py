@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 import torch
-from torch import nn
 
 from condgen.atomic import writing
+from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Arrays, Featurizer
 from condgen.interfaces.language_model import map_tensors
 
@@ -25,8 +26,9 @@ def cache_folder() -> Path:
 class FrozenStage:
     """A cached stage. The key is a hash of its layers, its weights and its input, so no entry is ever stale."""
 
-    def __init__(self, module: nn.Module, featurizer: Featurizer) -> None:
-        self.module, self.featurizer = module.requires_grad_(False), featurizer
+    def __init__(self, encoder: Encoder, featurizer: Featurizer) -> None:
+        assert encoder.frozen is not None
+        self.encoder, self.module, self.featurizer = encoder, encoder.frozen.requires_grad_(False), featurizer
 
     def __call__(self, batch: Sequence[Arrays], keep: bool) -> list[Arrays]:
         """The stage's arrays for each value. With `keep`, new ones are added to the cache."""
@@ -38,6 +40,9 @@ class FrozenStage:
             if keep:
                 _write(path, arrays)
         return [results[path] for path in paths]
+
+    def perturb(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
+        return self.encoder.perturb_frozen(arrays, rng)
 
     def _run(self, batch: Sequence[Arrays]) -> list[Arrays]:
         device = next((tensor.device for tensor in self.module.state_dict().values()), None)

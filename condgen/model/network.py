@@ -41,7 +41,7 @@ class Network(nn.Module):
             component, options = choice.load("encoder")
             featurizer = featurizers[f"encoder.{name}"]
             encoder = self.parts[f"encoder.{name}"] = component(options, featurizer)
-            stage = None if encoder.frozen is None else FrozenStage(encoder.frozen, featurizer)
+            stage = None if encoder.frozen is None else FrozenStage(encoder, featurizer)
             self._sources[name] = Source(featurizer, stage)
         for name, choice in config.decoders.items():
             component, options = choice.load("decoder")
@@ -99,15 +99,15 @@ class Network(nn.Module):
     def _task(self, name: str) -> Task:
         task = self.config.tasks[name]
         decoder = cast(Decoder, self.parts[f"decoder.{task.decoder}"])
-        encoders, bridges = [], []
+        encoders, bridges, vocabulary = [], [], self._vocabulary(task.decoder)
         for encoder in task.encoders.values():
             encoders.append(self.parts[f"encoder.{encoder}"])
             bridge = f"bridge.{encoder}.{task.decoder}"
             if bridge not in self.parts:
-                self.parts[bridge] = Bridge(encoders[-1], decoder)  # type: ignore[arg-type]
+                self.parts[bridge] = Bridge(encoders[-1], decoder, vocabulary)  # type: ignore[arg-type]
             bridges.append(self.parts[bridge])
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
-        starts, size = self.starts(task.decoder), self._vocabulary(task.decoder).size
+        starts, size = self.starts(task.decoder), vocabulary.size
         own_starts = starts[name], starts.get(name + BACK_TRANSLATED, starts[name])
         tokenizer = self._tokenizer(task.decoder)
         codec = Codec(sources, tokenizer, *own_starts, size, decoder.copies, decoder.max_target_length)

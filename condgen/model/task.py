@@ -18,6 +18,7 @@ from condgen.interfaces.decoder import Decoder, Loss, Targets
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.featurizer import Features, pad_arrays
 from condgen.interfaces.language_model import State, Step, map_tensors
+from condgen.interfaces.tokens import Vocabulary
 from condgen.model.shortlist import Lexicon
 from condgen.nn import Linear
 from condgen.search.spelling import Spellings
@@ -50,13 +51,14 @@ class Batch:
 
 
 class Bridge(nn.Module):
-    """Projects an encoder's memory to the width that a decoder reads."""
+    """What belongs to an encoder and a decoder together: the projection between them, and losses on the targets."""
 
-    def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
+    def __init__(self, encoder: Encoder, decoder: Decoder, vocabulary: Vocabulary) -> None:
         super().__init__()
         projects = decoder.connect_encoder(encoder)
         self.width, self.name = encoder.width, type(encoder).__name__
         self.project = Linear(encoder.width, decoder.memory_width) if projects else None
+        self.losses = nn.ModuleDict(encoder.make_target_losses(vocabulary))
 
     def forward(self, memory: Memory) -> Memory:
         if memory.states.shape != (*memory.mask.shape, self.width):
@@ -85,7 +87,7 @@ class Task(nn.Module):
         lexicon: Lexicon | None,
     ) -> None:
         super().__init__()
-        self.name, self.codec, self.lexicon = name, codec, lexicon
+        self.name, self.codec, self.lexicon, self._bridges = name, codec, lexicon, tuple(bridges)
         self.encoders, self.bridges, self.decoder = nn.ModuleList(encoders), nn.ModuleList(bridges), decoder
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
 
@@ -98,6 +100,11 @@ class Task(nn.Module):
     def is_trainable(self) -> bool:
         """False under a closed-form decoder, and when every module is frozen."""
         return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
+
+    @property
+    def per_pair_losses(self) -> set[str]:
+        """The auxiliary losses that are known not to compare a batch's pairs."""
+        return {name for bridge in self._bridges for name in bridge.losses}
 
     def train(self, mode: bool = True) -> Self:
         """Sets training mode. A frozen module's running statistics stay frozen, too."""
@@ -125,8 +132,10 @@ class Task(nn.Module):
 
     def memory(self, batch: Batch) -> Memory:
         """The sources' memories, projected to the decoder's width and joined end to end."""
-        memories = [encoder(features) for encoder, features in zip(self.encoders, batch.sources, strict=True)]
-        return self.join(memories, batch.slots, len(batch))
+        return self.join(self._encode(batch), batch.slots, len(batch))
+
+    def _encode(self, batch: Batch) -> list[Memory]:
+        return [encoder(features) for encoder, features in zip(self.encoders, batch.sources, strict=True)]
 
     def join(self, memories: Sequence[Memory], slots: Sequence[Slots], rows: int) -> Memory:
         """The decoder's memory for `rows` inputs, from what each encoder gave."""
@@ -138,9 +147,12 @@ class Task(nn.Module):
 
     def forward(self, batch: Batch, smoothing: float = 0.0) -> Loss:
         """The summed loss of the batch, with label `smoothing`."""
-        memory = self.memory(batch)
-        loss = self.decoder.loss(memory, batch.targets, smoothing)
-        return replace(loss, auxiliary={**memory.losses, **loss.auxiliary})
+        memory = self.join(memories := self._encode(batch), batch.slots, len(batch))
+        loss, auxiliary = self.decoder.loss(memory, batch.targets, smoothing), dict(memory.losses)
+        for bridge, own in zip(self._bridges, memories, strict=True):
+            for name, target_loss in bridge.losses.items():
+                auxiliary[name] = auxiliary.get(name, 0) + target_loss(own, batch.targets)
+        return replace(loss, auxiliary={**auxiliary, **loss.auxiliary})
 
     def score(self, batch: Batch) -> Tensor:
         """The log-probability of each target token, STOP included: [B, T], and 0 at padding."""

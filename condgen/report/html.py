@@ -1,12 +1,10 @@
-"""The HTML report: learning curves, metrics with confidence intervals, and the best and worst outputs."""
+"""The HTML report: what was measured, learning curves, metrics with their intervals, and the worst and best outputs."""
 
 import base64
 import io
-import json
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,42 +15,38 @@ from PIL import Image
 from condgen.atomic import write_atomically
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
-from condgen.evaluation.resampling import interval, mean_score
+from condgen.evaluation.resampling import Statistics, interval, mean_score
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.model import Model
-from condgen.inference.results import Generation
+from condgen.inference.results import Evaluation, TokenDetail
+from condgen.interfaces.metric import Metric
 from condgen.model.folder import ModelFolder
-from condgen.report.views import View, views_of
+from condgen.model.task import Task
+from condgen.report import charts
+from condgen.report.views import View, views_of, words_of
 
 _LENGTH_GROUPS = 5
-_CHART_WIDTH, _CHART_HEIGHT = 165, 100
-
-
-@dataclass(frozen=True)
-class _Chart:
-    title: str
-    points: list[tuple[float, float]]  # in pixels
-    steps: float  # at the right edge
-    low: float
-    high: float
+_LengthGroup = tuple[int, int, int, float]  # least and most positions, examples, the first metric
 
 
 @dataclass(frozen=True)
 class _Case:
     chrf: float
     views: list[View]
-    output: Generation
+    words: list[TokenDetail]
+    finished: bool
     references: Sequence[str]
 
 
 @dataclass(frozen=True)
 class _Section:
     task: str
-    about: str
-    charts: list[_Chart]
+    measured: Mapping[str, str]  # the model, the data and the search
+    charts: list[charts.Chart]
     scores: list[tuple[str, float, float, float, str]]  # a name, a score, its interval, its signature
-    by_length: list[tuple[int, int, int, float]]  # least and most positions, examples, the first metric
-    cases: Mapping[str, list[_Case]]
+    groups: Mapping[str, Mapping[str, float]]
+    by_length: list[_LengthGroup] = field(default_factory=list)
+    cases: Mapping[str, list[_Case]] = field(default_factory=dict)
 
 
 def write_report(
@@ -65,7 +59,7 @@ def write_report(
     shown: int = 5,
     **search: Any,
 ) -> None:
-    """Writes a self-contained HTML report to `out`: learning curves, metrics, and the `shown` best and worst outputs.
+    """Writes a self-contained HTML report to `out`: learning curves, metrics, and the `shown` worst and best outputs.
 
     It scores `examples`, or else the `split`: by default test, or dev where there is none. It covers `task`, or else
     every task. `search` options are as for `Model.generate`.
@@ -76,20 +70,19 @@ def write_report(
     for name in [model.task(task).name] if task or examples is not None else model.config.tasks:
         chosen = split or model.config.tasks[name].data.splits[-1]
         rows = model.examples(chosen, task=name) if examples is None else list(examples)
-        about = f"{len(rows):,} {chosen if examples is None else 'given'} examples"
-        sections.append(_section(model, name, rows, about, shown, search))
+        sections.append(_section(model, name, rows, chosen if examples is None else "given", shown, search))
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    pages.filters |= {"jpeg": _as_jpeg, "weights": lambda values: " ".join(f"{value:.2f}" for value in values or ())}
+    pages.filters |= {"jpeg": _as_jpeg, "address": _as_address, "weights": _scaled}
     page = pages.get_template("report.html").render(
-        name=model.folder and model.folder.name, sections=sections, width=_CHART_WIDTH, height=_CHART_HEIGHT
+        name=model.folder and model.folder.name, sections=sections, width=charts.WIDTH, height=charts.HEIGHT
     )
     write_atomically(Path(out), page.encode(errors="replace"))
 
 
 def _section(
-    model: Model, name: str, examples: list[Example], about: str, shown: int, search: Mapping[str, Any]
+    model: Model, name: str, examples: list[Example], split: str, shown: int, search: Mapping[str, Any]
 ) -> _Section:
     task, specs = model.task(name), model.config.tasks[name].metrics
     result = model.evaluate(examples, metrics=[*specs, "chrf"] if task.encoders else specs, task=name, **search)
@@ -99,62 +92,80 @@ def _section(
         (label, result.scores[label], *interval(metric, tables[label]), metric.signature())
         for label, metric in metrics.items()
     ]
-    charts = [_line_chart(title, values) for title, values in _learning_curves(model, name).items()]
+    curves, kept = charts.read_log(ModelFolder(model.folder).log_path, name) if model.folder else ([], None)
+    measured = {"Model": _describe_model(model, task, kept), "Data": _describe_data(examples, split)}
+    measured |= {"Search": _describe_search(model, search)} if result.generations else {}
+    section = _Section(name, measured, curves, scores, result.scores.groups)
     if not task.encoders:  # without inputs, no output is better than another
-        return _Section(name, about, charts, scores, [], {})
+        return section
+    filled, first = [i for i, example in enumerate(examples) if not task.codec.is_blank(example)], next(iter(metrics))
+    return replace(
+        section,
+        by_length=_by_length(task, [examples[index] for index in filled], metrics[first], tables[first][:, filled]),
+        cases=_worst_and_best(model, task, examples, result, filled, shown),
+    )
 
-    filled = np.array([index for index, example in enumerate(examples) if not task.codec.is_blank(example)], int)
-    lengths = np.array([task.codec.lengths(task.codec.encode([examples[index]])[0])[0] for index in filled], int)
+
+def _describe_model(model: Model, task: Task, kept: int | None) -> str:
+    config, own = model.config, model.config.tasks[task.name]
+    encoders, decoder = [config.encoders[name] for name in own.encoders.values()], config.decoders[own.decoder]
+    *names, last = (str((each.model_extra or {}).get("model") or each.type) for each in (*encoders, decoder))
+    size = f"{sum(weight.numel() for weight in task.parameters()):,} parameters"
+    return f"{' + '.join(names) or 'no encoder'} → {last}, {size}" + (f", as at step {kept:,}" if kept else "")
+
+
+def _describe_data(examples: Sequence[Example], split: str) -> str:
+    files = list({Path(each.place.rpartition(":")[0]).name: None for each in examples if ":" in each.place})
+    return f"{len(examples):,} {split} examples" + (f", from {', '.join(files[:3])}" if files else "")
+
+
+def _describe_search(model: Model, search: Mapping[str, Any]) -> str:
+    """The method, and every setting that is not the default."""
+    settings = model.config.search.model_dump(exclude_defaults=True) | dict(search)
+    method, beam = settings.pop("method", None) or "beam", settings.pop("beam", None) or model.config.search.beam
+    others = (f"{key} {value!s:.80}" for key, value in settings.items() if value is not None)
+    return ", ".join([f"beam {beam}" if method == "beam" else method, *others])
+
+
+def _by_length(task: Task, examples: Sequence[Example], metric: Metric, table: Statistics) -> list[_LengthGroup]:
+    lengths = np.array([task.codec.lengths(task.codec.encode([example])[0])[0] for example in examples], int)
     ranks = np.searchsorted(np.sort(lengths), lengths)  # equal lengths share a rank, and so a group
     groups = ranks * _LENGTH_GROUPS // max(len(lengths), 1)
-    label, first = next(iter(metrics.items()))
-    by_length = [
-        (lengths[mask].min(), lengths[mask].max(), mask.sum(), mean_score(first, tables[label][:, filled[mask]].sum(1)))
+    return [
+        (lengths[mask].min(), lengths[mask].max(), mask.sum(), mean_score(metric, table[:, mask].sum(1)))
         for mask in (groups == group for group in np.unique(groups))
     ]
 
+
+def _worst_and_best(
+    model: Model, task: Task, examples: Sequence[Example], result: Evaluation, filled: list[int], shown: int
+) -> dict[str, list[_Case]]:
+    """The worst come from the lower half, and the best are better than all of those."""
     chrf = make_metrics(["chrf"])["chrf"]
     chrfs = list(map(chrf.score, statistics(chrf, result.samples).tolist()))
-    ranked = sorted(filled.tolist(), key=lambda index: -chrfs[index])
+    ranked = sorted(filled, key=chrfs.__getitem__)
+    worst = ranked[: min(shown, -(-len(ranked) // 2))]
+    best = [index for index in ranked[::-1][:shown] if chrfs[index] > chrfs[worst[-1]]]
 
     def case(index: int) -> _Case:
-        output = model.explain(examples[index], result.generations[index], task=name)
+        output = model.explain(examples[index], result.generations[index], task=task.name)
         weights = output.details[0].attention
         views = views_of(task, examples[index], len(weights) if weights else None)
-        return _Case(chrfs[index], views, output, examples[index].references)
+        return _Case(chrfs[index], views, words_of(output.details), output.finished, examples[index].references)
 
-    cases = {"Best": list(map(case, ranked[:shown])), "Worst": list(map(case, ranked[shown:][::-1][:shown]))}
-    return _Section(name, about, charts, scores, by_length, cases)
-
-
-def _learning_curves(model: Model, task: str) -> dict[str, list[tuple[float, float]]]:
-    """The finite (step, value) pairs in the training log, by title."""
-    log = ModelFolder(model.folder).log_path if model.folder else None
-    series: dict[str, list[tuple[float, float]]] = {}
-    for line in log.read_bytes().splitlines() if log and log.exists() else ():
-        try:
-            event = json.loads(line)
-            if event["event"] == "train":
-                values = {"training loss": event["loss"], **event["auxiliary"]} if event["task"] == task else {}
-            else:
-                values = {f"dev {metric}": value for metric, value in event["scores"][task].items()}
-            for title, value in values.items():
-                if math.isfinite(float(value)):
-                    series.setdefault(title, []).append((float(event["step"]), float(value)))
-        except (ValueError, KeyError, TypeError):  # a line that a crash cut short
-            break
-    return series
+    return {"Worst": list(map(case, worst)), "Best": list(map(case, best))}
 
 
-def _line_chart(title: str, curve: Sequence[tuple[float, float]]) -> _Chart:
-    steps, values = zip(*curve, strict=True)
-    last, low, high = max(steps), min(values), max(values)
-    xs = [round(_CHART_WIDTH * step / (last or 1), 1) for step in steps]
-    ys = [round(_CHART_HEIGHT * ((high - value) / (high - low) if high > low else 0.5), 1) for value in values]
-    return _Chart(title, list(zip(xs, ys, strict=True)), last, low, high)
+def _scaled(weights: Sequence[float] | None) -> str:
+    """In hundredths of the largest, so that the small weights of a long input survive the rounding."""
+    top = max(weights or [0]) or 1
+    return " ".join(str(round(100 * weight / top)) for weight in weights or ())
 
 
-def _as_jpeg(pixels: Any) -> str:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=90)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+def _as_jpeg(pixels: Any) -> tuple[str, bytes]:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+    return "image/jpeg", file.getvalue()
+
+
+def _as_address(media: tuple[str, bytes]) -> str:
+    return f"data:{media[0]};base64,{base64.b64encode(media[1]).decode()}"

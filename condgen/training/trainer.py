@@ -172,15 +172,16 @@ class Trainer:
         self, task: str, pairs: Indices, step_seed: int
     ) -> tuple[list[str], Tensor, Tensor] | None:
         """As `_backward`, or None if the pass proves unfit to share."""
+        names: list[str] = []
 
         def forward(share: Indices) -> tuple[Tensor, Tensor]:
-            total, auxiliary, sums = self.losses(task, self.streams[task].batch(share), ())
-            if auxiliary:
+            total, names[:], sums = self.losses(task, self.streams[task].batch(share), ())
+            if set(names) - self.network.tasks[task].per_pair_losses:
                 raise UnfitToShare("it has an auxiliary loss, which may compare a batch's pairs")
             return total, sums
 
         try:
-            return [], *self.workers.backward(forward, pairs, self.optimizer.parameters, step_seed)
+            return names, *self.workers.backward(forward, pairs, self.optimizer.parameters, step_seed)
         except UnfitToShare as reason:
             self._stop_sharing(task, str(reason))
             return None

@@ -77,7 +77,8 @@ def _saved_weights(network: Network, old_sizes: Mapping[str, int]) -> Iterator[t
         for (kind, encoder, old_encoder), (other_kind, decoder, old_decoder) in product(modules, repeat=2):
             if (kind, other_kind) == ("encoder", "decoder"):
                 bridge = _renamed(saved, f"bridge.{old_encoder}.{old_decoder}", f"bridge.{encoder}.{decoder}")
-                taken |= {name: tensor for name, tensor in bridge.items() if name in own}
+                # A loss on the targets starts anew if their vocabulary has grown.
+                taken |= {name: each for name, each in bridge.items() if name in own and each.shape == own[name].shape}
         yield origin, taken
 
 

@@ -3,8 +3,8 @@
 import condgen
 
 _OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
-    ("encoder", "pretrained", "encoder:PretrainedEncoder", "T5's or BART's encoder, BERT, ViT, or a GPT's prompt."),
-    ("decoder", "pretrained", "decoder:PretrainedDecoder", "T5's or BART's decoder, or a causal model like GPT-2."),
+    ("encoder", "pretrained", "encoder:PretrainedEncoder", "T5's or Whisper's encoder, BERT, ViT, or a prompt."),
+    ("decoder", "pretrained", "decoder:PretrainedDecoder", "T5's, BART's or Whisper's decoder, or a GPT."),
     ("featurizer", "pretrained", "featurizer:PretrainedFeaturizer", "Inputs as a pretrained encoder expects them."),
     ("tokenizer", "pretrained", "tokenizer:ModelTokenizer", "The tokenizer of a pretrained model that writes."),
     ("tokenizer", "huggingface", "tokenizer:JsonTokenizer", "A tokenizer.json file."),

@@ -47,6 +47,7 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     position_bias: Tensor | None = None,
+    memory_mask: Tensor | None = None,
     source: Source | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
@@ -58,7 +59,7 @@ def attend(
     with torch.autocast(query.device.type, enabled=False):
         query = query.to(dtype) * (query.size(3) ** -0.5 if scaling is None else scaling)
         scores = _shared_product(query, key.to(dtype).transpose(2, 3))  # [N, H, Q, S]
-        for bias in (position_bias, mask):
+        for bias in (position_bias, mask if memory_mask is None or module.is_causal else memory_mask):
             scores = scores if bias is None else scores + bias
         if source and source.prompt_mask is not None:
             prompt_key, prompt_value = (part.to(dtype) for part in source.prompt[module.layer_idx])

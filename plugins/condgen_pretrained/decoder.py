@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 import condgen
 from condgen.nn import OutputLayer, Shortlist
-from condgen_pretrained import attention
+from condgen_pretrained import attention, whisper
 from condgen_pretrained.attention import KeyValues, additive, as_cache, from_cache
 from condgen_pretrained.encoder import PretrainedEncoder
 from condgen_pretrained.hub import HubOptions, require
 from condgen_pretrained.tokenizer import ModelTokenizer
 from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
 
+_POSITION_LIMITS = "max_position_embeddings", "max_target_positions", "sliding_window"
 _TASK_SCALE = 20  # so that tasks part within a few dozen steps
 _TASK_ROWS = 32  # so that a decoder can start `from` one that served another number of tasks
 
@@ -29,7 +30,10 @@ class _Fixed(NamedTuple):
 class PretrainedDecoder(condgen.Decoder):
     """An encoder-decoder attends to the memory. A causal model reads it as the embeddings before its output."""
 
-    Options = HubOptions  # type: ignore[assignment]
+    class Options(HubOptions):  # type: ignore[override]
+        language: str | None = None
+        """Whisper: the language that is spoken, as a code such as de. By default English."""
+
     max_default_epochs = MAX_DEFAULT_EPOCHS
     default_label_smoothing = 0.0  # it was pretrained without, and a short run is better spent on the task
 
@@ -37,7 +41,7 @@ class PretrainedDecoder(condgen.Decoder):
     def make_tokenizer(cls, options: HubOptions) -> ModelTokenizer:
         return ModelTokenizer.of(options, for_targets=True)
 
-    def __init__(self, options: HubOptions, vocabulary: condgen.Vocabulary) -> None:
+    def __init__(self, options: Options, vocabulary: condgen.Vocabulary) -> None:
         tokenizer = vocabulary.tokenizer
         assert isinstance(tokenizer, ModelTokenizer)
         self.architecture = tokenizer.architecture
@@ -45,8 +49,8 @@ class PretrainedDecoder(condgen.Decoder):
         config, head = whole.config, whole.get_output_embeddings()
         super().__init__(memory_width=config.hidden_size)
         self.is_causal, self.size = self.architecture.family == "causal", len(tokenizer)
-        self.body = Tunable(whole.get_decoder(), options.lora)
-        limits = (getattr(config, key, None) for key in ("max_position_embeddings", "sliding_window"))
+        self.is_speech, self.body = self.architecture.family == "speech", Tunable(whole.get_decoder(), options.lora)
+        limits = (getattr(config, key, None) for key in _POSITION_LIMITS)
         self.max_positions = min(filter(None, limits), default=None)
         self.output_scale = config.hidden_size**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
         self.output = OutputLayer(condgen.Vocabulary(self.size, ()), head.in_features)
@@ -54,10 +58,7 @@ class PretrainedDecoder(condgen.Decoder):
         self.output.embedding.requires_grad_(not options.lora)
         if head.weight is self.get_input_embeddings().weight and not self.architecture.has_own_head:
             self.output.embedding.weight = head.weight
-        if self.is_causal:
-            self.start_ids = tokenizer.template.ids_before[:1] or [tokenizer.stop]
-        else:
-            self.start_ids = [config.decoder_start_token_id, *tokenizer.template.ids_before]
+        self.start_ids = _start_ids(tokenizer, options)
         tasks = vocabulary.size - self.size
         self.task_embedding = nn.Embedding.from_pretrained(
             torch.zeros(max(tasks, _TASK_ROWS), config.hidden_size), freeze=tasks == 1
@@ -81,7 +82,7 @@ class PretrainedDecoder(condgen.Decoder):
             for half in (encoder.body, self.body):
                 if not half.lora:
                     half.add_adapters(rank)
-        if getattr(self.body.model.config, "share_encoder_decoder_embeddings", True):  # Marian's may differ
+        if not self.is_speech and getattr(self.body.model.config, "share_encoder_decoder_embeddings", True):  # Marian
             encoder.get_input_embeddings().weight = self.get_input_embeddings().weight
 
     def max_target_length(self, source_length: int) -> int | None:
@@ -155,7 +156,7 @@ class PretrainedDecoder(condgen.Decoder):
             inputs_embeds=embedded,
             attention_mask=None if fixed.memory is None else additive(_causal(embedded)),
             encoder_hidden_states=embedded if fixed.memory is None else fixed.memory.states,  # unread once cached
-            encoder_attention_mask=additive(fixed.mask.repeat_interleave(width, 0)[:, None, None]),
+            **self._memory_mask(fixed.mask.repeat_interleave(width, 0)),
             cache=require().EncoderDecoderCache(own, cross),
             source=source,
         ).last_hidden_state
@@ -188,10 +189,14 @@ class PretrainedDecoder(condgen.Decoder):
                 inputs_embeds=embedded,
                 attention_mask=additive(_causal(embedded)),
                 encoder_hidden_states=memory.states,
-                encoder_attention_mask=additive(memory.mask[:, None, None]),
+                **self._memory_mask(memory.mask),
                 use_cache=False,
             ).last_hidden_state
         return hidden[:, -tokens.size(1) :] * self.output_scale
+
+    def _memory_mask(self, mask: Tensor) -> dict[str, Tensor]:
+        """As a keyword argument. Whisper's decoder takes none, but hands unknown ones on to `attention.attend`."""
+        return {"memory_mask" if self.is_speech else "encoder_attention_mask": additive(mask[:, None, None])}
 
     def _run_causal(self, embedded: Tensor, mask: Tensor, cache: Any) -> Tensor:
         """Padding may stand anywhere in `mask` [B, L]: it takes up no position."""
@@ -224,6 +229,17 @@ class PretrainedDecoder(condgen.Decoder):
     def _within_limit(self, positions: Tensor) -> Tensor:
         """Only padding can stand outside the model's positions: longer texts have been refused."""
         return positions.clamp(0, self.max_positions and self.max_positions - 1)
+
+
+def _start_ids(tokenizer: ModelTokenizer, options: PretrainedDecoder.Options) -> list[int]:
+    """The tokens that the model's own outputs begin with."""
+    architecture = tokenizer.architecture
+    if architecture.family == "speech":
+        return whisper.start_ids(tokenizer, options.language)
+    options.refuse("language", meant_for="Whisper")
+    if architecture.family == "causal":
+        return tokenizer.template.ids_before[:1] or [tokenizer.stop]
+    return [architecture.config().decoder_start_token_id, *tokenizer.template.ids_before]
 
 
 def _causal(x: Tensor) -> Tensor:

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import condgen
 from condgen.nn import steady_weights
-from condgen_pretrained import attention
+from condgen_audio.features import spec_augment
+from condgen_pretrained import attention, whisper
 from condgen_pretrained.featurizer import PictureInputs, PretrainedFeaturizer, TextInputs
-from condgen_pretrained.hub import Family
+from condgen_pretrained.hub import WRITERS, Family
 from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
 
 
@@ -22,11 +24,12 @@ class PretrainedEncoder(condgen.Encoder):
         a model that also writes, and with `lora`; false for BERT's family, ViT and DINOv2."""
 
     featurizer = PretrainedFeaturizer
+    untrained_options = {"trim": False}
 
     def __init__(self, options: Options, inputs: PretrainedFeaturizer) -> None:
         self.architecture, family = inputs.architecture, inputs.architecture.family
         super().__init__(width=self.architecture.config().hidden_size)
-        writes = family in ("encoder-decoder", "causal")
+        writes = family in WRITERS
         self.is_tuned = (writes or bool(options.lora)) if options.finetune is None else options.finetune
         if not self.is_tuned:
             options.refuse("lora", "dropout", meant_for="an encoder that is trained ('finetune: true')")
@@ -49,6 +52,12 @@ class PretrainedEncoder(condgen.Encoder):
     def optimizer_groups(self) -> list[condgen.ParameterGroup]:
         return [self.body.group()] if self.body else []
 
+    def perturb_frozen(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
+        """Cached speech is masked as its spectrogram would have been."""
+        if self.architecture.family != "speech":
+            return arrays
+        return {"states": spec_augment(arrays["states"], rng, whisper.SoundInputs.stride)}
+
     def forward(self, batch: condgen.Features) -> condgen.Memory:
         features = self.body.encode(batch) if self.body else batch
         states = features["states"]
@@ -56,12 +65,12 @@ class PretrainedEncoder(condgen.Encoder):
 
 
 class _Body(Tunable):
-    """From `tokens` or `pixels` to `states` [B, S, D]."""
+    """From `tokens`, `pixels` or `mel` to `states` [B, S, D]."""
 
     moments: Tensor  # [(mean, std), 3]
     pooling: Tensor  # [grid, patches]
 
-    def __init__(self, model: nn.Module, lora: int | None, family: Family, inputs: TextInputs | PictureInputs) -> None:
+    def __init__(self, model: nn.Module, lora: int | None, family: Family, inputs: condgen.Featurizer) -> None:
         super().__init__(model, lora)
         self.family = family
         if isinstance(inputs, PictureInputs):
@@ -71,8 +80,9 @@ class _Body(Tunable):
             # Adaptive average pooling as a matrix, since ONNX has none for a grid that does not divide the patches.
             pooling = nn.functional.adaptive_avg_pool1d(torch.eye(self.patches), self.grid).T
             self.register_buffer("pooling", pooling.contiguous(), persistent=False)
-        elif (offset := getattr(getattr(model, "embeddings", None), "padding_idx", None)) is not None:
-            inputs.max_tokens -= offset + 1  # RoBERTa's positions start after its padding id
+        elif isinstance(inputs, TextInputs):
+            offset = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+            inputs.max_tokens -= 0 if offset is None else offset + 1  # RoBERTa's positions start after its padding id
 
     def extra_repr(self) -> str:
         """Part of the key of the cache."""
@@ -89,6 +99,9 @@ class _Body(Tunable):
         if self.family == "picture encoder":
             states = self._encode_pictures(batch["pixels"])
             return condgen.Features({"states": states}, {"states": batch.mask.new_ones(states.shape[:2])})
+        if self.family == "speech":
+            states, mask = whisper.encode(self.model, batch["mel"], batch.mask)
+            return condgen.Features({"states": states}, {"states": mask})
         if self.family == "causal":
             states = self.model(batch["tokens"])
         else:
@@ -105,7 +118,7 @@ class _Body(Tunable):
 
 
 def _encoder_of(whole: Any, family: Family) -> nn.Module:
-    if family == "encoder-decoder":
+    if family in ("encoder-decoder", "speech"):
         return whole.get_encoder()
     if family == "causal":
         return whole.get_input_embeddings()

@@ -1,9 +1,9 @@
-"""Prepares inputs for a pretrained encoder: text and tables with its tokenizer, and pictures at its size."""
+"""Prepares inputs for a pretrained encoder: text and tables with its tokenizer, pictures at its size, and sound."""
 
 import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +14,9 @@ import condgen
 from condgen_image.pictures import PictureFeaturizer
 from condgen_pretrained.hub import Architecture, HubOptions
 from condgen_pretrained.tokenizer import ModelTokenizer
-from condgen_table.cells import read_cells
+from condgen_pretrained.whisper import SoundInputs
+from condgen_table.cells import Cell, read_cells
+from condgen_table.triples import FIELDS as TRIPLE
 
 MAX_TOKENS = 4096  # for a model with relative positions, whose attention still grows with their square
 _MAX_WARNINGS = 5
@@ -31,15 +33,19 @@ class PretrainedFeaturizer(condgen.Featurizer):
         """Pictures: the side that they are scaled to. By default the model's own."""
         grid: PositiveInt = 7
         """Pictures: the patches are averaged down to at most this many along each side."""
+        trim: bool | None = None
+        """Sound: cut Whisper's 30-second window to the clip, which is many times faster, but needs tuning.
+        By default true, except under `train.steps: 0`."""
 
-    requirements = ("pillow", "tokenizers")
-    inner: "TextInputs | PictureInputs"
+    inner: "TextInputs | PictureInputs | SoundInputs"
 
     def fit(self, values: Iterable[Any]) -> None:
         architecture, folder = Architecture.fetch(self.options)
         if architecture.family == "picture encoder":
             path = folder / "preprocessor_config.json"
             self.load(architecture.save() | {"preprocessor.json": path.read_bytes() if path.exists() else b"{}"})
+        elif architecture.family == "speech":
+            self.load(architecture.save())
         else:
             tokenizer = ModelTokenizer.of(self.options, for_targets=False)
             tokenizer.fit(())
@@ -50,8 +56,13 @@ class PretrainedFeaturizer(condgen.Featurizer):
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self._files, self.architecture = dict(files), Architecture.load(self.options, files)
-        self.inner = (PictureInputs if "preprocessor.json" in files else TextInputs)(self.options, files)
+        if self.architecture.family == "speech":
+            self.inner = SoundInputs(self.options, self.architecture)
+        else:
+            self.options.refuse("trim", meant_for="a model that reads sound")
+            self.inner = (PictureInputs if "preprocessor.json" in files else TextInputs)(self.options, files)
         self.extensions, self.tokenizer = self.inner.extensions, self.inner.tokenizer
+        self.requirements = ("pillow", "tokenizers", *self.inner.requirements)
 
     def featurize(self, value: Any) -> condgen.Arrays:
         return self.inner.featurize(value)
@@ -65,9 +76,15 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def picture(self, value: Any) -> Any:
         return self.inner.picture(value)
 
+    def media(self, value: Any) -> tuple[str, bytes] | None:
+        return self.inner.media(value)
+
+    def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
+        return self.inner.perturb(arrays, rng)
+
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
         if self.extensions:
-            raise condgen.CondgenError("require_fields needs inputs that have fields, and this one is a picture.")
+            raise condgen.CondgenError("require_fields needs inputs that have fields, and this one is a file.")
         return self.inner.phrases(value, fields)
 
     def size(self, arrays: condgen.Arrays) -> int:
@@ -119,14 +136,14 @@ class TextInputs(condgen.Featurizer):
         return [cell.value for cell in cells if cell.is_in(fields)]
 
     def _as_text(self, value: Any) -> str:
-        """A table reads "name: The Eagle | food: French", with a semicolon between records."""
+        """A table reads "name: The Eagle | food: French", and a triple "Rome | country | Italy".
+
+        A semicolon stands between records.
+        """
         is_words = isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value)
         if isinstance(value, str | int | float) or is_words:
             return self.tokenizer.normalize(" ".join(map(str, value)) if is_words else str(value)).strip()
-        records: dict[Any, list[str]] = {}
-        for cell in read_cells(value):
-            records.setdefault(cell.entity, []).append(f"{cell.field}: {cell.value}")
-        return "; ".join(" | ".join(cells) for cells in records.values())
+        return "; ".join(_record_as_text(list(cells)) for _, cells in groupby(read_cells(value), lambda c: c.entity))
 
     def _warn_of_unknown(self, text: str) -> None:
         for token in self.tokenizer.locate(text):
@@ -138,6 +155,12 @@ class TextInputs(condgen.Featurizer):
             ):
                 self._unspelt.add(spelling)
                 logger.warning(f"The tokenizer of {self.options.model} cannot spell {spelling!r:.40} in an input.")
+
+
+def _record_as_text(cells: list[Cell]) -> str:
+    if sorted(cell.name for cell in cells) == sorted(TRIPLE):
+        return " | ".join(cell.value for cell in sorted(cells, key=lambda cell: TRIPLE.index(cell.name)))
+    return " | ".join(f"{cell.field}: {cell.value}" for cell in cells)
 
 
 class PictureInputs(PictureFeaturizer):

@@ -13,16 +13,20 @@ from pydantic import Field, PositiveInt
 
 import condgen
 
-Family = Literal["encoder-decoder", "causal", "text encoder", "picture encoder"]
-_AUTO_CLASSES = {"encoder-decoder": "AutoModelForSeq2SeqLM", "causal": "AutoModelForCausalLM"}
-_SIZES = ("vocab_size", "max_position_embeddings", "image_size", "patch_size")
+Family = Literal["encoder-decoder", "speech", "causal", "text encoder", "picture encoder"]
+WRITERS = {  # the families that can write, with their classes in transformers
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+    "speech": "AutoModelForSpeechSeq2Seq",
+    "causal": "AutoModelForCausalLM",
+}
+_SIZES = ("vocab_size", "max_position_embeddings", "image_size", "patch_size", "num_mel_bins", "max_source_positions")
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors"]
 # Keys with which a configuration could name code to fetch, pickled weights, or a folder of the machine that wrote it.
 _UNSAFE_KEYS = ("implementation", "auto_map", "kernel", "name_or_path", "transformers_weights")
 FAMILIES = (
-    "Supported are encoder-decoders such as T5, BART and Marian; causal models such as GPT-2 and SmolLM2; "
-    "and, as encoders, BERT's family, ViT and DINOv2."
+    "Supported are encoder-decoders such as T5, BART, Marian and Whisper; causal models such as GPT-2 and "
+    "SmolLM2; and, as encoders, BERT's family, ViT and DINOv2."
 )
 
 
@@ -115,6 +119,8 @@ class Architecture:
 
     def _find_family(self) -> Family:
         config, auto = self.config(), require("transformers.models.auto.modeling_auto")
+        if config.model_type == "whisper":
+            return "speech"
         if config.is_encoder_decoder and config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
             return "encoder-decoder"
         if config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder:
@@ -176,7 +182,7 @@ class Architecture:
 
     @property
     def _auto_class(self) -> Any:
-        return getattr(require(), _AUTO_CLASSES.get(self.family, "AutoModel"))
+        return getattr(require(), WRITERS.get(self.family, "AutoModel"))
 
 
 def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import Field
 
 import condgen
-from condgen_pretrained.hub import Architecture, HubOptions, require
+from condgen_pretrained.hub import WRITERS, Architecture, HubOptions, require
 
 _USUAL_STOPS = ("</s>", "<|im_end|>", "<|endoftext|>", "<eos>", "[SEP]")
 _SOURCE = "\ue000"  # stands for the input while a template is filled in
@@ -150,7 +150,7 @@ class ModelTokenizer(_FastTokenizer):
 
     def fit(self, texts: Iterable[str]) -> None:
         architecture, folder = Architecture.fetch(self._hub_options)
-        if self._for_targets and architecture.family not in ("encoder-decoder", "causal"):
+        if self._for_targets and architecture.family not in WRITERS:
             raise architecture.unsupported(f"it is a {architecture.family}, and cannot write")
         if (folder / "target_vocab.json").exists():
             raise architecture.unsupported("it has a vocabulary for each side")
@@ -183,7 +183,7 @@ class ModelTokenizer(_FastTokenizer):
         self._use(serialized, size := architecture.facts["vocab_size"])
         if len(self) > size:
             raise architecture.unsupported(f"its tokenizer has {len(self):,} ids, and the model {size:,}")
-        continues_a_prompt = self._for_targets and architecture.family == "causal" and not template.is_chat
+        continues_a_prompt = self._for_targets and architecture.family in ("causal", "speech") and not template.is_chat
         self.leading_space = " " if continues_a_prompt and not self._adds_leading_space() else ""
 
     def _adds_leading_space(self) -> bool:

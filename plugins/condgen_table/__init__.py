@@ -1,4 +1,4 @@
-"""The table encoder, a reader for RotoWire, and faithfulness metrics."""
+"""The table encoder, readers for RotoWire and WebNLG, and faithfulness metrics."""
 
 import condgen
 
@@ -13,4 +13,6 @@ _OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
 
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
-    return [condgen.Offer(kind, name, f"condgen_table.{at}", about) for kind, name, at, about in _OFFERS]
+    about = "WebNLG's triples and texts, in XML."
+    webnlg = condgen.Offer("reader", "webnlg", "condgen_table.webnlg:WebNlgReader", about, fallback=True)
+    return [webnlg, *(condgen.Offer(kind, name, f"condgen_table.{at}", about) for kind, name, at, about in _OFFERS)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import condgen
+from condgen_table.triples import FIELDS, as_triples
 
 MAX_DEPTH = 32
 _ATTRIBUTE = re.compile(r"\s*([^\[\],;\s][^\[\],;]{0,99})\[([^\[\]]*)\][\s,;]*")
@@ -77,6 +78,8 @@ def _walk(value: Any, path: tuple[str | int, ...], depth: int) -> Iterator[Cell]
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping) and (rows := _as_rows(value)) is not None:
         value = rows
+    elif triples := as_triples(value):
+        value = [dict(zip(FIELDS, triple, strict=True)) for triple in triples]
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _walk(item, (*path, normalize_field(key)), depth + 1)

@@ -24,6 +24,17 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 TABLE = "mr,ref\n" + "".join(f'"name[N{n}], food[Thai]",N{n} has Thai food\n' for n in range(20))
 
 
+class Host(http.server.SimpleHTTPRequestHandler):
+    """Refuses the user agent of requests, and fails the first request for each file."""
+
+    def do_GET(self):
+        is_first = self.path not in self.server.asked
+        self.server.asked.add(self.path)
+        if is_first or not self.headers["User-Agent"].startswith("condgen/"):
+            return self.send_error(503 if is_first else 406)
+        return super().do_GET()
+
+
 @pytest.fixture
 def mirror(here, monkeypatch):
     """A local server with synthetic files, which the catalogue is made to expect."""
@@ -35,11 +46,15 @@ def mirror(here, monkeypatch):
     for language in ("kor", "fra"):
         with zipfile.ZipFile(here / f"site/{language}-eng.zip", "w") as archive:
             archive.writestr(f"{language}.txt", f"Hi\t{language}\n")
+    with zipfile.ZipFile(here / "site" / (files := known["an4"].files)["wav"].url_path, "w") as archive:
+        for name, file in files.items():
+            archive.writestr(file.member + "a/b.wav" * (name == "wav"), name)
+            files[name] = file.model_copy(update={"sha256": None})
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between retries
     monkeypatch.setattr(corpora, "list_corpora", lambda: known)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(http.server.SimpleHTTPRequestHandler, directory=here / "site")
-    ) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Host, directory=here / "site")) as server:
+        server.asked = set()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -48,7 +63,7 @@ def mirror(here, monkeypatch):
 @pytest.mark.parametrize("local", [False, True])
 def test_corpus_arrives_with_a_recipe_that_is_ready(mirror, here, cli, local):
     source = "site" if local else mirror
-    assert cli("data", "get", "e2e", "--from", source) == "condgen train data/e2e.yaml --out runs/e2e\n"
+    assert cli("data", "get", "e2e", "--from", source).startswith("condgen train data/e2e.yaml --out runs/e2e\n")
     assert (
         condgen.check("data/e2e.yaml", overrides={"encoder.substitute": []})["sizes"]["tasks"]["main"]["examples"][
             "train"
@@ -57,6 +72,8 @@ def test_corpus_arrives_with_a_recipe_that_is_ready(mirror, here, cli, local):
     )
     cli("data", "get", "tatoeba", "--from", source)
     assert gzip.decompress((here / "data/tatoeba/fra.txt.gz").read_bytes()) == b"Hi\tfra\n"
+    cli("data", "get", "an4", "--from", source)
+    assert (here / "data/an4/wav/a/b.wav").read_text() == "wav"
 
 
 def test_changed_or_missing_download_is_refused_and_an_edited_recipe_is_kept(mirror, here, cli):
@@ -71,10 +88,10 @@ def test_changed_or_missing_download_is_refused_and_an_edited_recipe_is_kept(mir
 
 
 def test_download_to_a_full_disk_names_the_folder(mirror, cli, monkeypatch):
-    def full(*arguments):
+    def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("pooch.retrieve", full)
+    monkeypatch.setattr("pooch.Pooch.fetch", lambda *_, **__: full())
     assert f"could not be saved in {tempfile.gettempdir()}" in cli("data", "get", "e2e", "--from", mirror, status=2)
 
 

@@ -153,10 +153,15 @@ class _RecordExamples:
                 values = [self._select(record.fields, fields) for fields in self.source_fields]
                 targets = [pick(record.fields, field) for field in self.target_fields if self.read_targets]
                 references = tuple(text for target in targets for text in self._references(target) if text)
-            yield Example(join_sources(self.sources, values), references, place=place, folder=folder)
+                group = self._group(record.fields)
+            yield Example(join_sources(self.sources, values), references, place=place, folder=folder, group=group)
         for field in sorted(unseen) if record else ():  # some rows may lack a field of a list, but not all
             with at(name):
                 pick(record.fields if record else {}, field)
+
+    def _group(self, record: Mapping[str, Any]) -> str | None:
+        field = self.files.group_by
+        return as_text(pick(record, field)) if field and self.read_targets else None
 
     def _wanted(self) -> list[str]:
         sources = [name for fields in self.source_fields for name in _as_list(fields) if name != "*"]

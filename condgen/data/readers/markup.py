@@ -1,0 +1,30 @@
+"""Parses XML an element at a time, with no external entities and with bounded expansion of internal ones."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lxml import etree
+
+from condgen.errors import CondgenError
+from condgen.textfile import open_bytes
+
+
+def read_xml(path: Path, *tags: str) -> Iterator[Any]:
+    """Yields each element that has one of `tags`, in any namespace, from a plain or compressed XML file.
+
+    It is an lxml element, with its `sourceline` and its ancestors, and is emptied once the next is asked for.
+    No other file or address is opened. Bad XML raises a `CondgenError` with the place.
+    """
+    safe: Any = {"resolve_entities": "internal", "no_network": True, "remove_comments": True, "remove_pis": True}
+    with open_bytes(path) as stream:
+        try:
+            for _, element in etree.iterparse(stream, tag=[f"{{*}}{tag}" for tag in tags], **safe):
+                yield element
+                element.clear(keep_tail=True)
+                while (earlier := element.getprevious()) is not None and earlier.tag == element.tag:
+                    element.getparent().remove(earlier)
+        except etree.XMLSyntaxError as error:
+            raise CondgenError(
+                f"{path}:{max(error.lineno or 1, 1)}: not valid XML: {error.msg}. Mend it, or export the file again."
+            ) from None

@@ -1,0 +1,65 @@
+"""Whisper computes what transformers does as it comes, and is tuned on clips that are cut to their length."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import condgen
+from condgen_audio.sound import read_sound
+from tiny_models import config, half, tiny
+from toy import batch_of, tone
+
+
+@pytest.fixture
+def pairs(here):
+    clips = {"one": (0.3, 300), "two three": (0.72, 900), "four": (0.5, 2000)}
+    return [(tone(here / f"{hertz}.wav", seconds=s, hertz=hertz), text) for text, (s, hertz) in clips.items()]
+
+
+def test_as_it_comes_it_equals_transformers(pairs):
+    model = condgen.train(config("whisper", pairs=pairs, steps=0), "model", progress=False)
+    theirs = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(tiny("whisper"))
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
+    start = transformers.AutoTokenizer.from_pretrained(tiny("whisper")).convert_tokens_to_ids(
+        ["<|startoftranscript|>", "<|notimestamps|>"]
+    )
+    for (path, _), output in zip(pairs, model.generate([p for p, _ in pairs], max_length=4, details=True), strict=True):
+        features = extractor(read_sound(path), sampling_rate=16000, return_tensors="pt").input_features
+        log_probs = theirs(features, decoder_input_ids=torch.tensor([[*start, *output.tokens]])).logits.log_softmax(-1)
+        expected = [log_probs[0, place, id].item() for place, id in enumerate(output.tokens, 1)]
+        assert [token.log_prob for token in output.details[:-1]] == pytest.approx(expected, abs=1e-3)
+
+
+def test_trimmed_clips_do_not_depend_on_their_batch_mates(pairs):
+    model = condgen.prepare(config("whisper", pairs=pairs)).model
+    assert batch_of(model.task(), pairs).sources[0].mask.sum(1).tolist() == [55, 97, 75]
+    together = model.score(*zip(*pairs, strict=True))
+    assert together == pytest.approx([model.score([path], [text])[0] for path, text in pairs], abs=1e-3)
+    outputs = model.generate([path for path, _ in pairs], max_length=3, details=True)
+    assert [len(each.details[0].attention) for each in outputs] == [28, 49, 38]
+    assert [each.tokens for each in outputs] == [model.generate([p], max_length=3)[0].tokens for p, _ in pairs]
+
+
+def test_it_learns_and_exports(pairs):
+    settings = config("whisper", pairs=pairs, steps=80, learning_rate=0.02, batch_tokens=50) | {"metrics": ["wer"]}
+    model = condgen.train(settings, "model", progress=False)
+    assert model.evaluate(*zip(*pairs, strict=True)).scores["wer"] == 0
+    assert condgen.export("model", "onnx", format="onnx", inputs=[path for path, _ in pairs])[1]["% equal"] == 100
+
+
+def test_cached_states_of_a_frozen_encoder_are_augmented_anew_in_each_epoch(pairs):
+    bench = condgen.prepare(config(half("whisper", finetune=False), {"type": "lstm", "hidden": 16}, pairs=pairs[:1]))
+    first, again, *later = (next(bench.batches(epoch)).sources[0]["states"] for epoch in (0, 0, 1, 2, 3))
+    clean = batch_of(bench.model.task(), pairs[:1]).sources[0]["states"]
+    assert first.equal(again) and not all(map(first.equal, later))
+    assert np.all((first == clean).numpy() | (first == 0).numpy())
+
+
+def test_refusals(pairs, here):
+    with pytest.raises(condgen.CondgenError, match="knows only English"):
+        condgen.check(config("whisper", half("whisper", language="de"), pairs=pairs))
+    with pytest.raises(condgen.CondgenError, match="'language' is for Whisper"):
+        condgen.check(config("t5", half("t5", language="de")))
+    with pytest.raises(condgen.TooLong, match="over the limit of 2 seconds"):
+        condgen.prepare(config("whisper", pairs=pairs)).model.generate([tone(here / "long.wav", seconds=3)])
