@@ -38,6 +38,7 @@ nav:
   - tutorials.md
   - Train:
       - data.md
+      - formats.md
       - configuration.md
       - models.md
       - pretrained.md

@@ -5,6 +5,7 @@ from .config.resolve import load_config as load_config
 from .config.schema import Config as Config
 from .data.examples import Example as Example
 from .data.featurizers import ArrayFeaturizer as ArrayFeaturizer, TextFeaturizer as TextFeaturizer
+from .data.language import lacks_spaces as lacks_spaces
 from .data.readers.markup import read_xml as read_xml
 from .data.readers.reading import read_records as read_records
 from .data.readers.structured import read_json as read_json

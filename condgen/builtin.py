@@ -8,6 +8,11 @@ _READERS = {
     "json": ("structured:JsonReader", "A JSON array of objects."),
     "jsonl": ("structured:JsonLinesReader", "One JSON object on each line."),
     "parquet": ("structured:ParquetReader", "A Parquet table. Needs the 'parquet' extra."),
+    "xlsx": ("sheets:XlsxReader", "An Excel sheet, with its cells as they are shown."),
+    "tmx": ("units:TmxReader", "A translation memory."),
+    "xliff": ("units:XliffReader", "XLIFF 1.2 or 2."),
+    "po": ("units:PoReader", "A gettext catalogue."),
+    "sgml": ("wmt:WmtReader", "WMT's test sets, as .sgm or XML."),
 }
 _FEATURIZERS = {
     "text": ("TextFeaturizer", "Text to token ids."),
@@ -34,11 +39,13 @@ _METRICS = {
     "rouge1": ("rouge:Rouge1", "ROUGE-1: the F-score of words."),
     "rouge2": ("rouge:Rouge2", "ROUGE-2: the F-score of word pairs."),
     "rougeL": ("rouge:RougeL", "ROUGE-L: the F-score of the longest common subsequence."),
+    "rougeLsum": ("rouge:RougeLsum", "ROUGE-L over the sentences of a summary, each on a line."),
     "exact_match": ("metrics:ExactMatch", "The share of outputs that equal a reference."),
     "wer": ("metrics:WordErrorRate", "Word error rate."),
     "cer": ("metrics:CharacterErrorRate", "Character error rate."),
     "perplexity": ("metrics:Perplexity", "The model's perplexity on the references, per token."),
 }
+_GIVE_WAY = {"xlsx", "tmx", "xliff", "po", "sgml", "rougeLsum"}  # users' plugins may have had these names first
 
 
 @hookimpl
@@ -51,4 +58,8 @@ def condgen_components() -> list[Offer]:
         ("objective", "condgen.training.objectives:", _OBJECTIVES),
         ("metric", "condgen.evaluation.", _METRICS),
     ]
-    return [Offer(kind, name, home + at, about) for kind, home, offers in kinds for name, (at, about) in offers.items()]
+    return [
+        Offer(kind, name, home + at, about, fallback=name in _GIVE_WAY)
+        for kind, home, offers in kinds
+        for name, (at, about) in offers.items()
+    ]

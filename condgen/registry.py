@@ -8,7 +8,8 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -58,6 +59,12 @@ class Registry:
 
     def names(self, kind: Kind) -> list[str]:
         return sorted({entry.offer.name for entry in self.entries() if entry.offer.kind == kind})
+
+    def loadable(self, kind: Kind) -> Iterator[tuple[str, Any]]:
+        """The name and the class of each component, but for those that fail to load."""
+        for name in self.names(kind):
+            with suppress(CondgenError):
+                yield name, self.find(kind, name).load()
 
     def find(self, kind: Kind, name: str) -> Entry:
         self._discover()

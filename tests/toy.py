@@ -1,14 +1,20 @@
 """A synthetic language of number words, and small models to test with."""
 
 import random
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import numpy as np
 import soundfile
 import torch
+import uvicorn
 
 import condgen
 from condgen.data.examples import Example
+from condgen.serving.app import make_app
 
 STORED = Path(__file__).parent / "format-1"
 ATTACK = "<script>window.attacked=1</script><img/src/onerror=window.attacked=1>"
@@ -21,6 +27,23 @@ PAIRS = [(source, " ".join(WORDS[word] for word in source.split())) for source i
 def write_lines(path, lines):
     path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
     return path
+
+
+@contextmanager
+def served(model):
+    """A client of a server for the model, on a free local port."""
+    server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_level="critical"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    while not server.started and thread.is_alive():
+        time.sleep(0.01)
+    try:
+        port = server.servers[0].sockets[0].getsockname()[1]
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def tone(path, *, seconds=0.5, rate=16000, hertz=440):

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -85,9 +86,24 @@ def _dispatch(arguments: Sequence[str]) -> None:
         command.run(parser.parse_intermixed_args(arguments[1:]))
 
 
+class _OnlyOnce(logging.Filter):
+    """A file is read, and a metric is computed, several times in one command."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent: deque[str] = deque(maxlen=100)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (message := record.getMessage()) in self._recent:
+            return False
+        self._recent.append(message)
+        return True
+
+
 @contextmanager
 def _log_warnings_to_stderr() -> Iterator[None]:
     logger, handler = logging.getLogger("condgen"), logging.StreamHandler(sys.stderr)
+    handler.addFilter(_OnlyOnce())
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logger.addHandler(handler)
     try:

@@ -122,7 +122,9 @@ def add_output_fields(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("outputs and references in record files")
     group.add_argument("--hyp-field", metavar="FIELD", help="the field that holds the output")
     group.add_argument("--ref-field", metavar="FIELD", help="the field that holds the reference")
-    group.add_argument("--key", metavar="FIELD", help="the field to join and group on; else rows pair in order")
+    group.add_argument(
+        "--key", metavar="FIELD", help="the field to join and group on; by default an id that all files have"
+    )
 
 
 def add_metrics(parser: ArgumentParser, default: str) -> None:

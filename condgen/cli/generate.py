@@ -29,6 +29,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--split", help="take the inputs from the model's train, dev or test data")
     parser.add_argument("--with-input", action="store_true", help="print each input and a tab before its output")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each input")
+    parser.add_argument(
+        "--sentences", action="store_true", help="split each input into sentences, and join the outputs"
+    )
+    parser.add_argument("--language", metavar="CODE", help="of the inputs, as in de, so that --sentences splits better")
     flags.add_reading(parser)
     flags.add_search(parser)
 
@@ -38,6 +42,8 @@ def run(args: Namespace) -> None:
     args.with_input |= any(path.is_dir() for path in args.inputs)
     if args.details and not args.json:
         raise CondgenError("--details are printed only as JSON. Add --json.")
+    if args.language and not args.sentences:
+        raise CondgenError("--language only tells --sentences how to split. Add that, or leave it out.")
     pending: list[list[Example]] = []
 
     def recorded_chunks() -> Iterator[list[Example]]:
@@ -45,7 +51,8 @@ def run(args: Namespace) -> None:
             pending.append(chunk)
             yield chunk
 
-    for outputs in model.stream(recorded_chunks(), task=args.task, **flags.search(args)):
+    sentences = args.language or args.sentences
+    for outputs in model.stream(recorded_chunks(), task=args.task, sentences=sentences, **flags.search(args)):
         for example, output in zip(pending.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
         sys.stdout.flush()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
             f"{document.describe(path)} must name the training data, as in "
             "{train: {source: train.de, target: train.en}}."
         )
+    raw = _with_own_splits(document, raw, path)
     shared = {key: value for key, value in raw.items() if key not in DataConfig.model_fields}
     values = {key: raw[key] for key in _OWN_KEYS if key in raw}
     for name in SPLITS:
@@ -57,9 +59,9 @@ def describe_file(
         if "format" not in options and (same_file or (format and format == guess_format(trained.path))):
             format = trained.format
         if format == trained.format:
-            inherited = {
-                key: value for key, value in (trained.model_extra or {}).items() if same_file or key != "encoding"
-            }
+            own_splits = registry.find("reader", str(format)).load().split_options.get("train", {})
+            not_inherited = {*own_splits, *([] if same_file else ["encoding", "sheet"])}
+            inherited = {key: value for key, value in (trained.model_extra or {}).items() if key not in not_inherited}
         if same_file:
             inherited["group_by"] = trained.group_by
         if trained.path.resolve().parent == path.resolve().parent:
@@ -71,9 +73,29 @@ def describe_file(
 
 
 def guess_format(path: str | os.PathLike[str]) -> str | None:
-    """The reader named by a file's extension, if there is one."""
-    name = extension(path).replace("ndjson", "jsonl")
-    return name if name in registry.names("reader") else None
+    """The reader that a file's extension names, or else one that recognizes the file."""
+    if (name := extension(path)) in registry.names("reader"):
+        return name
+    for name, reader in registry.loadable("reader"):
+        with suppress(CondgenError):  # the file's own fault is reported once it is read
+            if reader.recognizes(Path(path)):
+                return name
+    return None
+
+
+def _with_own_splits(document: Document, raw: Mapping[str, Any], path: KeyPath) -> Mapping[str, Any]:
+    """If the training file holds its own splits, the section with each of them selected."""
+    train = _long_form(raw.get("train"))
+    keys, splits = {**raw, **train}, {}
+    if isinstance(keys.get("path"), str | os.PathLike) and "parts" not in train:
+        format = keys.get("format") or guess_format(document.locate(path, keys["path"]))
+        own = registry.find("reader", format).load().split_options if format in registry.names("reader") else {}
+        for name, options in own.items():
+            is_cut = isinstance(raw.get("split"), Mapping) and raw["split"].get(name)
+            given = train if raw.get(name) is None else _long_form(raw[name])
+            if not is_cut and given.get("path", keys["path"]) == keys["path"] and not options.keys() & raw.keys():
+                splits[name] = {**options, **given} if name == "train" or raw.get(name) else {**given, **options}
+    return {**raw, **splits}
 
 
 def _long_form(split: Any) -> Mapping[str, Any]:
@@ -143,7 +165,7 @@ def _resolve_split(
     reader: Any = Reader
     if files.path is not None:
         values["path"] = document.locate(written_at(("path",)), files.path)
-        values["format"] = files.format or guess_format(files.path)
+        values["format"] = files.format or guess_format(values["path"])
         if values["format"] is None:
             raise CondgenError(
                 f"{describe(('path',))}: the name {files.path.name} does not tell its format. Add 'format', "

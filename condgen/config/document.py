@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,9 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 32
 _SIZE_ADVICE = "Keep data in files of its own."
 _OVERRIDE = "override"
+_SPACES = "\u00a0\u2000-\u200b\u202f\u3000"  # as come from a web page, or from a keyboard for Chinese
+# One of those in the indentation of a key, an item or a comment; or after a key.
+_ODD_SPACE = re.compile(rf"^ *([{_SPACES}])[ {_SPACES}]*(?:[\w.-]+:|-|#|$)|^[ -]*[\w.-]+:([{_SPACES}])", re.MULTILINE)
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -31,6 +35,11 @@ class Document:
     def from_file(cls, path: Path) -> "Document":
         builder = _Builder(str(path))
         text = read_text(path, "utf-8", limit=MAX_SIZE, advice=_SIZE_ADVICE, remedy="Save it as UTF-8.")
+        if odd := _ODD_SPACE.search(text):
+            line, name = text.count("\n", 0, odd.start()) + 1, unicodedata.name(odd[1] or odd[2], "space").lower()
+            raise CondgenError(
+                f"{path}:{line}: YAML needs a plain space in place of this {name}. Type the spaces anew."
+            )
         values = builder.parse(text)
         if not isinstance(values, dict):
             raise CondgenError(f"{path}: expected keys such as 'data', 'encoder' and 'decoder'.")

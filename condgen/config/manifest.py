@@ -29,6 +29,10 @@ class DataFacts(Options):
     """In tokens."""
     cut: str
     """A digest of the splits that were cut from it, to tell if they are still the same."""
+    single_sentences: bool = False
+    """Whether nearly every source was a text of one sentence."""
+    keeps_spaces: bool = False
+    """Whether any target had white space around it."""
 
     @property
     def max_length(self) -> int:

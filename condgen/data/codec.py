@@ -140,9 +140,9 @@ class Codec:
             if not all(0 <= id < self.size + len(item.unseen) for id in ids):
                 raise CondgenError("this Generation has tokens that the model lacks. Pass its text.")
         else:
-            ids = tokenizer.encode(as_text(target))
+            ids = tokenizer.encode(text := as_text(target, strip=False))
             if item.unseen:
-                ids = [item.unseen.get(token.spelling, token.id) for token in tokenizer.locate(as_text(target))]
+                ids = [item.unseen.get(token.spelling, token.id) for token in tokenizer.locate(text)]
         if (room := self.fitting_length(item, len(ids))) < len(ids):
             raise TooLong(
                 f"the target has {len(ids):,} tokens, and the decoder has positions for {room:,}. Shorten it."

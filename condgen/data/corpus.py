@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from condgen.config.schema import Part, Parts
 from condgen.data.batching import in_chunks, lazy_generator
 from condgen.data.codec import Codec, Item
-from condgen.data.examples import Example, fingerprint, group_by_source
-from condgen.data.splits import Splits
+from condgen.data.examples import Example, bare_references, fingerprint, group_by_source
+from condgen.data.splits import Splits, why_no_pairs
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
 from condgen.interfaces.tokens import Tokenizer
@@ -39,6 +39,7 @@ class Corpus:
     digest: str  # tells whether a resumed run has the data that it began with
     unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
     parts: Sequence[tuple[Part, int]]  # in order, with the number of pairs of each
+    keeps_spaces: bool  # whether any target has white space around it
     examples: Sequence[Example] = ()  # on request: for each pair, its source with all the references of that
     unlabelled: int = 0  # after a dry run, the inputs that teachers are yet to complete
 
@@ -53,7 +54,7 @@ def prepare_corpus(
 ) -> Corpus:
     held_out = {name: _held_out(splits, name, codec, progress) for name in splits.data.splits[1:]}
     if not any(example.references for example in held_out["dev"]):
-        raise CondgenError("The dev split has no examples with a target. Mend it, or leave it out.")
+        raise CondgenError(f"{why_no_pairs(splits.data.dev, held_out['dev'], 'dev')} Or leave the dev split out.")
     builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))
     unmet = {name: Counter(map(builder.identity, examples)) for name, examples in held_out.items()}
 
@@ -63,7 +64,7 @@ def prepare_corpus(
                 builder.skipped.add("with a blank side", example)
                 continue
             identity, rng = builder.identity(example), lazy_generator(seed, number)
-            builder.digest.update(repr((example.references, 0 if codec.extensions else identity)).encode())
+            builder.add_to_digest(example, identity)
             for remaining in unmet.values():
                 remaining.pop(identity, None)
             with at(example.place):
@@ -90,11 +91,11 @@ def prepare_corpus(
     for name, rest in unmet.items():
         if leaked := (size := len(held_out[name])) - rest.total():
             logger.warning(f"{leaked:,} of {size:,} {name} examples also stand in the training data.{_DROP_THEM}")
-    builder.digest.update(builder.lengths.tobytes())
+    builder.digest.update(builder.bare_lengths().tobytes())
     if isinstance(splits.data.train, Parts):
         builder.digest.update(repr([(part.weight, count) for part, count in parts]).encode())
     for example in held_out["dev"]:  # the best model so far was chosen on these
-        builder.digest.update(repr((example.references, 0 if codec.extensions else builder.identity(example))).encode())
+        builder.add_to_digest(example, builder.identity(example))
     lengths = np.asarray(builder.lengths, np.int32).reshape(-1, 2)
     grouped = {builder.identity(example): example for example in group_by_source(examples)} if codec.sources else {}
     examples = [grouped.get(builder.identity(example), example) for example in examples]
@@ -105,6 +106,7 @@ def prepare_corpus(
         builder.digest.hexdigest(),
         builder.unknown.shares,
         parts,
+        builder.keeps_spaces,
         examples,
         splits.unlabelled,
     )
@@ -146,6 +148,7 @@ class _Builder:
         self.skipped = Skipped("training pair")
         self.unknown = _UnknownTokens()
         self.augmented: set[int] = set()  # the ids of waiting pairs whose source may hold invented words
+        self._spaces: dict[int, int] = {}  # by pair: the tokens that white space around its target takes
         self._known: dict[int, _Input | str] = {}  # or the reason to skip it
         self._too_long = f"longer than data.max_length ({self.data.max_length:,} tokens)"
 
@@ -153,6 +156,20 @@ class _Builder:
         if self.codec.extensions:
             return fingerprint([example.source, example.folder])
         return fingerprint(example.references if example.source is None else example.source)
+
+    def add_to_digest(self, example: Example, identity: int) -> None:
+        """Files may move, so their names do not count."""
+        self.digest.update(repr((bare_references(example), 0 if self.codec.extensions else identity)).encode())
+
+    @property
+    def keeps_spaces(self) -> bool:
+        return bool(self._spaces)
+
+    def bare_lengths(self) -> NDArray[np.int32]:
+        """`lengths` for the targets without white space around them, which is how stored digests know them."""
+        lengths = np.array(self.lengths, np.int32).reshape(-1, 2)
+        lengths[list(self._spaces), 1] -= np.array(list(self._spaces.values()), np.int32)
+        return lengths
 
     def add(self, pairs: list[Example]) -> list[Example]:
         """Returns those that were not skipped."""
@@ -203,6 +220,8 @@ class _Builder:
         if len(target) > self.data.max_length:
             return self._too_long
         self.unknown.count("target", np.asarray(target), self.codec.tokenizer, pair)
+        if (bare := pair.references[0].strip()) != pair.references[0]:
+            self._spaces[len(self.items)] = len(target) - len(self.codec.with_target(input.bare, bare).target)
         self.items.add_target(input.number, target)
         self.lengths.extend((input.size, len(target)))
         return None

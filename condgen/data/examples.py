@@ -32,6 +32,11 @@ class Example:
     group: str | None = None
 
 
+def bare_references(example: Example) -> tuple[str, ...]:
+    """Without white space around them, which is how stored digests know them."""
+    return tuple(map(str.strip, example.references))
+
+
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
@@ -42,8 +47,8 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_text(value: Any) -> str:
-    """A text, a number or a list of words as text, in NFC and without white space around it."""
+def as_text(value: Any, *, strip: bool = True) -> str:
+    """A text, a number or a list of words as text, in NFC. White space alone is always the empty text."""
     if not isinstance(value, str):
         if is_blank(value):
             return ""
@@ -57,7 +62,7 @@ def as_text(value: Any) -> str:
         value.encode()
     except UnicodeEncodeError:
         raise CondgenError("the text holds half of a surrogate pair, as a cut emoji does. Remove it.") from None
-    return unicodedata.normalize("NFC", value).strip()
+    return unicodedata.normalize("NFC", value.strip() if strip or value.isspace() else value)
 
 
 def as_rows(rows: Any) -> Iterable[Any]:

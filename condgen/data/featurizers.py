@@ -1,6 +1,7 @@
 """The stock featurizers: for text, and for arrays of numbers."""
 
 import io
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -11,11 +12,15 @@ from numpy.typing import NDArray
 
 from condgen.config.choice import Choice
 from condgen.data.examples import as_text
+from condgen.data.truecasing import is_in_capitals, truecase
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
 from condgen.interfaces.tokens import TextOptions, Tokenizer, TokenizerOptions
 from condgen.registry import registry
+
+_RARE = 0.01
+_TRUECASE = "truecase"  # an empty file that turns it on
 
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
@@ -27,17 +32,21 @@ def make_featurizer(kind: Kind, module: Choice) -> Featurizer:
     """That of an encoder or a decoder, yet to be fitted or loaded."""
     component, options = module.load(kind)
     if kind == "decoder":
-        return TextFeaturizer(options, component.make_tokenizer(options))
+        return TargetFeaturizer(options, component.make_tokenizer(options))
     if not hasattr(component, "featurizer"):
         raise CondgenError(f"{component.__name__} needs a 'featurizer', such as condgen.TextFeaturizer.")
     return component.featurizer(options)
 
 
 class TextFeaturizer(Featurizer):
-    """Text to `tokens` [S], ending in STOP. Derive the encoder's options from `TextOptions` to offer a choice."""
+    """Text to `tokens` [S], ending in STOP. Derive the encoder's options from `TextOptions` to offer a choice.
+
+    If the training data hardly ever was all in capitals, a text that is gets the usual letter case first.
+    """
 
     Options = TextOptions
     tokenizer: Tokenizer
+    _truecases = False
 
     def __init__(self, options: Any, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(options)
@@ -50,17 +59,24 @@ class TextFeaturizer(Featurizer):
         return len(self.tokenizer)
 
     def fit(self, values: Iterable[Any]) -> None:
-        self.tokenizer.fit(map(as_text, values))
+        counts: Counter[bool] = Counter()
+
+        def counted(text: str) -> str:
+            counts[is_in_capitals(text)] += 1
+            return text
+
+        self.tokenizer.fit(counted(as_text(value)) for value in values)
+        self._truecases = counts[True] < _RARE * counts.total()
 
     def extend(self, values: Iterable[Any]) -> None:
         if type(self).fit is TextFeaturizer.fit:  # a subclass with its own may read values that are no text
             self.tokenizer.extend(map(as_text, values))
 
     def featurize(self, value: Any) -> Arrays:
-        return {"tokens": np.array([*self.tokenizer.encode(as_text(value)), self.tokenizer.stop], np.int32)}
+        return {"tokens": np.array([*self.tokenizer.encode(self._text(value)), self.tokenizer.stop], np.int32)}
 
     def texts(self, value: Any) -> list[str]:
-        text = as_text(value)
+        text = self._text(value)
         starts = [token.start for token in self.tokenizer.locate(text)]
         return [text[start:end] for start, end in pairwise([*starts, len(text)])] + [" "]
 
@@ -74,10 +90,25 @@ class TextFeaturizer(Featurizer):
         return pad_arrays(batch, 4)  # a CPU compiles and keeps bf16 kernels for each shape, so there should be few
 
     def save(self) -> Mapping[str, bytes]:
-        return self.tokenizer.save()
+        return {**self.tokenizer.save(), **({_TRUECASE: b""} if self._truecases else {})}
 
     def load(self, files: Mapping[str, bytes]) -> None:
-        self.tokenizer.load(files)
+        self.tokenizer.load({name: data for name, data in files.items() if name != _TRUECASE})
+        self._truecases = _TRUECASE in files
+
+    def _text(self, value: Any) -> str:
+        text = as_text(value)
+        return truecase(text, self.tokenizer) if self._truecases and is_in_capitals(text) else text
+
+
+class TargetFeaturizer(TextFeaturizer):
+    """A decoder's, which only holds its tokenizer."""
+
+    def fit(self, values: Iterable[Any]) -> None:
+        self.tokenizer.fit(map(as_text, values))
+
+    def extend(self, values: Iterable[Any]) -> None:
+        self.tokenizer.extend(map(as_text, values))
 
 
 class ArrayFeaturizer(Featurizer):

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from condgen.config.schema import SPLITS, Cut, Part, SplitFiles, TaskConfig
-from condgen.data.examples import Example, fingerprint, group_by_source, is_blank
+from condgen.config.schema import IN_MEMORY, SPLITS, Cut, Part, SplitFiles, TaskConfig
+from condgen.data.examples import Example, bare_references, fingerprint, group_by_source, is_blank
 from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError, suggest
 
@@ -37,12 +37,18 @@ class Splits:
         self.synthetic: list[tuple[Part, Iterable[Example]]] = []  # the parts that a teacher has completed
         self.unlabelled = 0  # inputs that a dry run has left to their teachers
         self.excludes: Callable[[Example], bool] | None = None  # from training
+        self.progress: Callable[[str], None] = lambda _: None
 
     @property
     def cut_digest(self) -> str:
         """Changes when the held-out rows of the training data do, whatever their order."""
         rows = [row for name in self.data.splits[1:] if self.is_cut(name) for row in self._rows(name)]
-        return format(sum(fingerprint([row.source, row.references]) for row in rows) % 2**64, "x")
+        return format(sum(fingerprint([row.source, bare_references(row)]) for row in rows) % 2**64, "x")
+
+    def require_pairs(self) -> None:
+        """Raises if the training data has none, before a later step can blame something else."""
+        if len(self._given) == len(self.data.parts) and not any(self.is_pair(row) for _, row in _rows_of(self._given)):
+            raise CondgenError(f"There is nothing to train on. {why_no_pairs(*self._given[0], 'training')}")
 
     def is_cut(self, name: str) -> bool:
         """Whether the split depends on how the training data is cut."""
@@ -54,7 +60,7 @@ class Splits:
 
     def train_with_parts(self) -> Iterator[tuple[Part, Example]]:
         """Each training row with its part. Splits are cut only from the parts that no model wrote."""
-        given = _rows_of(self._given)
+        given = self._given_rows()
         rows = chain(
             compress(given, self._assignment == 0) if self.is_cut("train") else given, _rows_of(self.synthetic)
         )
@@ -79,15 +85,21 @@ class Splits:
     def lacks_source(self, example: Example) -> bool:
         return bool(self.sources) and is_blank(example.source)
 
+    def _given_rows(self) -> Iterator[tuple[Part, Example]]:
+        for number, row in enumerate(_rows_of(self._given), 1):
+            if number % 1000 == 0:
+                self.progress(f"reading row {number:,} of the training data")
+            yield row
+
     def _rows(self, name: str) -> Iterable[Example]:
-        return (example for _, example in compress(_rows_of(self._given), self._assignment == SPLITS.index(name)))
+        return (example for _, example in compress(self._given_rows(), self._assignment == SPLITS.index(name)))
 
     @cached_property
     def _assignment(self) -> NDArray[np.int8]:
         """For each row of the training data, the index of its split."""
         cut, count = self.data.split or Cut(share_targets=True), 0
         rows, sources, links = array("i"), array("Q"), array("Q")
-        for count, (_, example) in enumerate(_rows_of(self._given), 1):
+        for count, (_, example) in enumerate(self._given_rows(), 1):
             for reference in example.references if self.is_pair(example) else ():
                 rows.append(count - 1)
                 sources.append(fingerprint(example.source if self.sources else reference))
@@ -100,6 +112,22 @@ class Splits:
             found = _cut(np.asarray(sources), np.asarray(links), cut, not self.data.dev, is_grouped)
             assignment[np.asarray(rows)] = found
         return assignment
+
+
+def why_no_pairs(files: SplitFiles | None, rows: Iterable[Example], split: str) -> str:
+    """A message with the cause, for rows among which none has both sides."""
+    count, has_target = 0, False
+    for row in rows:
+        count, has_target = count + 1, has_target or bool(row.references)
+    side = "source" if has_target else "target"
+    if files is None or files.format == IN_MEMORY:
+        name, field = f"The {split} data", ""
+    else:
+        name, field = str(files.path or getattr(files, side)), f" in the field '{getattr(files, side) or side}'"
+    if not count:
+        return f"{name} has no examples: it is empty, or holds only a header. Add some."
+    where = field * bool(files and files.path)
+    return f"{name}: every {side} is empty{where}, in all {count:,} rows. Fill them in, or name another."
 
 
 def _rows_of(parts: Iterable[tuple[Part, Iterable[Example]]]) -> Iterator[tuple[Part, Example]]:

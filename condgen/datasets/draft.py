@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,16 +12,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from condgen.config.data_section import guess_format
 from condgen.config.resolve import load_config
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
 from condgen.data.examples import Example
-from condgen.data.readers.fields import has, normalize_name
+from condgen.data.readers.fields import find_key, has, normalize_name
 from condgen.data.readers.reading import read_examples, read_records
+from condgen.data.splits import why_no_pairs
 from condgen.errors import CondgenError
-from condgen.hookspecs import Kind
+from condgen.interfaces.reader import Record
+from condgen.interfaces.tokens import UNSPACED
 from condgen.registry import registry
-from condgen.textfile import read_lines
+from condgen.textfile import extension, read_lines
 
 logger = logging.getLogger("condgen")
 SAMPLE = 50  # rows that the guesses look at
@@ -30,6 +35,8 @@ _TARGET_NAMES = [
 ]  # fmt: skip
 _SOURCE_NAMES = ["source", "src", "input"]
 _PROSE_NAMES = ["article", "document", "text", "question"]  # the source, if nothing else is called one
+_OWN_FIELDS = {"tmx", "xliff", "po", "sgml"}  # these readers know which is the source and which the target
+_WORD = regex.compile(rf"{UNSPACED}{{1,2}}|(?:(?!{UNSPACED})\w)+")
 _ID_COLUMN = re.compile(r"(.* )?id|index|url|column 1|unnamed: 0")  # identifiers, which are neither source nor target
 _COLUMN_NAME = re.compile(r"(\S+( \S+){0,4}(?<![.!?。]))?")
 
@@ -51,10 +58,12 @@ def draft_config(
     if not paths:
         raise CondgenError("Name at least one file.")
     format = keys.pop("format", None) or _detect_format(paths, keys.get("encoding", "utf-8"))
+    unused: list[str] = []
     if format == "lines":
         splits: dict[str, Any] = _line_splits(paths)
     else:
         keys = ({} if format == guess_format(paths[0]) else {"format": format}) | _guess_fields(paths[0], format, keys)
+        unused = _unused_fields(paths[0], format, keys)
         splits = {name: path for name, (path,) in _assign_splits([[path] for path in paths]).items()}
     is_plain = format == "lines" and "source" not in splits["train"]
     config = load_config({"data": keys | splits, "encoder": "none" if is_plain else "text", "decoder": "lstm"})
@@ -62,9 +71,7 @@ def draft_config(
     rows = list(islice(read_examples(task.data.parts[0], list(task.encoders)), SMALL_DATA))
     examples = [each for each in rows[:SAMPLE] if each.references]
     if not examples:
-        raise CondgenError(
-            f"{paths[0]} has no example with a target among its first {SAMPLE}. Check the file and its fields."
-        )
+        raise CondgenError(why_no_pairs(task.data.parts[0], rows[:SAMPLE], "training"))
     sources = [each.source for each in examples]
     lines = [
         "# The first example, as it is read. If it is wrong, mend 'source' and 'target' below.",
@@ -74,7 +81,8 @@ def draft_config(
         *(f"  - {_as_yaml(Path(plugin) if plugin.endswith('.py') else plugin, Path(folder))}" for plugin in plugins),
         "data:",
         *(f"  {key}: {_as_yaml(value, Path(folder))}" for key, value in (keys | splits).items()),
-        *([] if "test" in splits else ["  split: {test: 0.05}    # held out for 'condgen evaluate'"]),
+        *([f"  # Not used: the fields {_printable(unused):.200}. Add any to 'source'."] if unused else []),
+        *([] if task.data.test else ["  split: {test: 0.05}    # held out for 'condgen evaluate'"]),
         *(f"# {line}" for line in textwrap.wrap(SMALL_DATA_ADVICE, 110) if len(rows) < SMALL_DATA and not is_plain),
         f"encoder: {'none' if is_plain else guess_encoder(sources)}    # 'condgen plugins' lists the choices",
         "decoder:",
@@ -88,7 +96,9 @@ def draft_config(
 
 def _detect_format(paths: Sequence[Path], encoding: str) -> str:
     """The reader whose default fields the file has; else the extension's; else tsv or lines, by tabs."""
-    for name, reader in _components("reader"):
+    if guess_format(paths[0]) == "sgml" and extension(paths[0]) != "xml":  # each holds one side, as files of lines do
+        return "lines"
+    for name, reader in registry.loadable("reader"):
         own = [*([reader.source] if isinstance(reader.source, str) else reader.source), reader.target]
         with suppress(CondgenError):
             records = read_records(paths[0], name, own, encoding=encoding) if reader.target != "target" else iter(())
@@ -96,7 +106,7 @@ def _detect_format(paths: Sequence[Path], encoding: str) -> str:
                 return name
     heads = (islice(read_lines(path, encoding), SAMPLE) for path in paths)
     tabbed = ("\t" in line for head in heads for line in head if line.strip())
-    return guess_format(paths[0]) or ("tsv" if all(tabbed) else "lines")
+    return guess_format(paths[0]) or ("tsv" if set(tabbed) == {True} else "lines")
 
 
 def _line_splits(paths: list[Path]) -> dict[str, Any]:
@@ -125,29 +135,58 @@ def _assign_splits(groups: list[list[Path]]) -> dict[str, list[Path]]:
 def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, Any]:
     """`keys`, with `source`, `target` and `header` added where they are needed."""
     reader = registry.find("reader", format).load()
-    if reader.target != "target" or {"source", "target"} <= keys.keys():
+    if reader.target != "target" or format in _OWN_FIELDS:
         return keys
-    options = {key: value for key, value in keys.items() if key in reader.Options.model_fields}
-    row = next((record.fields for record in read_records(path, format, **options)), {})
-    if "header" in reader.Options.model_fields and "header" not in keys and not _is_header(path, row):
-        keys = keys | {"header": False}
+    wanted = [str(name) for side in ("source", "target") for name in _listed(keys.get(side))]
+    if "header" in reader.Options.model_fields and "header" not in keys and all(map(str.isdecimal, wanted)):
+        top = (list(record.fields.values()) for record in _read(path, format, keys | {"header": False}))
+        cells = next((cells for cells in islice(top, SAMPLE) if sum(map(bool, map(str.strip, cells))) > 1), None)
+        keys = keys if cells is None or _is_header(path, cells) else keys | {"header": False}
     if keys.get("header") is False:
         return {"source": 1, "target": 2} | keys
+    if {"source", "target"} <= keys.keys():
+        return keys
+    row = next((record.fields for record in _read(path, format, keys)), None)
+    if row is None:
+        raise CondgenError(f"{path} has no examples: it is empty, or holds only a header. Add some.")
     names = [name for name in row if not _ID_COLUMN.fullmatch(normalize_name(name))]
     if len(names) < 2:
         raise CondgenError(f"{path} has the fields {list(row)}. Name a --source-field and a --target-field.")
     numbered = [name for name in names if re.fullmatch(r"(ref|reference|caption|target) ?\d+", normalize_name(name))]
     target = keys.get("target") or numbered or _named(names, _TARGET_NAMES) or names[-1]
-    targets = [normalize_name(name) for name in (target if isinstance(target, list) else [target])]
+    targets = [normalize_name(name) for name in _listed(target)]
     others = [name for name in names if normalize_name(name) not in targets]
     files = [name for name in others if _names_file(row[name])]
     source = _named(others, _SOURCE_NAMES) or files or _named(others, _PROSE_NAMES) or others
     return {"source": source[0] if isinstance(source, list) and len(source) == 1 else source, "target": target} | keys
 
 
+def _unused_fields(path: Path, format: str, keys: Mapping[str, Any]) -> list[str]:
+    """The first row's fields that are neither source, target nor id. A warning names them."""
+    used = [str(name) for side in ("source", "target") for name in _listed(keys.get(side))]
+    if "source" not in keys or "*" in used or format in _OWN_FIELDS:
+        return []
+    row = next((record.fields for record in _read(path, format, keys, used)), {})
+    taken = {find_key(row, name) or find_key(row, name.partition(".")[0]) for name in used}
+    unused = [key for key in row if key not in taken and not _ID_COLUMN.fullmatch(normalize_name(key))]
+    if unused:
+        flags = " ".join(f"--source-field {shlex.quote(str(name))}" for name in [*_listed(keys["source"]), unused[0]])
+        logger.warning(f"{path}: the fields {unused!s:.200} are not used. To add one to the source, pass {flags}.")
+    return unused
+
+
+def _read(path: Path, format: str, keys: Mapping[str, Any], wanted: Sequence[str] = ()) -> Iterator[Record]:
+    known = registry.find("reader", format).load().Options.model_fields
+    return read_records(path, format, wanted, **{key: value for key, value in keys.items() if key in known})
+
+
+def _listed(fields: Any) -> list[Any]:
+    return fields if isinstance(fields, list) else [] if fields is None else [fields]
+
+
 def guess_encoder(sources: Sequence[Any]) -> str:
     """The first encoder whose featurizer recognizes every source."""
-    for name, component in _components("encoder"):
+    for name, component in registry.loadable("encoder"):
         if all(component.featurizer.recognizes(source) for source in sources):
             return name
     return "text"
@@ -156,9 +195,7 @@ def guess_encoder(sources: Sequence[Any]) -> str:
 def should_copy(examples: Sequence[Example]) -> bool:
     """Whether to turn on the copy mechanism: for tables, or if a fifth of the target words occur in the source."""
     shared = [
-        word in set(re.findall(r"\w+", str(each.source)))
-        for each in examples
-        for word in re.findall(r"\w+", each.references[0])
+        word in set(_WORD.findall(str(each.source))) for each in examples for word in _WORD.findall(each.references[0])
     ]
     return isinstance(examples[0].source, Mapping) or sum(shared) > len(shared) / 5
 
@@ -174,12 +211,13 @@ def _splits_in_names(group: list[Path]) -> set[str]:
     return set()
 
 
-def _is_header(path: Path, row: Mapping[str, Any]) -> bool:
+def _is_header(path: Path, row: Sequence[str]) -> bool:
     """Whether the first row is a header. Warns of the guess if no cell is a familiar column name."""
     names = list(map(normalize_name, row))
     if any(name in (*_TARGET_NAMES, *_SOURCE_NAMES, *_PROSE_NAMES, "id") for name in names):
         return True
     guess = all(map(_COLUMN_NAME.fullmatch, names)) and not any(map(str.isdecimal, names))
+    guess = guess and len(set(names)) == len(names) and not any(re.search(r"\w[;|]\w", name) for name in names)
     logger.warning(
         f"{path}: the first row, {list(row)!s:.100}, is taken as {'the header' if guess else 'data'}. "
         f"If it is not, pass --read header={str(not guess).lower()}."
@@ -192,13 +230,9 @@ def _named(names: Sequence[str], likely: Sequence[str]) -> str | None:
 
 
 def _names_file(value: Any) -> bool:
-    return any(each.featurizer.extensions and each.featurizer.recognizes(value) for _, each in _components("encoder"))
-
-
-def _components(kind: Kind) -> Iterator[tuple[str, Any]]:
-    for name in registry.names(kind):
-        with suppress(CondgenError):  # a plugin that cannot be loaded
-            yield name, registry.find(kind, name).load()
+    return any(
+        each.featurizer.extensions and each.featurizer.recognizes(value) for _, each in registry.loadable("encoder")
+    )
 
 
 def _as_yaml(value: Any, folder: Path) -> str:

@@ -1,14 +1,19 @@
-"""Pairs the outputs in one file with the references in others: in order, or by a key."""
+"""Pairs the outputs in one file with the references in others: in order, or by a key such as an id."""
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from condgen.config.data_section import describe_file
+from condgen.config.data_section import describe_file, guess_format
 from condgen.data.examples import Example, as_text, fingerprint
-from condgen.data.readers.reading import aligned_lines, read_examples, read_records
+from condgen.data.readers.lines import aligned_lines, plain_lines
+from condgen.data.readers.reading import read_examples, read_records
 from condgen.errors import CondgenError
-from condgen.textfile import extension, read_lines
+from condgen.textfile import extension
+
+_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
 
 
 def read_outputs(
@@ -29,6 +34,10 @@ def read_outputs(
     paths, fields = [outputs, *references], [output_field, *[reference_field] * len(references)]
     if not (key or output_field or reference_field) and all(_is_keyed(path, encoding) for path in paths):
         key = "key"
+    first = _first_record(outputs, output_field, options)
+    if output_field is None and (guess := _output_field(first)):
+        fields = [guess, *(field or (guess if "target" not in first else None) for field in fields[1:])]
+    key = key or _shared_id(first, paths, fields, options)
     tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
     keyed = [table for table in tables if table is not None and key]
     keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None
@@ -37,7 +46,7 @@ def read_outputs(
         if key or output_field or reference_field or options.keys() - {"encoding", "format"}:
             raise CondgenError("Options for records are given, but no file's extension tells a format. Pass --format.")
         lines = list(aligned_lines(paths, encoding))
-        columns = [[(row[index],) for row in lines] for index in range(len(paths))]
+        columns = [[row[:1] for row in lines], [row[1:] for row in lines]]
     else:
         count = len(keys if keys is not None else next(table for table in tables if table is not None))
         columns = [_column(path, table, keys, count, encoding) for path, table in zip(paths, tables, strict=True)]
@@ -68,6 +77,33 @@ def _is_keyed(path: Path, encoding: str) -> bool:
     return first is not None and list(first.fields) == ["key", "target"]
 
 
+def _first_record(path: Path, field: str | None, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Empty for a file of lines, or one whose fields its reader alone knows."""
+    if options.keys() - {"encoding"} or (format := guess_format(path)) not in ("json", "jsonl", "csv", "tsv", "sgml"):
+        return {}
+    record = next(read_records(path, str(format), [field] if field else (), **options), None)
+    return record.fields if record else {}
+
+
+def _output_field(record: Mapping[str, Any]) -> str | None:
+    """If it is not `target`: a field called hyp, or the only one beside the ids."""
+    texts = [name for name in record if not _ID.fullmatch(name)]
+    return "hyp" if "hyp" in record else texts[0] if len(texts) == 1 < len(record) and "target" not in record else None
+
+
+def _shared_id(
+    record: Mapping[str, Any], paths: Sequence[Path], fields: Sequence[str | None], options: Mapping[str, Any]
+) -> str | None:
+    """A field such as picture_id that tells all outputs apart, and that the references have for each of them."""
+    for name in sorted(filter(_ID.fullmatch, record), key=len, reverse=True):
+        with suppress(CondgenError):  # a file that lacks the field
+            tables = [_records(path, field, name, options) or [] for path, field in zip(paths, fields, strict=True)]
+            own, *others = ({fingerprint(row.source) for row in table} for table in tables)
+            if len(own) == len(tables[0]) and all(own <= other for other in others):
+                return name
+    return None
+
+
 def _records(path: Path, field: str | None, key: str | None, options: Mapping[str, Any]) -> list[Example] | None:
     """The rows of a record file, each with its key as the source; None for a file of lines."""
     files = describe_file(path, options, {"source": key, "target": field})
@@ -86,7 +122,7 @@ def _column(
 ) -> list[tuple[str, ...]]:
     """The texts that one file holds for each of `count` inputs."""
     if table is None:
-        lines = list(read_lines(path, encoding))
+        lines = list(plain_lines(path, encoding))
         while len(lines) > count and not lines[-1].strip():
             lines.pop()
         column: list[tuple[str, ...]] = [(line,) for line in lines]

@@ -3,9 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import regex
 from rapidfuzz.distance import Levenshtein
 
+from condgen.data.language import lacks_spaces
 from condgen.interfaces.metric import Metric, Sample
+from condgen.interfaces.tokens import UNSPACED
+
+_CHARACTER_OR_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|(?:(?!{UNSPACED})\S)+")
 
 
 class _WordMetric(Metric):
@@ -25,14 +30,24 @@ class ExactMatch(_WordMetric):
 
 
 class WordErrorRate(_WordMetric):
-    """Insertions, deletions and substitutions per 100 words of the nearest reference."""
+    """Insertions, deletions and substitutions per 100 words of the nearest reference.
+
+    In a script without spaces, each character is a word.
+    """
 
     higher_is_better = False
+    _by_character: bool | None = None
 
     def units(self, text: str) -> Sequence[str]:
-        return self.words(text)
+        words = self.words(text)
+        return _CHARACTER_OR_WORD.findall(" ".join(words)) if self._by_character else words
+
+    def signature(self) -> str:
+        return "tok:char" if self._by_character else ""
 
     def statistics(self, samples: Sequence[Sample]) -> list[tuple[int, int]]:
+        if self._by_character is None:
+            self._by_character = lacks_spaces(sample.references[0] for sample in samples)
         return [
             min(
                 (Levenshtein.distance(self.units(sample.output), reference), len(reference))
@@ -47,6 +62,8 @@ class WordErrorRate(_WordMetric):
 
 class CharacterErrorRate(WordErrorRate):
     """Insertions, deletions and substitutions per 100 characters of the nearest reference."""
+
+    _by_character = False  # it needs no words
 
     def units(self, text: str) -> Sequence[str]:
         return " ".join(self.words(text))

@@ -1,5 +1,6 @@
 """ROUGE, by rouge-score, with a tokenizer that keeps every script."""
 
+import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -8,9 +9,11 @@ import regex
 from nltk.stem.porter import PorterStemmer
 from rouge_score.rouge_scorer import RougeScorer
 
+from condgen.data.language import SAMPLE, split_sentences
 from condgen.interfaces.metric import Metric, Sample
 from condgen.interfaces.tokens import UNSPACED
 
+logger = logging.getLogger("condgen")
 _WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|(?:(?!{UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])+")
 _stem = lru_cache(2**16)(PorterStemmer().stem)
 
@@ -47,3 +50,30 @@ class Rouge2(_Rouge):
 
 class RougeL(_Rouge):
     name = "rougeL"
+
+
+class RougeLsum(_Rouge):
+    """Summary-level ROUGE-L. As in rouge-score, only a line break ends a sentence, unless `split_sentences` is set."""
+
+    class Options(_Rouge.Options):
+        split_sentences: bool = False
+        """Find the sentences, for texts that do not have each on a line."""
+
+    name = "rougeLsum"
+    _has_warned = False
+
+    def statistics(self, samples: Sequence[Sample]) -> list[tuple[float, int]]:
+        if self.options.split_sentences:
+            samples = [Sample(_on_lines(each.output), tuple(map(_on_lines, each.references))) for each in samples]
+        elif not self._has_warned and not any("\n" in text for each in samples for text in each.references):
+            self._has_warned = any("\n" in _on_lines(each.references[0]) for each in samples[:SAMPLE])
+            if self._has_warned:
+                logger.warning("rougeLsum needs a line for each sentence, and has none. Set its 'split_sentences'.")
+        return super().statistics(samples)
+
+    def signature(self) -> str:
+        return f"{super().signature()}|sentences:{'split' if self.options.split_sentences else 'lines'}"
+
+
+def _on_lines(text: str) -> str:
+    return "\n".join(map(str.strip, split_sentences(text)))

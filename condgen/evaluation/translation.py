@@ -2,19 +2,21 @@
 
 import logging
 import math
-import re
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, Literal
 
+import regex
 import sacrebleu
 from pydantic import NonNegativeInt
 
+from condgen.data.batching import in_chunks
+from condgen.data.language import SAMPLE, lacks_spaces
 from condgen.errors import CondgenError
 from condgen.interfaces.metric import Metric, Sample
 
 logger = logging.getLogger("condgen")
-_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u4e00-\u9fff]")  # Thai, kana, Han
+_CHUNK = 1000  # sacrebleu holds the n-grams of all the references that it is given
 
 
 class _Sacrebleu(Metric):
@@ -23,8 +25,13 @@ class _Sacrebleu(Metric):
     scorer: Any
 
     def statistics(self, samples: Sequence[Sample]) -> Sequence[Sequence[float]]:
-        references = list(zip_longest(*(sample.references for sample in samples)))  # padded with None
-        return self.scorer._extract_corpus_statistics([sample.output for sample in samples], references)
+        rows = []
+        for chunk in in_chunks(samples, _CHUNK):
+            references = list(zip_longest(*(sample.references for sample in chunk)))  # padded with None
+            rows += self.scorer._extract_corpus_statistics([sample.output for sample in chunk], references)
+        counts = {len(sample.references) for sample in samples}
+        self.scorer.num_refs = counts.pop() if len(counts) == 1 else -1  # for the signature
+        return rows
 
     def score(self, totals: Sequence[float]) -> float:
         return self.scorer._compute_score_from_stats([round(total) for total in totals]).score
@@ -39,24 +46,44 @@ class Bleu(_Sacrebleu):
     class Options(Metric.Options):
         lowercase: bool = False
         """Ignore case."""
-        tokenize: Literal["13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"] = "13a"
-        """sacrebleu's tokenizer: none for text that is already tokenized, zh or char for text without spaces."""
+        tokenize: Literal["13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"] | None = None
+        """sacrebleu's tokenizer; none is for text that is already tokenized. By default 13a, but zh for Chinese
+        references and char for other scripts without spaces."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._script_checked = options.tokenize != "13a"
-        try:
-            self.scorer = sacrebleu.BLEU(lowercase=options.lowercase, tokenize=options.tokenize, force=True)
-        except RuntimeError as error:  # a tokenizer whose extra is not installed
-            raise CondgenError(" ".join(str(error).split())) from None
+        self._has_seen_the_script = self._has_warned_of_tokens = False
+        self._use(options.tokenize or "13a")
 
     def statistics(self, samples: Sequence[Sample]) -> Sequence[Sequence[float]]:
-        if not self._script_checked:
-            self._script_checked = True
-            text = "".join(sample.references[0] for sample in samples[:100])
-            if len(_UNSPACED.findall(text)) > len(text) / 2:
-                logger.warning("BLEU counts words, and this script has no spaces. Set its 'tokenize' to zh or char.")
+        if not self._has_seen_the_script and self.options.tokenize in (None, "13a"):
+            self._has_seen_the_script = True
+            self._suit_the_script([sample.references[0] for sample in islice(samples, SAMPLE)])
+        if not self._has_warned_of_tokens and self.options.tokenize != "none":
+            tokenized = sum(sample.output.endswith(" .") for sample in samples)
+            if tokenized >= min(100, len(samples) // 2 + 1):
+                self._has_warned_of_tokens = True
+                logger.warning(
+                    "Many outputs end in ' .', so they look tokenized, and this BLEU cannot be compared with "
+                    "published ones. Detokenize outputs and references, or set BLEU's 'tokenize' to none."
+                )
         return super().statistics(samples)
+
+    def _suit_the_script(self, references: list[str]) -> None:
+        if not lacks_spaces(references):
+            return
+        if self.options.tokenize:
+            logger.warning("BLEU's 13a counts words, and this script has no spaces. Leave 'tokenize' out, or set char.")
+            return
+        text = "".join(references)
+        han, others = (len(regex.findall(script, text)) for script in (r"\p{Han}", r"[^\P{L}\p{Han}\p{Latin}]"))
+        self._use("zh" if han > 20 * others else "char")
+
+    def _use(self, tokenize: str) -> None:
+        try:
+            self.scorer = sacrebleu.BLEU(lowercase=self.options.lowercase, tokenize=tokenize, force=True)
+        except RuntimeError as error:  # a tokenizer whose extra is not installed
+            raise CondgenError(" ".join(str(error).split())) from None
 
 
 class LinearBleu(Bleu):

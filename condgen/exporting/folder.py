@@ -18,7 +18,7 @@ from condgen.model.task import Task
 from condgen.registry import registry
 
 logger = logging.getLogger("condgen")
-_REQUIRED = "lazy_loader numpy onnxruntime pluggy pydantic pyyaml rapidfuzz regex sentencepiece"
+_REQUIRED = "lazy_loader lxml numpy onnxruntime pluggy polib pydantic pyyaml rapidfuzz regex sentencepiece sentencex"
 _REQUIRED_TO_EVALUATE = "nltk rouge-score sacrebleu"
 _REQUIRED_TO_SERVE = "fastapi uvicorn"
 

@@ -1,9 +1,11 @@
 """What every model offers, trained or exported: generating, evaluating, and reading inputs. It needs no torch."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -19,7 +21,9 @@ from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
 from condgen.inference.evaluate import Generates, evaluate
 from condgen.inference.results import Evaluation, Generation
+from condgen.inference.sentences import PARAGRAPH, BySentence, is_paragraph
 
+logger = logging.getLogger("condgen")
 # What turns any search into an exact one under the same constraints. None restores a default.
 _AS_EXACT: dict[str, Any] = {"method": "exact"} | dict.fromkeys(
     ["n_best", "length_penalty", "mbr", "reverse", "reverse_weight", "candidates", *sum(SETTINGS_OF.values(), ())]
@@ -37,6 +41,7 @@ TaskT = TypeVar("TaskT", bound=HasCodec)
 class BaseModel(ABC, Generic[TaskT]):
     def __init__(self, facts: Mapping[str, DataFacts]) -> None:
         self.facts = facts
+        self._warned: set[str] = set()
 
     @property
     @abstractmethod
@@ -60,22 +65,45 @@ class BaseModel(ABC, Generic[TaskT]):
             raise CondgenError(f"This model has no task '{name}'. {suggest(name, tasks)}")
         return tasks[name or next(iter(tasks))]
 
-    def generate(self, inputs: Iterable[Any], *, task: str | None = None, **search: Any) -> list[Generation]:
+    def generate(
+        self, inputs: Iterable[Any], *, task: str | None = None, sentences: bool | str = False, **search: Any
+    ) -> list[Generation]:
         """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`.
 
+        `sentences` splits each input into sentences, and joins their outputs. It is True, or a language such as "de".
         `prefix` may also be a list with a text for each input, and `require` a list of phrases for each.
         `rule(scores, hypotheses)` returns other scores [B, K, V] for the next tokens; see `Hypotheses`.
         """
-        return self._generator(task, **search).generate(as_examples(inputs))
+        generator = self._text_generator(task, sentences, search)
+        return generator.generate(self._checked(inputs, task, sentences))
 
     def stream(
-        self, chunks: Iterable[Iterable[Any]], *, task: str | None = None, **search: Any
+        self, chunks: Iterable[Iterable[Any]], *, task: str | None = None, sentences: bool | str = False, **search: Any
     ) -> Iterator[list[Generation]]:
         """As `generate` on all the chunks' inputs, but it yields each chunk's outputs before it reads the next."""
-        generator = self._generator(task, **search)
+        generator = self._text_generator(task, sentences, search)
         for chunk in chunks:
-            yield generator.generate(as_examples(chunk), last=False)
+            yield generator.generate(self._checked(chunk, task, sentences), last=False)
         generator.generate([])
+
+    def _text_generator(self, task: str | None, sentences: bool | str, search: Mapping[str, Any]) -> Generates:
+        if not sentences:
+            return self._generator(task, **search)
+        settings = {**dict(self.config.search), **search}
+        for name in ("prefix", "require", "details", *["n_best"] * (settings["n_best"] not in (1, None))):
+            if settings[name]:
+                raise CondgenError(f"'{name}' is for a whole output, so it cannot go with 'sentences'. Keep one.")
+        language = sentences if isinstance(sentences, str) else "en"
+        return BySentence(self._generator(task, **search), self.task(task).codec, language)
+
+    def _checked(self, inputs: Iterable[Any], task: str | None, is_split: bool | str) -> list[Example]:
+        """The inputs as examples. The first paragraph that a model for sentences meets gets a warning."""
+        examples = as_examples(inputs)
+        if self.facts[self.task(task).name].single_sentences and not is_split and PARAGRAPH not in self._warned:
+            for example in islice(filter(is_paragraph, examples), 1):
+                self._warned.add(PARAGRAPH)
+                logger.warning(f"{example.place}: {PARAGRAPH} Pass --sentences (in Python, sentences=True).")
+        return examples
 
     def token_ids(self, text: str, *, task: str | None = None) -> list[int]:
         """The ids that the decoder would write a text with, without STOP, which is 1 for built-in tokenizers."""

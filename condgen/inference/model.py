@@ -48,7 +48,6 @@ class Model(BaseModel[Task]):
         super().__init__(facts)
         self.network, self.folder = network, folder
         self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches named, with their mtime
-        self._warned: set[str] = set()
 
     @property
     def config(self) -> Config:
@@ -78,7 +77,7 @@ class Model(BaseModel[Task]):
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
         chosen = self.task(task)
         examples, listed = paired(chosen, sources, targets)
-        return score(chosen, examples, list(map(_text_or_ids, listed)))
+        return score(chosen, examples, [self._text_or_ids(chosen, target) for target in listed])
 
     def log_probs(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -94,7 +93,7 @@ class Model(BaseModel[Task]):
         rows, ids = [row_of[id(example)] for example in examples], []
         for example, row, target in zip(examples, rows, listed, strict=True):
             with at(example.place):
-                ids.append(chosen.codec.with_target(items[row], _text_or_ids(target)).target)
+                ids.append(chosen.codec.with_target(items[row], self._text_or_ids(chosen, target)).target)
         return chosen.score_targets(chosen.collate(items), rows, ids) if items else chosen.anchor.new_zeros(0)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -105,6 +104,11 @@ class Model(BaseModel[Task]):
         with ModelFolder(out).replacing(overwrite=overwrite) as folder:
             folder.create(self.network, self.facts)
             write_atomically(folder.weights_path, tensor_file(folder.unsaved(self.network.weights())))
+
+    def _text_or_ids(self, task: Task, target: str | Generation) -> str | tuple[int, ...]:
+        if isinstance(target, Generation):
+            return target.tokens
+        return as_text(target, strip=not self.facts[task.name].keeps_spaces)
 
     def _generator(self, name: str | None, /, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
         """Checks a call's search settings, and opens the other models that they name."""
@@ -187,10 +191,6 @@ def _pop_per_input(search: dict[str, Any]) -> dict[str, Iterable[Any]]:
         "require": isinstance(require, Iterator) or (_is_many(require) and any(map(_is_many, require or ()))),
     }
     return {name: search.pop(name) for name, holds in is_per_input.items() if holds}
-
-
-def _text_or_ids(target: str | Generation) -> str | tuple[int, ...]:
-    return target.tokens if isinstance(target, Generation) else as_text(target)
 
 
 def _is_many(value: object) -> bool:

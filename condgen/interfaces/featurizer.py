@@ -100,6 +100,14 @@ class Featurizer(ABC):
     def featurize(self, value: Any) -> Arrays:
         """The arrays of one value; the first must not be empty. Raises CondgenError for a bad value."""
 
+    def input_warnings(self, value: Any) -> Sequence[str]:
+        """What a user should know about how the value is read, such as a part that is ignored. For the server."""
+        return ()
+
+    def form_fields(self) -> Sequence[str]:
+        """If a value is a dict of plain values, its keys. The server's page then offers a form."""
+        return ()
+
     def texts(self, value: Any) -> Sequence[str]:
         """What each position of the memory would be as text, for a decoder to copy; by default nothing.
 
@@ -115,7 +123,7 @@ class Featurizer(ABC):
         """The image [height, width, 3] that a report draws the labels' boxes on."""
         return None
 
-    def media(self, value: Any) -> tuple[str, bytes] | None:
+    def playable_file(self, value: Any) -> tuple[str, bytes] | None:
         """A file that a report lets its reader play: its media type, as in "video/webm", and its bytes."""
         return None
 

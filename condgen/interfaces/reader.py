@@ -23,6 +23,8 @@ class Reader(ABC):
     Attributes:
         source: The field, or fields, that form the source unless the user names others.
         target: The field that holds the target unless the user names another.
+        split_options: For a file that holds its own splits, the options that select each of train, dev and test.
+        keeps_spaces: Whether white space around a target is part of it, as in JSON, and no padding, as in CSV.
     """
 
     kind: ClassVar = "reader"
@@ -33,9 +35,16 @@ class Reader(ABC):
 
     source: ClassVar[str | list[str]] = "source"
     target: ClassVar[str] = "target"
+    split_options: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    keeps_spaces: ClassVar[bool] = False
 
     def __init__(self, options: Options) -> None:
         self.options = options
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        """Whether a file is of this format, though its extension is not the reader's name."""
+        return False
 
     @abstractmethod
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:

@@ -16,7 +16,11 @@ from condgen.registry import registry
 PAD, STOP, UNKNOWN = 0, 1, 2
 RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
 MAX_CHARACTERS = 50_000
-UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts without spaces
+# The scripts without spaces between words. Line_Break=SA holds Thai, Lao, Khmer, Myanmar and the Tai scripts.
+UNSPACED = (
+    r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Line_Break=SA}"
+    r"\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}]"
+)
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def plot_attention(
 def _fonts_for(text: str) -> tuple[list[str], str]:
     """The default font, then installed ones for the characters that it lacks; and the characters that none has."""
     fonts = import_extra("matplotlib.font_manager", "plots")
-    missing, families = {letter for letter in text if letter.isprintable()}, []
+    missing, families = {letter for letter in text if letter.isprintable()}, list[str]()
 
     def candidates() -> Iterable[str]:
         yield fonts.findfont(fonts.FontProperties())

@@ -51,7 +51,7 @@ def views_of(task: Task, example: Example, positions: int | None) -> list[View]:
     for source, raw in zip(sources.values(), source_values(example, list(sources)), strict=True):
         featurizer = source.featurizer
         labels = featurizer.labels(value := located(raw, example, featurizer))
-        views.append(View(_whole_characters(labels, count), featurizer.picture(value), featurizer.media(value)))
+        views.append(View(_whole_characters(labels, count), featurizer.picture(value), featurizer.playable_file(value)))
         count += len(labels)
     if views and positions not in (None, count):
         return [View({(number,): Label(f"{number + 1} ") for number in range(positions or 0)})]
@@ -73,13 +73,13 @@ def words_of(details: Sequence[TokenDetail]) -> list[TokenDetail]:
     """The tokens joined into words, and then STOP. A word has their joint probability, and their mean weights."""
     groups: list[list[TokenDetail]] = []
     for token in details[:-1]:
-        if groups and not groups[-1][-1].text:  # the first bytes of a character
+        if groups and not groups[-1][-1].text.strip():  # a space, or the first bytes of a character
             groups[-1].append(token)
         else:
             groups.append([token])
     words: list[list[TokenDetail]] = []
     for group in groups:
-        if words and _INSIDE_A_WORD.fullmatch(words[-1][-1].text[-1:] + group[-1].text[:1]):
+        if words and _INSIDE_A_WORD.fullmatch(words[-1][-1].text[-1:] + "".join(t.text for t in group)[:1]):
             words[-1] += group
         else:
             words.append(group)

@@ -7,12 +7,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from importlib import metadata, resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
@@ -20,12 +21,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from condgen.config.search import SearchOptions
 from condgen.data.examples import Example
+from condgen.data.language import split_sentences
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
 from condgen.inference.base import HasCodec
+from condgen.inference.results import Generation
+from condgen.inference.sentences import PARAGRAPH, is_paragraph
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
+from condgen.serving.description import describe
 from condgen.serving.messages import MAX_BODY
 from condgen.serving.uploads import as_examples
 
@@ -84,14 +89,19 @@ def make_app(model: "Model") -> FastAPI:
         """One output for each input, as `condgen generate` gives it."""
         task, search = model.task(request.task), request.search.model_dump(exclude_none=True)
         seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
-        key = object() if seeded else (task.name, request.search.model_dump_json())
+        key = object() if seeded else (task.name, request.sentences, request.search.model_dump_json())
         steps = _search_steps(model.config.search.changed(search), model.facts[task.name].max_length)
         with as_examples(task, request.inputs) as examples:
-            stream = partial(model.stream, task=task.name, **search)
-            outputs = await run(Job(key, stream, examples, [_cost(task, e, steps) for e in examples]), connection)
-        return messages.GenerateResponse.model_validate({"outputs": list(map(asdict, outputs))})
+            stream = partial(model.stream, task=task.name, sentences=request.sentences, **search)
+            counts = [_sentence_count(example, request.sentences) for example in examples]
+            costs = [_cost(task, example, count * steps) for example, count in zip(examples, counts, strict=True)]
+            outputs = await run(Job(key, stream, examples, costs), connection)
+            is_risky = model.facts[task.name].single_sentences and not request.sentences
+            warnings = await run_in_threadpool(_warnings, task, examples, is_risky)
+        found = [asdict(each) | {"warnings": own + _faults(each)} for each, own in zip(outputs, warnings, strict=True)]
+        return messages.GenerateResponse.model_validate({"outputs": found})
 
-    @app.post("/score", responses=_RESPONSES)
+    @app.post("/score", responses=_RESPONSES, response_model_exclude_defaults=True)
     async def score(request: messages.ScoreRequest, connection: Request) -> messages.ScoreResponse:
         """The natural log of each target's probability, given its input."""
         task, inputs, targets = model.task(request.task), request.inputs, request.targets
@@ -105,7 +115,16 @@ def make_app(model: "Model") -> FastAPI:
             pairs = list(zip(examples, targets, strict=True))
             costs = [_cost(task, example, 1 + len(target.encode(errors="replace"))) for example, target in pairs]
             log_probs = await run(Job(task.name, score_pairs, pairs, costs), connection)
-        return messages.ScoreResponse(log_probs=list(log_probs))
+            warnings = await run_in_threadpool(_warnings, task, examples, False)
+        placed = [f"{example.place}: {text}" for example, own in zip(examples, warnings, strict=True) for text in own]
+        return messages.ScoreResponse(log_probs=list(log_probs), warnings=placed)
+
+    described = cache(partial(describe, model))
+
+    @app.get("/model")
+    def about() -> messages.ModelInfo:
+        """The model's name, and what each task takes, with an example."""
+        return described()
 
     @app.get("/health")
     async def health() -> messages.Health:
@@ -129,6 +148,32 @@ def _search_steps(options: SearchOptions, usual_limit: int) -> int:
     forced = len(options.prefix) + sum(map(len, options.require))
     length = options.max_length or max(usual_limit + forced, options.min_length)
     return max(options.beam, options.n_candidates) * (1 + phrases) * length
+
+
+def _sentence_count(example: Example, sentences: bool | str) -> int:
+    if not sentences or not isinstance(example.source, str):
+        return 1
+    count = len(split_sentences(example.source, sentences if isinstance(sentences, str) else "en"))
+    if count > messages.MAX_SENTENCES:
+        raise CondgenError(f"{example.place}: it has over {messages.MAX_SENTENCES} sentences. Send fewer at once.")
+    return count
+
+
+def _warnings(task: HasCodec, examples: Sequence[Example], paragraphs_are_risky: bool) -> list[list[str]]:
+    """For each example, what its featurizers have to say about it."""
+    found = []
+    for example in examples:
+        values = [] if task.codec.is_blank(example) else task.codec.values(example)
+        found.append([text for featurizer, value in values for text in featurizer.input_warnings(value)])
+        if paragraphs_are_risky and is_paragraph(example):
+            found[-1].append(f"{PARAGRAPH} Ask for 'sentences' to do each.")
+    return found
+
+
+def _faults(output: Generation) -> list[str]:
+    if output.finished:
+        return []
+    return ["The output was cut off at the length limit." if output.tokens else "No output keeps the constraints."]
 
 
 def _cost(task: HasCodec, example: Example, steps: int) -> float:

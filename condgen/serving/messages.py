@@ -9,6 +9,7 @@ from condgen.options import Options
 MAX_BODY = 10_000_000
 MAX_INPUTS = 64
 MAX_TEXT = 10_000
+MAX_SENTENCES = 200  # in a text that is split
 
 Phrase = Annotated[str, Field(max_length=200)]
 Phrases = Annotated[list[Phrase], Field(max_length=8)]
@@ -47,6 +48,8 @@ class _Request(Options):
 
 class GenerateRequest(_Request):
     search: Search = Search()
+    sentences: bool | Annotated[str, Field(max_length=20)] = False
+    """Split each input into sentences, and join their outputs: true, or the inputs' language, such as "de"."""
 
 
 class ScoreRequest(_Request):
@@ -60,7 +63,10 @@ class Output(BaseModel):
     """Null stands for minus infinity."""
     score: float | None
     finished: bool
+    """False if it was cut off at the length limit."""
     n_best: list["Output"] = []
+    warnings: list[str] = []
+    """Reasons to distrust it, such as a field of the input that was ignored."""
 
 
 class GenerateResponse(BaseModel):
@@ -69,6 +75,33 @@ class GenerateResponse(BaseModel):
 
 class ScoreResponse(BaseModel):
     log_probs: list[float | None]
+    warnings: list[str] = []
+    """Left out if there are none."""
+
+
+class SourceInfo(BaseModel):
+    extensions: list[str]
+    """Of the files that it takes, if any."""
+    fields: list[str]
+    """Its keys, if it is an object of plain values."""
+    example: Any = None
+    """From the model's data, if that can be read, in the form of an input."""
+
+
+class TaskInfo(BaseModel):
+    sources: dict[str, SourceInfo]
+    single_sentences: bool
+    """Whether it was trained on texts of one sentence."""
+
+
+class ModelInfo(BaseModel):
+    name: str
+    tasks: dict[str, TaskInfo]
+    beam: int
+    is_exported: bool
+    """An exported model can neither sample nor require words."""
+    max_inputs: int = MAX_INPUTS
+    max_body: int = MAX_BODY
 
 
 class Health(BaseModel):

@@ -18,7 +18,7 @@ _SECONDS_TO_STOP = 3  # for the requests in hand
 def serve(model: "Model", *, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
 
-    The routes are POST /generate, POST /score and GET /health, with a page to try them at /. Port 0 takes a free one.
+    The routes are POST /generate and /score, and GET /model and /health, with a page at /. Port 0 takes a free one.
     """
     uvicorn, app = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve").make_app(model)
     for task in model.config.tasks:

@@ -81,7 +81,8 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
     if not runs:
         raise CondgenError(f"{folder.path} holds a model but no checkpoint to resume. Pass --overwrite to replace it.")
     for run in runs:
-        before, now = _fixed_settings(run.read_manifest().config), _fixed_settings(config)
+        stored = run.read_manifest().config
+        before, now = _fixed_settings(stored), _fixed_settings(_with_metric_defaults(config, stored))
         key = min((key for key in before.keys() | now.keys() if before.get(key) != now.get(key)), default=None)
         if key is None:
             return run
@@ -90,6 +91,17 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
         f"{folder.path} cannot be resumed: {key} was {before.get(key)} and is now {now.get(key)}. "
         "Change it back, or start again with --overwrite."
     )
+
+
+def _with_metric_defaults(config: Config, stored: Config) -> Config:
+    """A metric's option that is now left open, as BLEU's `tokenize` may be, agrees with any that the run had."""
+    config = config.model_copy(deep=False, update={"tasks": dict(config.tasks)})
+    for name in config.tasks.keys() & stored.tasks.keys():
+        metrics = list(config.tasks[name].metrics)
+        for index, (new, old) in enumerate(zip(metrics, stored.tasks[name].metrics, strict=False)):
+            metrics[index] = new.model_copy(update={key: value for key, value in old if dict(new).get(key, 0) is None})
+        config.tasks[name] = config.tasks[name].model_copy(update={"metrics": metrics})
+    return config
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

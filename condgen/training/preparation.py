@@ -21,6 +21,7 @@ from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.model import Model
+from condgen.inference.sentences import are_single_sentences
 from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
@@ -53,6 +54,11 @@ def prepare_run(
     A `dry_run` reads all the data, but loads no pretrained weights, runs no frozen stage and only tries teachers.
     """
     splits = {name: Splits(task) for name, task in config.tasks.items()}
+    progress = display.on_preparing if display else lambda _: None
+    for name, each in splits.items():
+        each.progress = progress
+        with at(f"Task {name}" if len(splits) > 1 else ""):
+            each.require_pairs()
     if len(splits) > 1 or any(each.data.drop_overlap or isinstance(each.data.train, Parts) for each in splits.values()):
         held_out, shown = HeldOut(splits), display.on_labelling if display else lambda *_: None
         complete_parts(splits, held_out, str(device), shown, dry_run=dry_run)
@@ -65,7 +71,6 @@ def prepare_run(
         _initialize(network, pretrained=not dry_run)
         transfer_weights(network, old_sizes)
     objective, options = Choice.model_validate(config.train.objective).load("objective")
-    progress = display.on_preparing if display else lambda _: None
     corpora, facts = {}, {}
     for name, task in network.tasks.items():
         if dry_run:
@@ -74,7 +79,12 @@ def prepare_run(
             corpora[name] = prepare_corpus(
                 splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
             )
-        facts[name] = DataFacts(longest_target=int(corpora[name].lengths[:, 1].max()), cut=splits[name].cut_digest)
+        facts[name] = DataFacts(
+            longest_target=int(corpora[name].lengths[:, 1].max()),
+            cut=splits[name].cut_digest,
+            single_sentences=are_single_sentences(task.codec, splits[name].train()),
+            keeps_spaces=corpora[name].keeps_spaces,
+        )
     model = Model(network, facts)
     if not (resumed or dry_run):
         _fit_to_targets(network, corpora)

@@ -32,12 +32,12 @@ class ProgressDisplay(Callback):
         )
         self._row = self.bar.add_task("", total=1.0)
         self._first: Update | None = None
-        self._printed = time.monotonic()
+        self._printed, self._pause = time.monotonic(), 2.0  # the pauses grow, so that a long wait fills no screen
         self._tokens, self._loss = 0, math.nan
 
     def on_preparing(self, done: str) -> None:
-        if time.monotonic() - self._printed > _PRINT_EVERY:
-            self._printed = time.monotonic()
+        if time.monotonic() - self._printed > self._pause:
+            self._printed, self._pause = time.monotonic(), min(self._pause + 0.5, _PRINT_EVERY)
             self.console.print(f"preparing: {done}")
 
     def on_labelling(self, path: str, done: int, total: int) -> None:

@@ -127,6 +127,7 @@ def check(
     *,
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
+    progress: bool = True,
 ) -> dict[str, Any]:
     """Does all that `train` does before its first step.
 
@@ -134,7 +135,7 @@ def check(
     """
     resolved = load_config(config, overrides=overrides, plugins=plugins)
     with isolated(device := choose_device(resolved.train.device)):
-        model, corpora = prepare_run(resolved, device, dry_run=True)
+        model, corpora = prepare_run(resolved, device, dry_run=True, display=ProgressDisplay() if progress else None)
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
     for name, corpus in corpora.items():
         sizes.setdefault("tasks", {})[name] = {

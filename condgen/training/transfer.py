@@ -2,6 +2,7 @@
 
 import logging
 import math
+import unicodedata
 from collections.abc import Container, Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -17,7 +18,7 @@ from condgen.interfaces.module import TrainedModule
 from condgen.interfaces.tokens import RESERVED, Tokenizer
 from condgen.model.folder import ModelFolder
 from condgen.model.network import Network
-from condgen.textfile import read_lines
+from condgen.textfile import MAX_LINE, open_bytes
 
 logger = logging.getLogger("condgen")
 
@@ -120,7 +121,7 @@ def load_vectors(module: TrainedModule, featurizer: Featurizer, path: Path) -> N
 def read_vectors(path: Path, width: int, wanted: Container[str]) -> Iterator[tuple[str, list[float]]]:
     """Each line is a word and its numbers. word2vec's first line holds the count and the width instead."""
     first = True
-    for number, line in enumerate(read_lines(path, remedy="Save the vectors as UTF-8 text, not in binary."), 1):
+    for number, line in _lines_of_vectors(path):
         parts = [part for part in line.replace("\t", " ").split(" ") if part]
         if not parts or (first and len(parts) == 2 and all(map(str.isdecimal, parts))):
             continue
@@ -138,3 +139,19 @@ def read_vectors(path: Path, width: int, wanted: Container[str]) -> Iterator[tup
             if not all(map(math.isfinite, vector)):
                 raise CondgenError(f"{path}:{number}: expected a word and {width} finite numbers. Mend the line.")
             yield word, vector
+
+
+def _lines_of_vectors(path: Path) -> Iterator[tuple[int, str]]:
+    """word2vec cuts a long word at a byte, which may be inside a character. Such lines are left out, and counted."""
+    broken = []
+    with open_bytes(path) as stream:
+        for number, data in enumerate(iter(lambda: stream.readline(MAX_LINE), b""), 1):
+            line = unicodedata.normalize("NFC", data.decode("utf-8-sig", "replace").rstrip("\r\n"))
+            if "\0" in line or "\ufffd" in line.partition(" ")[2]:
+                raise CondgenError(f"{path}:{number}: this is not text. Save the vectors as UTF-8 text, not in binary.")
+            if "\ufffd" in line:
+                broken.append(number)
+            else:
+                yield number, line
+    if broken:
+        logger.warning(f"{path}:{broken[0]}: {len(broken):,} words are not valid UTF-8, and are left out.")

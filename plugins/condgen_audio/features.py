@@ -56,7 +56,7 @@ class AudioFeaturizer(condgen.Featurizer):
         loudness = (mel - mel.min()) / max(np.ptp(mel), 1e-6)
         return (255 * loudness[..., None] ** [0.9, 1.3, 0.6]).astype(np.uint8).repeat(2, 0).repeat(2, 1)
 
-    def media(self, value: Any) -> tuple[str, bytes]:
+    def playable_file(self, value: Any) -> tuple[str, bytes]:
         soundfile().write(file := io.BytesIO(), self.read(value).clip(-1, 1), RATE, format="FLAC")
         return "audio/flac", file.getvalue()
 

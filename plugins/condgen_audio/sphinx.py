@@ -14,6 +14,10 @@ class SphinxReader(condgen.Reader):
 
     source, target = "file", "text"
 
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        return path.suffix == ".transcription" and path.with_suffix(".fileids").exists()
+
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[condgen.Record]:
         if path.suffix != ".transcription":
             raise condgen.CondgenError(f"{path} is no .transcription file. Name one, or another format.")

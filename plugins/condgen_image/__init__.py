@@ -15,4 +15,6 @@ _OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
 
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
-    return [condgen.Offer(kind, name, f"condgen_image.{at}", about) for kind, name, at, about in _OFFERS]
+    about = "Karpathy's dataset_*.json, with its splits."
+    karpathy = condgen.Offer("reader", "karpathy", "condgen_image.readers:KarpathyReader", about, fallback=True)
+    return [karpathy, *(condgen.Offer(kind, name, f"condgen_image.{at}", about) for kind, name, at, about in _OFFERS)]

@@ -1,8 +1,9 @@
 """Metrics as the COCO caption evaluation defines them (Chen et al., 2015), on a scale of 100."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ from rapidfuzz.distance import LCSseq
 
 import condgen
 
+logger = logging.getLogger("condgen")
 Ngrams = Counter[tuple[str, ...]]
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _TOKEN = regex.compile(
@@ -23,6 +25,7 @@ _TOKEN = regex.compile(
     """,
     regex.VERBOSE,
 )
+_CHARACTER = regex.compile(r"[\p{Latin}\d]+|[\p{L}\p{N}]\p{M}*")
 
 
 def tokenize(text: str) -> list[str]:
@@ -34,18 +37,34 @@ def _ngrams(words: Sequence[str], size: int) -> Ngrams:
     return Counter(zip(*(words[start:] for start in range(size)), strict=False))
 
 
-def _tokenized(samples: Sequence[condgen.Sample]) -> list[tuple[list[str], list[list[str]]]]:
-    return [(tokenize(sample.output), list(map(tokenize, sample.references))) for sample in samples]
+class _CaptionMetric(condgen.Metric):
+    """Counts words; or characters, if the references are in a script without spaces."""
+
+    _by_character: bool | None = None
+
+    def words(self, text: str) -> list[str]:
+        return _CHARACTER.findall(text.lower()) if self._by_character else tokenize(text)
+
+    def signature(self) -> str:
+        return "tok:char" if self._by_character else ""
+
+    def _notice_the_script(self, samples: Sequence[condgen.Sample]) -> None:
+        if self._by_character is None:
+            self._by_character = condgen.lacks_spaces(sample.references[0] for sample in samples)
+
+    def _tokenized(self, samples: Sequence[condgen.Sample]) -> Iterator[tuple[list[str], list[list[str]]]]:
+        self._notice_the_script(samples)
+        return ((self.words(sample.output), list(map(self.words, sample.references))) for sample in samples)
 
 
-class _Bleu(condgen.Metric):
+class _Bleu(_CaptionMetric):
     """Unsmoothed, with the brevity penalty against the reference closest in length."""
 
     order: ClassVar[int]
 
     def statistics(self, samples: Sequence[condgen.Sample]) -> list[list[int]]:
         rows = []
-        for output, references in _tokenized(samples):
+        for output, references in self._tokenized(samples):
             row = [len(output), min((abs(len(words) - len(output)), len(words)) for words in references)[1]]
             for size in range(1, self.order + 1):
                 allowed: Ngrams = Counter()
@@ -80,12 +99,12 @@ class Bleu4(_Bleu):
     order = 4
 
 
-class CocoRouge(condgen.Metric):
+class CocoRouge(_CaptionMetric):
     """The F-score, with β = 1.2, of the best precision and the best recall of the longest common subsequence."""
 
     def statistics(self, samples: Sequence[condgen.Sample]) -> list[tuple[float, int]]:
         rows = []
-        for output, references in _tokenized(samples):
+        for output, references in self._tokenized(samples):
             common = [LCSseq.similarity(output, words) for words in references]
             precision = max(common) / max(len(output), 1)
             recall = max(count / max(len(words), 1) for count, words in zip(common, references, strict=True))
@@ -93,7 +112,7 @@ class CocoRouge(condgen.Metric):
         return rows
 
 
-class Cider(condgen.Metric):
+class Cider(_CaptionMetric):
     """CIDEr-D (Vedantam et al., 2015): the mean clipped cosine of TF-IDF n-gram vectors, with a length penalty.
 
     Document frequencies come from the references that are being scored, so a single example scores 0.
@@ -101,7 +120,10 @@ class Cider(condgen.Metric):
 
     def statistics(self, samples: Sequence[condgen.Sample]) -> list[tuple[float, int]]:
         counts = Counter(tuple(sample.references) for sample in samples)  # several outputs may share theirs
-        tokenized = {references: list(map(tokenize, references)) for references in counts}
+        if len(counts) == 1:
+            logger.warning("CIDEr weighs words by their rarity among the pictures, so one alone scores 0. Score more.")
+        self._notice_the_script(samples)
+        tokenized = {references: list(map(self.words, references)) for references in counts}
         frequency: Ngrams = Counter()
         for references, count in counts.items():
             grams = {gram for words in tokenized[references] for size in range(1, 5) for gram in _ngrams(words, size)}
@@ -116,7 +138,7 @@ class Cider(condgen.Metric):
         rows = []
         for references, group in groupby(samples, lambda sample: tuple(sample.references)):
             theirs = [(len(words), vectors(words)) for words in tokenized[references]]
-            for output in (tokenize(sample.output) for sample in group):
+            for output in (self.words(sample.output) for sample in group):
                 ours, total = vectors(output), 0.0
                 for length, own in theirs:
                     penalty = math.exp(-((len(output) - length) ** 2) / (2 * 6**2))

@@ -1,17 +1,19 @@
 """Turns a picture, in a file or in memory, into the square of RGB bytes that a viewer would show."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from pydantic import Field
 
 import condgen
 
 MAX_PIXELS = 80_000_000
 _REPORT_SIDE = 224
-_FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM"]  # not EPS, for which Pillow runs a program
+_FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF"]  # not EPS, for which Pillow runs a program
+_HEIC = ".heic", ".heif"
 
 
 class PictureFeaturizer(condgen.Featurizer):
@@ -33,7 +35,9 @@ class PictureFeaturizer(condgen.Featurizer):
             return -(-self.side // (16 if self.backbone == "cnn" else 32))
 
     requirements = ("pillow",)
-    extensions = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
+    extensions = (
+        ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif", *_HEIC,
+    )  # fmt: skip
 
     def featurize(self, value: Any) -> condgen.Arrays:
         return {"pixels": self._pixels(value, self.options.side)}
@@ -51,7 +55,7 @@ class PictureFeaturizer(condgen.Featurizer):
         try:
             if not isinstance(value, Path):
                 return _to_rgb(_in_memory(value), side)
-            with Image.open(value, formats=_FORMATS) as image:
+            with Image.open(value, formats=_formats()) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 image.draft("RGB", (side, side))  # a large JPEG decodes many times faster at a fraction of its size
@@ -60,12 +64,27 @@ class PictureFeaturizer(condgen.Featurizer):
             raise condgen.CondgenError(f"{name} does not exist. Check the name, and the data's 'root'.") from None
         except Image.DecompressionBombError:
             raise condgen.CondgenError(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Shrink it.") from None
-        except (OSError, SyntaxError, ValueError, TypeError) as error:
+        except UnidentifiedImageError:
+            cause = "it is of another kind, or damaged. Replace it"
+            if Path(name).suffix.lower() in _HEIC and "HEIF" not in _formats():
+                cause = 'HEIC needs an extra. In a clone of condgen, run: pip install ".[heic]"'
+            raise condgen.CondgenError(f"{name} cannot be read as a picture: {cause}.") from None
+        except (OSError, EOFError, SyntaxError, ValueError, TypeError, RuntimeError) as error:
             raise condgen.CondgenError(f"{name} cannot be read as a picture ({error}). Replace it.") from None
 
     def size(self, arrays: condgen.Arrays) -> int:
         """A backbone that is being trained needs far more memory than its few positions suggest."""
         return self.options.side * (1 if self.options.backbone == "cnn" else 4) // 4
+
+
+@cache
+def _formats() -> list[str]:
+    try:
+        import pi_heif
+    except ImportError:
+        return _FORMATS
+    pi_heif.register_heif_opener()
+    return [*_FORMATS, "HEIF"]
 
 
 def _in_memory(value: Any) -> Image.Image:

@@ -30,7 +30,7 @@ class _Fixed(NamedTuple):
 class PretrainedDecoder(condgen.Decoder):
     """An encoder-decoder attends to the memory. A causal model reads it as the embeddings before its output."""
 
-    class Options(HubOptions):  # type: ignore[override]
+    class Options(HubOptions):
         language: str | None = None
         """Whisper: the language that is spoken, as a code such as de. By default English."""
 

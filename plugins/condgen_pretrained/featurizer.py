@@ -67,6 +67,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def featurize(self, value: Any) -> condgen.Arrays:
         return self.inner.featurize(value)
 
+    def input_warnings(self, value: Any) -> Sequence[str]:
+        return self.inner.input_warnings(value)
+
     def texts(self, value: Any) -> Sequence[str]:
         return self.inner.texts(value)
 
@@ -76,8 +79,8 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def picture(self, value: Any) -> Any:
         return self.inner.picture(value)
 
-    def media(self, value: Any) -> tuple[str, bytes] | None:
-        return self.inner.media(value)
+    def playable_file(self, value: Any) -> tuple[str, bytes] | None:
+        return self.inner.playable_file(value)
 
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         return self.inner.perturb(arrays, rng)
@@ -108,19 +111,24 @@ class TextInputs(condgen.Featurizer):
         before, _, after = options.prompt.partition("{source}")
         template = self.tokenizer.template
         self._before, self._after = template.text_before + before, after + template.text_after
-        self._unspelt: set[str] = set()
+        self._warned: set[str] = set()
 
     def featurize(self, value: Any) -> condgen.Arrays:
         template, text = self.tokenizer.template, self._before + self._as_text(value) + self._after
         ids = self.tokenizer.encode(text)
-        if self.tokenizer.unknown in ids:
-            self._warn_of_unknown(text)
+        for message in self._unspellable(text) if self.tokenizer.unknown in ids else ():
+            if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
+                self._warned.add(message)
+                logger.warning(message)
         ids = [*template.ids_before, *ids, *template.ids_after] or [self.tokenizer.stop]
         if len(ids) > self.max_tokens:
             raise condgen.TooLong(
                 f"the input has {len(ids):,} tokens, and {self.options.model} reads {self.max_tokens:,}. Shorten it."
             )
         return {"tokens": np.array(ids, np.int32)}
+
+    def input_warnings(self, value: Any) -> list[str]:
+        return self._unspellable(self._as_text(value))
 
     def texts(self, value: Any) -> list[str]:
         """The prompt's and the template's positions have none."""
@@ -145,16 +153,14 @@ class TextInputs(condgen.Featurizer):
             return self.tokenizer.normalize(" ".join(map(str, value)) if is_words else str(value)).strip()
         return "; ".join(_record_as_text(list(cells)) for _, cells in groupby(read_cells(value), lambda c: c.entity))
 
-    def _warn_of_unknown(self, text: str) -> None:
-        for token in self.tokenizer.locate(text):
-            spelling = token.spelling.strip()
-            if (
-                token.id == self.tokenizer.unknown
-                and spelling not in self._unspelt
-                and len(self._unspelt) < _MAX_WARNINGS
-            ):
-                self._unspelt.add(spelling)
-                logger.warning(f"The tokenizer of {self.options.model} cannot spell {spelling!r:.40} in an input.")
+    def _unspellable(self, text: str) -> list[str]:
+        unknown = (
+            token.spelling.strip() for token in self.tokenizer.locate(text) if token.id == self.tokenizer.unknown
+        )
+        return [
+            f"The tokenizer of {self.options.model} cannot spell {spelling!r:.40} in an input."
+            for spelling in list(dict.fromkeys(unknown))[:_MAX_WARNINGS]
+        ]
 
 
 def _record_as_text(cells: list[Cell]) -> str:

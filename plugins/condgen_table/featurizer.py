@@ -1,5 +1,6 @@
 """Turns a table into arrays, with a position for each token of each value."""
 
+import difflib
 import json
 import logging
 import math
@@ -15,6 +16,7 @@ from pydantic import Field, model_validator
 import condgen
 from condgen_table.cells import Cell, normalize_field, numbers_in, read_cells
 from condgen_table.substitution import substitute
+from condgen_table.triples import FIELDS as TRIPLE
 
 MAX_POSITIONS = 10_000
 PLACES = 8  # later tokens of a value, and later rows of a list, share the last place
@@ -73,7 +75,7 @@ class TableFeaturizer(condgen.Featurizer):
                     words.update(filter(str.isalpha, cell.value.split()))
                 yield cell.value
 
-        self.text.fit(texts())
+        self.tokenizer.fit(texts())
         self._check_known(self.options.substitute, sorted(fields), "substitute")
         scales = {
             name: [total / count, math.sqrt(max(squares / count - (total / count) ** 2, 0)) or 1]
@@ -105,6 +107,13 @@ class TableFeaturizer(condgen.Featurizer):
             "places": np.minimum(table[:, 3:], PLACES - 1).astype(np.int8),
             "magnitudes": np.array([*magnitudes, [0] * MAGNITUDES], np.float32),
         }
+
+    def input_warnings(self, value: Any) -> list[str]:
+        return list(map(self._ignoring, sorted({cell.field for cell in read_cells(value)} - self.fields.keys())[:10]))
+
+    def form_fields(self) -> list[str]:
+        is_flat = not any("." in field for field in self.fields) and self.fields.keys() != {*TRIPLE}
+        return list(self.fields) if is_flat else []
 
     def texts(self, value: Any) -> list[str]:
         return [text for cell in self._cells(value) for text in self._tokenize(cell.value)[1]] + [""]
@@ -161,8 +170,12 @@ class TableFeaturizer(condgen.Featurizer):
             )
         for field in sorted({cell.field for cell in cells} - self.fields.keys() - self._ignored):
             self._ignored.add(field)
-            logger.warning(f"The field '{field}' is ignored, since the training data never had a value for it.")
+            logger.warning(self._ignoring(field))
         return known
+
+    def _ignoring(self, field: str) -> str:
+        nearest = "".join(f" Did you mean '{name}'?" for name in difflib.get_close_matches(field[:80], self.fields, 1))
+        return f"The field '{field:.80}' is ignored, since the training data never had a value for it.{nearest}"
 
     def _tokenize_uncached(self, value: str) -> tuple[list[int], list[str]]:
         """The ids of a value's tokens, and the text of each."""

@@ -1,10 +1,20 @@
 """Faithfulness of a text to its table. Both metrics match strings, so they miss paraphrases."""
 
-import re
 from collections.abc import Sequence
+
+import regex
 
 import condgen
 from condgen_table.cells import Cell, numbers_in, read_cells
+
+_SPACED_LETTER = regex.compile(r"[^\W\p{Ideographic}\p{Hiragana}\p{Katakana}\p{Line_Break=SA}]")
+
+
+def _stands_whole(value: str, text: str) -> bool:
+    """Only a letter of a script with spaces can be part of a longer word."""
+    before, after = (_SPACED_LETTER.match(end) is not None or not end.isalnum() for end in (value[0], value[-1]))
+    letter = _SPACED_LETTER.pattern
+    return bool(regex.search(f"(?<!{letter})" * before + regex.escape(value) + f"(?!{letter})" * after, text))
 
 
 def _cells(sample: condgen.Sample) -> list[Cell]:
@@ -25,7 +35,7 @@ class StatedValues(condgen.Metric):
         for sample in samples:
             text = " ".join(sample.output.casefold().split())
             values = [cell.value.casefold() for cell in _cells(sample) if not fields or cell.is_in(fields)]
-            stated = [each for each in values if each in text and re.search(rf"(?<!\w){re.escape(each)}(?!\w)", text)]
+            stated = [each for each in values if each in text and _stands_whole(each, text)]
             rows.append((len(stated), len(values)))
         if fields and not any(total for _, total in rows):
             raise condgen.CondgenError(f"stated_values: no table has any of the fields {fields}. Check their names.")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,11 @@ class WebNlgReader(condgen.Reader):
 
     options: Options
     source, target = "triples", "texts"
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        entries = condgen.read_xml(path, "entry") if path.suffix.lower() == ".xml" else ()
+        return any(entry.find("modifiedtripleset") is not None for entry in islice(entries, 1))
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[condgen.Record]:
         files = sorted(file for file in path.rglob("*.xml") if file.name[0] != ".") if path.is_dir() else [path]

@@ -85,6 +85,8 @@ def test_metrics_joins_record_files_on_a_key(cli, here):
         "exact_match",
     ]
     assert json.loads(cli(*command, "--key", "id", "--lowercase", "--json")) == {"exact_match": 50}
+    assert json.loads(cli(*command, "--lowercase", "--json")) == {"exact_match": 50}  # both files have that id
+    write_lines(here / "hyp.tsv", ["number\toutput", "2\tB", "1\tx"])
     assert "--key" in cli(*command, status=2)
 
 

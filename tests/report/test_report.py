@@ -1,13 +1,18 @@
 import io
+import json
 import math
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
 from PIL import Image
 
 import condgen
-from toy import ATTACK, STORED, tiny_config, write_lines
+from condgen.report import charts
+from condgen.report.views import words_of
+from toy import ATTACK, PAIRS, STORED, tiny_config, two_tasks, write_lines
 
 INPUTS = {"text": "eins zwei drei", "table": {"name": "Zed", "rating": 3}, "image": STORED / "red.png"}
 WEIGHTS = "places => places.map(place => +place.style.getPropertyValue('--weight'))"
@@ -25,7 +30,7 @@ def opened(browser, path):
 def test_pointing_at_a_word_shows_its_probability_and_where_it_looked(name, place, browser, here):
     model = condgen.load(STORED / name)
     condgen.write_report(model, "report.html", [condgen.Example(INPUTS[name], ("one",))])
-    token = model.generate([INPUTS[name]], details=True)[0].details[0]
+    token = words_of(model.generate([INPUTS[name]], details=True)[0].details)[0]
     page = opened(browser, here / "report.html")
     page.hover(".token")
     assert float(page.inner_text(".chance").split()[2].rstrip(",")) == pytest.approx(math.exp(token.log_prob), abs=0.01)
@@ -65,7 +70,7 @@ def test_attention_plot_is_a_generation_with_a_figure_that_a_notebook_shows(here
     plot, (output,) = condgen.plot_attention(model, text), model.generate([text], details=True)
     assert isinstance(plot, condgen.Generation)
     assert (plot.text, plot.details) == (output.text, output.details)
-    assert plot.figure.axes[0].images[0].get_array().tolist() == [list(token.attention) for token in output.details]
+    assert plot.figure.axes[0].images[0].get_array().tolist() == [list(w.attention) for w in words_of(output.details)]
     assert Image.open(io.BytesIO(plot._repr_png_())).format == "PNG"
     assert not list(here.glob("*.*"))
 
@@ -83,3 +88,95 @@ def test_report_of_a_plain_language_model_ranks_no_outputs(here):
     condgen.write_report(model, "new/report.html")
     page = (here / "new/report.html").read_text(encoding="utf-8")
     assert ("perplexity" in page, "Best outputs" in page) == (True, False)
+
+
+def test_worst_come_first_and_never_stand_under_best_and_it_says_what_it_measured(model, browser, here):
+    path = write_lines(here / "few.csv", ["source,target", "eins zwei,one two", "drei vier,no", "fünf sechs,five"])
+    condgen.write_report(model, "report.html", model.read(path, references=True), beam=2, length_penalty=0.5)
+    page = opened(browser, here / "report.html")
+    shown = page.locator("h2:has-text('outputs'), bdi").all_inner_texts()
+    assert [text.split(" outputs")[0] for text in shown] == ["Worst", "no", "five", "Best", "one two"]
+    about, data, search = page.locator("dd").all_inner_texts()
+    assert about.startswith("text → lstm") and "as at step" in about
+    assert (data, search) == ("3 given examples, from few.csv", "beam 2, length_penalty 0.5")
+    assert page.locator(".kept").count() == page.locator("figure").count()
+
+
+def test_chart_marks_the_kept_step_and_does_not_stretch_noise(here):
+    values = [(100, 40.0, True), (200, 40.1, True), (400, 40.05, False)]
+    events = [{"event": "validation", "step": s, "scores": {"t": {"bleu": v}}, "best": best} for s, v, best in values]
+    (chart,), kept = charts.read_log(write_lines(here / "log", map(json.dumps, events)), "t")
+    heights = [y for _, y in chart.points]
+    assert (kept, chart.kept, max(heights) - min(heights) < charts.HEIGHT / 50) == (200, chart.points[1][0], True)
+
+
+def test_long_source_shows_its_attention_and_scrolls_to_it(browser, here):
+    model = condgen.prepare(tiny_config()).model
+    example = condgen.Example("eins " * 900 + "zwei " + "x" * 300, ("one",))
+    condgen.write_report(model, "report.html", [example], min_length=1, max_length=2)
+    page = opened(browser, here / "report.html")
+    page.set_viewport_size({"width": 400, "height": 1500})
+    page.eval_on_selector(
+        ".token", "word => word.dataset.weights = word.dataset.weights.replace(/\\d+ \\d+$/, '999 1')"
+    )
+    page.hover(".token")
+    assert sum(weight > 0.02 for weight in page.eval_on_selector_all("[data-position]", WEIGHTS)) > 800
+    assert page.eval_on_selector(".input", "pane => pane.scrollTop > 0 && pane.scrollWidth <= pane.clientWidth")
+
+
+def test_word_has_its_whole_probability_and_bytes_form_characters(browser, here):
+    model = condgen.prepare(tiny_config(encoder={"tokenizer": "subwords"}, decoder={"tokenizer": "subwords"})).model
+    search = {"prefix": "Zoë שלום ", "max_length": 20}
+    condgen.write_report(model, "report.html", [condgen.Example("שלום Zoë", ("one",))], **search)
+    page = opened(browser, here / "report.html")
+    assert page.locator(".token").all_text_contents()[:2] == ["Zoë", " שלום"]
+    assert "" not in page.locator("[data-position]").all_text_contents()
+    assert page.eval_on_selector_all(".input p, .output", "all => all.map(p => p.matches(':dir(rtl)'))") == [
+        True,
+        False,
+    ]
+    details = model.generate(["שלום Zoë"], details=True, **search)[0].details[: len(model.token_ids("Zoë"))]
+    assert float(page.get_attribute(".token", "data-log-prob")) == pytest.approx(
+        sum(t.log_prob for t in details), abs=1e-3
+    )
+
+
+def test_picture_is_dimmed_but_for_where_the_model_looked(browser, here):
+    condgen.write_report(condgen.load(STORED / "image"), "report.html", [condgen.Example(INPUTS["image"], ("a",))])
+    page = opened(browser, here / "report.html")
+    colours = "all => [...new Set(all.map(box => getComputedStyle(box).backgroundColor))]"
+    assert page.eval_on_selector_all(".picture span", colours) == ["rgba(0, 0, 0, 0)"]
+    page.eval_on_selector(".token", "word => word.dataset.weights = word.dataset.weights.replace(/^\\d+/, '400')")
+    page.hover(".token")
+    strongest, *others = page.eval_on_selector_all(".picture span", colours)
+    assert (strongest, bool(others), all(each.startswith("rgba(0, 0, 0, 0.") for each in others)) == (
+        "rgba(0, 0, 0, 0)", True, True,
+    )  # fmt: skip
+
+
+def test_report_has_every_task_and_every_source(browser, here):
+    condgen.write_report(condgen.prepare(two_tasks()).model, "tasks.html", shown=1)
+    assert opened(browser, here / "tasks.html").locator("h1").all_inner_texts() == ["Model: whole", "Model: first"]
+    rows = [{"text": source, "table": {"name": source[:4]}, "target": target} for source, target in PAIRS[:4]]
+    config = tiny_config(data={"train": rows[1:], "dev": rows[:1]})
+    model = condgen.prepare(config | {"encoder": {"sources": {"text": config["encoder"], "table": "table"}}}).model
+    condgen.write_report(model, "sources.html")
+    page = opened(browser, here / "sources.html")
+    page.hover(".token")
+    assert all(any(page.eval_on_selector_all(f".input {at} [data-position]", WEIGHTS)) for at in ("p", "td"))
+
+
+def test_attention_plot_names_the_characters_that_no_font_has(here, caplog, monkeypatch):
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
+    model = condgen.load(STORED / "text")
+    condgen.plot_attention(model, "eins 狗", "a.svg")
+    assert not caplog.text
+    condgen.plot_attention(model, "eins 狗", "a.png")
+    assert "No installed font has '狗'" in caplog.text
+
+
+def test_attention_plot_takes_another_font_where_the_default_lacks_a_character(here, caplog, monkeypatch):
+    fonts = Path(matplotlib.get_data_path(), "fonts/ttf")
+    monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [str(fonts / "STIXGeneral.ttf")])
+    (axes, _) = condgen.plot_attention(condgen.load(STORED / "text"), "eins の", "a.png").figure.axes
+    assert (axes.get_xticklabels()[0].get_fontfamily(), caplog.text) == (["DejaVu Sans", "STIXGeneral"], "")

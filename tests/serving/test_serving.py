@@ -3,35 +3,14 @@ import json
 import queue
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import httpx
 import pytest
-import uvicorn
 
 import condgen
 from condgen.serving import app, batcher as batching
-from condgen.serving.app import make_app
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
-from toy import ATTACK, PAIRS, STORED
-
-
-@contextmanager
-def served(model):
-    server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_level="critical"))
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    while not server.started and thread.is_alive():
-        time.sleep(0.01)
-    try:
-        port = server.servers[0].sockets[0].getsockname()[1]
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
-            yield client
-    finally:
-        server.should_exit = True
-        thread.join()
+from toy import PAIRS, STORED, served
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +33,7 @@ def test_score_health_and_openapi(client, model):
     answer = client.post("/score", json={"inputs": ["eins", ""], "targets": ["one", "x"]}).json()
     assert answer == {"log_probs": [pytest.approx(model.score(["eins"], ["one"])[0], abs=1e-4), None]}
     assert client.get("/health").json() == {"status": "ok", "waiting": 0, "tasks": {"main": {"": []}}}
-    assert set(client.get("/openapi.json").json()["paths"]) == {"/generate", "/score", "/health"}
+    assert set(client.get("/openapi.json").json()["paths"]) == {"/generate", "/score", "/health", "/model"}
 
 
 @pytest.mark.parametrize(
@@ -106,7 +85,7 @@ class Gated:
     def __getattr__(self, name):
         return getattr(self.model, name)
 
-    def stream(self, slices, task, **search):
+    def stream(self, slices, task, sentences, **search):
         for examples in slices:
             if search:
                 self.began.release()
@@ -175,19 +154,16 @@ def test_a_picture_is_uploaded_and_never_named():
     assert [answer.status_code for answer in named] == [422] * 3
 
 
-@pytest.mark.parametrize("name", ["text", "table", "image"])
-def test_page_tries_each_modality_and_shows_text_as_text(name, browser):
-    model = condgen.load(STORED / name)
-    input = {"text": "eins zwei", "table": f"name[{ATTACK}], rating[3]", "image": STORED / "red.png"}[name]
-    with served(model) as client:
-        page = browser.new_page()
-        page.goto(str(client.base_url))
-        page.set_input_files("input", input) if name == "image" else page.fill("textarea", input)
-        page.click("button")
-        shown = page.wait_for_selector("output:not(:empty)").inner_text()
-    assert shown == model.generate([input])[0].text
-    assert name != "table" or "<script>" in shown
-    assert page.evaluate("window.attacked") is None
+def test_warnings_reach_the_caller(client):
+    body = {"inputs": ["eins zwei! drei vier", "eins zwei"], "search": {"max_length": 1}}
+    first, second = (each["warnings"] for each in client.post("/generate", json=body).json()["outputs"])
+    assert ("several sentences" in first[0], first[1:], "cut off" in second[0]) == (True, second, True)
+    with served(condgen.load(STORED / "table")) as table:
+        for _ in range(2):  # each caller, and not only the first
+            body = {"inputs": [{"name": "Zed", "ratin": 3}]}
+            (warning,) = table.post("/generate", json=body).json()["outputs"][0]["warnings"]
+            assert ("'ratin' is ignored" in warning, "Did you mean 'rating'" in warning) == (True, True)
+        assert table.post("/score", json=body | {"targets": ["a"]}).json()["warnings"] == [f"input 1: {warning}"]
 
 
 def test_a_body_is_read_as_a_file_would_be(client):

@@ -8,6 +8,10 @@ from typing import Any
 from condgen.errors import CondgenError
 
 
+class References(list[str]):
+    """A field's value that is known to be several references, and not the words of one."""
+
+
 def normalize_name(name: object) -> str:
     """A field's name as it is matched: as text, in lower case, with single spaces for spaces and underscores."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", str(name))).strip().casefold()

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from condgen.config.data_section import describe_file
+from condgen.config.data_section import describe_file, guess_format
 from condgen.config.schema import SplitFiles, TaskConfig
 from condgen.data.examples import Example
-from condgen.data.readers.reading import aligned_lines, read_examples
+from condgen.data.readers.lines import aligned_lines, plain_lines
+from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError
-from condgen.textfile import read_lines
 
 logger = logging.getLogger("condgen")
 
@@ -31,7 +31,7 @@ def read_inputs(
         raise CondgenError(f"{path} is read as lines, since its extension tells no format. For records, pass --format.")
     folder = Path(options["root"]) if "root" in options else path.parent if path else None
     if path is not None and targets is False:
-        lines = enumerate(read_lines(path, encoding), 1)
+        lines = enumerate(plain_lines(path, encoding), 1)
         return (Example(line, place=f"{path}:{number}", folder=folder) for number, line in lines)
     if targets is True and sources:
         raise CondgenError(f"{path} is read as lines, which hold no targets. Name its --format, or give --target.")
@@ -56,6 +56,8 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
     splits = [files for files in task.data.split_files if not files.line_aligned]
     trained = next((files for files in splits if files.path == path.absolute()), splits[0] if splits else None)
     fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
+    if trained and trained.format != guess_format(path) == "sgml":  # it has its own fields, whatever training had
+        fields = {}
     if len(task.encoders) > 1 and isinstance(options.get("source"), list):
         if len(options["source"]) != len(task.encoders):
             raise CondgenError(f"Name a source field for each of: {', '.join(task.encoders)}.")
@@ -64,7 +66,7 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
 
 
 def _aligned(paths: Sequence[Path], has_source: bool, encoding: str) -> Iterator[Example]:
-    for number, lines in enumerate(aligned_lines(paths, encoding), 1):
+    for number, lines in enumerate(aligned_lines(paths, encoding, has_source), 1):
         references = tuple(filter(None, map(str.strip, lines[has_source:])))
         yield Example(lines[0] if has_source else None, references, place=f"{paths[0]}:{number}")
 

@@ -4,41 +4,19 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from condgen.config.schema import Choice, Fields, SplitFiles
-from condgen.data.examples import Example, as_rows, as_text, is_blank
-from condgen.data.readers.fields import find_key, has, pick, without
+from condgen.data.examples import Example, as_rows, as_text
+from condgen.data.readers.fields import References, find_key, has, pick, without
+from condgen.data.readers.lines import aligned_lines
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import read_lines
 
 _MIN_TOKENS = 20  # a list of this many single words is a tokenized text, not references
-
-
-def aligned_lines(paths: Sequence[Path], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
-    """Line N of every file, for each N. Blank lines at the end of the files do not count."""
-    blanks = 0
-    for lines in zip_longest(*(read_lines(path, encoding) for path in paths)):
-        if all(map(is_blank, lines)):
-            blanks += 1
-            continue
-        if None in lines:
-            counts = {path: _count_lines(path, encoding) for path in paths}
-            longest, shortest = max(counts, key=counts.__getitem__), paths[lines.index(None)]
-            raise CondgenError(
-                f"{longest} has {counts[longest]:,} lines but {shortest} has {counts[shortest]:,}. "
-                "Line-aligned files must be the same length."
-            )
-        yield from [("",) * len(paths)] * blanks
-        blanks = 0
-        yield lines
-
-
-def _count_lines(path: Path, encoding: str) -> int:
-    return max((number for number, line in enumerate(read_lines(path, encoding), 1) if line.strip()), default=0)
 
 
 def read_examples(files: SplitFiles, sources: Sequence[str], *, targets: bool = True) -> Iterable[Example]:
@@ -117,7 +95,7 @@ class _LineExamples:
 
     def __iter__(self) -> Iterator[Example]:
         count, name = len(self.sources), str(self.paths[0])
-        for number, lines in enumerate(aligned_lines(self.paths, self.encoding), 1):
+        for number, lines in enumerate(aligned_lines(self.paths, self.encoding, count), 1):
             references = tuple(filter(None, map(str.strip, lines[count:])))
             source = join_sources(self.sources, lines[:count])
             yield Example(source, references, place=f"{name}:{number}", folder=self.folder)
@@ -130,6 +108,7 @@ class _RecordExamples:
         if files.path is not None:
             defaults, options = Choice(type=files.format or "", **(files.model_extra or {})).load("reader")
             self.reader: Reader = defaults(options)
+        self.keeps_spaces = defaults.keeps_spaces
         self.source_fields = _source_fields(files, sources, defaults.source)
         self.target_fields = _as_list(files.target or defaults.target)
 
@@ -198,11 +177,17 @@ class _RecordExamples:
 
     def _references(self, target: Any) -> list[str]:
         if not isinstance(target, list | tuple) or self.files.lists == "tokens":
-            return [as_text(target)]
-        texts = [as_text(item) for item in target]
+            return [self._reference(target)]
+        texts = [self._reference(item) for item in target]
         spaced = sum(len(text.split()) > 1 for text in texts)
-        if self.files.lists is None and len(texts) > 1 and spaced < len(texts) / 4:
+        is_unclear = self.files.lists is None and not isinstance(target, References)
+        if is_unclear and len(texts) > 1 and spaced < len(texts) / 4:
             if len(texts) >= _MIN_TOKENS:
                 return [" ".join(texts)]
             raise CondgenError("the target is a list of words. Set 'lists: tokens' or 'lists: references'.")
         return texts
+
+    def _reference(self, value: Any) -> str:
+        """In memory, a text keeps its indentation but not its end, where `readlines` leaves a line break."""
+        text = as_text(value, strip=False)
+        return text.rstrip() if self.files.path is None else text if self.keeps_spaces else text.strip()

@@ -9,7 +9,7 @@ from condgen.data.readers.fields import has
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
 from condgen.interfaces.reader import Reader, Record
-from condgen.textfile import read_lines, read_text
+from condgen.textfile import extension, read_lines, read_text
 
 MAX_JSON = 200_000_000  # bytes; such a file is parsed whole
 MAX_DEPTH = 64
@@ -56,6 +56,8 @@ class JsonReader(Reader):
     An object whose values are all lists of texts gives the fields `key` and `target`.
     """
 
+    keeps_spaces = True
+
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         rows = read_json(path, self.options.encoding)
         if isinstance(rows, dict) and _is_by_column(rows, wanted):
@@ -78,6 +80,12 @@ class JsonReader(Reader):
 class JsonLinesReader(Reader):
     """One object on each line. Blank lines are skipped."""
 
+    keeps_spaces = True
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        return extension(path) == "ndjson"
+
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         for number, line in enumerate(read_lines(path, self.options.encoding), 1):
             if line.strip():
@@ -87,14 +95,28 @@ class JsonLinesReader(Reader):
 class ParquetReader(Reader):
     """A Parquet table, read in batches of rows."""
 
+    keeps_spaces = True
+
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         pyarrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
         try:
             parts = parquet.ParquetFile(path).iter_batches(batch_size=1024)
-            for number, row in enumerate((row for part in parts for row in part.to_pylist()), 1):
+            for number, row in enumerate((row for part in parts for row in _parquet_rows(part, wanted)), 1):
                 yield Record(row, number)
         except (OSError, pyarrow.ArrowException) as error:
             raise CondgenError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _parquet_rows(batch: Any, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """A column with a value that Python has no type for, such as a date in the year 0, is given as text."""
+    columns = []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns.append(column.to_pylist())
+        except (OverflowError, ValueError):
+            is_unused = column.type.num_fields and not any(has({name: 0}, each.partition(".")[0]) for each in wanted)
+            columns.append([None] * len(column) if is_unused else column.cast("string").to_pylist())
+    return (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
 
 
 def _is_too_deep(value: Any) -> bool:

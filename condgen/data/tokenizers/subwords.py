@@ -40,7 +40,9 @@ class SubwordTokenizer(Tokenizer):
                 f"A vocabulary of {size} subwords cannot hold the 256 bytes and the {alphabet} characters of "
                 f"this corpus. Set the tokenizer's size to {_FIRST_PIECE + alphabet} or more, or leave it out."
             )
-        covered = sum(count for _, count in letters.most_common(alphabet)) / max(letters.total(), 1)
+        if rare := letters.most_common()[alphabet:]:  # they will be spelt in bytes
+            as_spaces = {ord(letter): " " for letter, _ in rare}
+            sample = [text.translate(as_spaces) for text in sample]
         model = io.BytesIO()
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter([*sample, " ."]),  # never empty
@@ -48,7 +50,7 @@ class SubwordTokenizer(Tokenizer):
             model_type="bpe",
             vocab_size=max(size, _FIRST_PIECE + alphabet + 2),
             hard_vocab_limit=False,
-            character_coverage=max(covered, 0.98),
+            character_coverage=1.0,
             byte_fallback=True,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,

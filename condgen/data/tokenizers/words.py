@@ -1,15 +1,19 @@
 """The word and character tokenizers, which look their tokens up in a list."""
 
 import json
+import logging
 import unicodedata
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 
 import numpy as np
 
+from condgen.data.language import SAMPLE, lacks_spaces
 from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer
 
+logger = logging.getLogger("condgen")
 _COMMON = 100  # a token seen this often is never hidden
 
 
@@ -72,6 +76,12 @@ class CharacterTokenizer(_ListedTokenizer):
 
 class WordTokenizer(_ListedTokenizer):
     """Punctuation split off a word carries a tab, which no word can hold, on the side where it was attached."""
+
+    def fit(self, texts: Iterable[str]) -> None:
+        first = list(islice(rest := iter(texts), SAMPLE))
+        if self.options.separator is None and lacks_spaces(first) and sum(map(len, first)) > 8 * len(first):
+            logger.warning("The tokenizer 'words' splits at spaces, and this script has none. Use subwords or chars.")
+        super().fit(chain(first, rest))
 
     def written(self, token: str, id: int | None) -> str:
         return " " + token.strip("\t") + " "

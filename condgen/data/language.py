@@ -1,0 +1,47 @@
+"""What running text is like: whether it has spaces between its words, and where its sentences end."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import regex
+import sentencex
+
+from condgen.interfaces.tokens import UNSPACED
+
+SAMPLE = 1000  # texts that tell what a corpus is like
+_UNSPACED = regex.compile(UNSPACED)
+_SYLLABIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+_ENDS_UNSPACED = regex.compile(rf"(?:{_SYLLABIC.pattern}\p{{P}}*|[。！？」])$")
+
+
+def lacks_spaces(texts: Iterable[str]) -> bool:
+    """Whether the first texts are in a script such as Chinese or Thai, and have not been split into words.
+
+    A metric that counts words should then count characters.
+    """
+    sample = list(islice(filter(str.strip, texts), SAMPLE))
+    words = " ".join(sample).split()
+    letters = "".join(words)
+    unspaced = len(_UNSPACED.findall(letters))
+    has_long_words = unspaced + len(_SYLLABIC.findall(letters)) > 7 * len(words)  # a syllable counts twice
+    return unspaced > 0.3 * len(letters) and (has_long_words or len(words) < 1.5 * len(sample))
+
+
+def split_sentences(text: str, language: str = "en") -> list[str]:
+    """Each with the white space after it. `language` is a code, which chooses the abbreviations that are known."""
+    sentences: list[str] = []
+    for part in sentencex.segment(language, text):
+        if sentences and not (part.strip() and sentences[-1].strip()):
+            sentences[-1] += part
+        else:
+            sentences.append(part)
+    return sentences or [text]
+
+
+def join_sentences(outputs: list[str], sentences: list[str]) -> str:
+    """The outputs for `sentences`, with the line breaks between those, or else a space where the script has any."""
+    text = ""
+    for output, sentence in zip(outputs, sentences, strict=True):
+        breaks = "\n" * sentence[len(sentence.rstrip()) :].count("\n")
+        text += output + (breaks or " " * (not _ENDS_UNSPACED.search(output[-10:])))
+    return text.rstrip()

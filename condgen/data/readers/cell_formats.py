@@ -1,0 +1,82 @@
+"""A spreadsheet's cell as the text that its number format shows, with English names and separators."""
+
+import re
+from datetime import date, datetime, time, timedelta
+from decimal import ROUND_HALF_UP, Context, Decimal
+from typing import Any
+
+# Quoted or escaped text; a spacer; a bracket with a colour, a condition or a currency; or a run of one code.
+_PART = re.compile(
+    r'"[^"]*"|[\\_*].|\[[^\]]*\]|AM/PM|General|[#0?][#0?,]*(?:\.[#0?]*,*)?(?:E[+-]0+)?|([ymdhs])\1*|.', re.I
+)
+_LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}  # each reader's system decides on these
+_DAY_ZERO = datetime(1899, 12, 30)
+
+
+def as_shown(value: Any, format: str) -> str:
+    if isinstance(value, str):
+        return re.sub(r"_x(00[01][\dA-F]|005F)_", lambda code: chr(int(code[1], 16)), value).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    sections: list[list[str]] = [[]]  # for positive numbers, then any for negative ones and for zero
+    for part in _PART.finditer(_LOCAL_DATES.get(format, format)):
+        sections.append([]) if part[0] == ";" else sections[-1].append(part[0])
+    if isinstance(value, date | time | timedelta):
+        return _show_moment(value, sections[0])
+    if value < 0 and sections[1:2] not in ([], [["@"]]):
+        return _show_number(-value, sections[1])
+    return "-" * (value < 0) + _show_number(abs(value), sections[2 if value == 0 and sections[2:] else 0])
+
+
+def _literal(part: str) -> str:
+    if part.startswith("[$"):  # a currency, and then a locale
+        return part[2:-1].partition("-")[0]
+    return "" if part[0] in "_*[" else part.removeprefix("\\").strip('"')
+
+
+def _show_number(value: float, parts: list[str]) -> str:
+    general, patterns = f"{value:.15g}".upper(), [part for part in parts if part[0] in "#0?"]
+    if len(patterns) > 1 and set("".join(patterns)) == {"0"}:  # one number in groups, such as 000-0000
+        digits = iter(f"{round(value):0{len(''.join(patterns))}}"[::-1])
+        groups = [
+            "".join(next(digits) for _ in part) if part in patterns else _literal(part)[::-1] for part in parts[::-1]
+        ]
+        return "".join([*groups, *digits])[::-1]
+    if len(patterns) > 1:  # a fraction
+        return general
+    number = Decimal(general) * 100 ** parts.count("%")
+    shown = {"general": general, "@": general} | {pattern.lower(): _digits(number, pattern) for pattern in patterns}
+    return "".join(shown.get(part.lower(), _literal(part)) for part in parts).strip()
+
+
+def _digits(number: Decimal, pattern: str) -> str:
+    mantissa, _, exponent = pattern.upper().partition("E")
+    whole, _, decimals = mantissa.rstrip(",").partition(".")
+    if exponent:
+        return f"{float(number):.{len(decimals)}E}"
+    number /= 1000 ** (len(mantissa) - len(mantissa.rstrip(",")))  # for each comma at the end
+    rounded = number.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP, Context(prec=400))
+    integer, _, fraction = format(rounded, ",f" if "," in whole else "f").partition(".")
+    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
+    return integer.lstrip("0").rjust(whole.count("0"), "0") + "." * bool(fraction) + fraction
+
+
+def _show_moment(value: date | time | timedelta, parts: list[str]) -> str:
+    if isinstance(value, timedelta):
+        at = _DAY_ZERO + value
+    else:
+        at = datetime.combine(_DAY_ZERO, value) if isinstance(value, time) else datetime.fromisoformat(str(value))
+    codes, seconds = [part.lower() for part in parts], round((at - _DAY_ZERO).total_seconds())
+    hour = (at.hour - 1) % 12 + 1 if "am/pm" in codes else at.hour
+    numbers = {"d": at.day, "m": at.month, "h": hour, "n": at.minute, "s": at.second}
+    shown = {code * width: f"{number:0{width}}" for code, number in numbers.items() for width in (1, 2)}
+    names = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a", "am/pm": "%p"}
+    shown |= {code: at.strftime(directive) for code, directive in names.items()}
+    elapsed = {"h": seconds // 3600, "m": seconds // 60, "s": seconds}
+    shown |= {f"[{code * width}]": f"{count:0{width}}" for code, count in elapsed.items() for width in (1, 2)}
+    units = [(index, code.strip("[")[0]) for index, code in enumerate(codes) if code in shown]
+    for place, (index, _) in enumerate(units):  # an m after hours or before seconds is minutes
+        neighbours = [unit for _, unit in units[max(place - 1, 0) : place + 2]]
+        if codes[index] in ("m", "mm") and (neighbours[0] == "h" or neighbours[-1] == "s"):
+            codes[index] = "n" * len(codes[index])
+    return "".join(shown.get(code, _literal(part)) for code, part in zip(codes, parts, strict=True))
