@@ -72,7 +72,8 @@ def test_indentation_of_a_json_target_is_learnt_and_scored(here):
     data = {"train": write_lines(here / "a.jsonl", rows[10:]), "dev": write_lines(here / "b.jsonl", rows[:10])}
     config = tiny_config(data=data, decoder={"tokenizer": "subwords"}, steps=60, batch_tokens=200)
     model = condgen.train(config, "model", progress=False)
-    assert re.fullmatch(r"    \w+", text := model.generate(["eins zwei"])[0].text)
+    text = model.generate(["eins zwei"])[0].text
+    assert re.fullmatch(r"    \w+", text)
     indented, bare = model.score(["eins zwei"] * 2, [text, text.strip()])
     assert indented > bare
 

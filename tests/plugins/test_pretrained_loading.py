@@ -154,7 +154,7 @@ def test_damaged_or_incomplete_weights_are_refused(tmp_path):
         prepared(folder)
 
 
-@pytest.mark.parametrize("kind", ["resnet", "clip", "whisper", "unheard-of"])
+@pytest.mark.parametrize("kind", ["resnet", "clip", "wav2vec2", "unheard-of"])
 def test_unsupported_architecture_is_refused(kind, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
     with refused(f"not supported: .*'{kind}'.*Supported are"):
