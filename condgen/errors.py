@@ -35,7 +35,8 @@ def at(place: object) -> Iterator[None]:
         yield
     except CondgenError as error:
         place = place() if callable(place) else place
-        raise type(error)(f"{place}: {error}" if place else str(error)) from None
+        is_new = place and not str(error).startswith(f"{place} ")  # an input that is a file is its own place
+        raise type(error)(f"{place}: {error}" if is_new else str(error)) from None
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

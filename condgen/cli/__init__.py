@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from condgen.errors import CondgenError, Interrupted, suggest
 
@@ -94,7 +95,7 @@ class _OnlyOnce(logging.Filter):
         self._recent: deque[str] = deque(maxlen=100)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if (message := record.getMessage()) in self._recent:
+        if (message := record.getMessage().replace(f"{Path.cwd()}{os.sep}", "")) in self._recent:
             return False
         self._recent.append(message)
         return True

@@ -86,16 +86,21 @@ def guess_format(path: str | os.PathLike[str]) -> str | None:
 def _with_own_splits(document: Document, raw: Mapping[str, Any], path: KeyPath) -> Mapping[str, Any]:
     """If the training file holds its own splits, the section with each of them selected."""
     train = _long_form(raw.get("train"))
-    keys, splits = {**raw, **train}, {}
-    if isinstance(keys.get("path"), str | os.PathLike) and "parts" not in train:
-        format = keys.get("format") or guess_format(document.locate(path, keys["path"]))
-        own = registry.find("reader", format).load().split_options if format in registry.names("reader") else {}
-        for name, options in own.items():
-            is_cut = isinstance(raw.get("split"), Mapping) and raw["split"].get(name)
-            given = train if raw.get(name) is None else _long_form(raw[name])
-            if not is_cut and given.get("path", keys["path"]) == keys["path"] and not options.keys() & raw.keys():
-                splits[name] = {**options, **given} if name == "train" or raw.get(name) else {**given, **options}
-    return {**raw, **splits}
+    file, format = (train.get(key, raw.get(key)) for key in ("path", "format"))
+    if not isinstance(file, str | os.PathLike) or "parts" in train:
+        return raw
+    format = format or guess_format(document.locate(path, file))
+    if format not in registry.names("reader"):
+        return raw
+    splits, cut = dict(raw), raw["split"] if isinstance(raw.get("split"), Mapping) else {}
+    for name, options in registry.find("reader", format).load().split_options.items():
+        if name not in raw and not cut.get(name):
+            same_file = {key: train[key] for key in ("path", "format", "root", "encoding") if key in train}
+            splits[name] = same_file
+        is_from_it = splits.get(name) is not None and _long_form(splits[name]).get("path", file) == file
+        if is_from_it and not options.keys() & raw.keys():
+            splits[name] = {**options, **_long_form(splits[name])}
+    return splits
 
 
 def _long_form(split: Any) -> Mapping[str, Any]:

@@ -22,6 +22,7 @@ _OVERRIDE = "override"
 _SPACES = "\u00a0\u2000-\u200b\u202f\u3000"  # as come from a web page, or from a keyboard for Chinese
 # One of those in the indentation of a key, an item or a comment; or after a key.
 _ODD_SPACE = re.compile(rf"^ *([{_SPACES}])[ {_SPACES}]*(?:[\w.-]+:|-|#|$)|^[ -]*[\w.-]+:([{_SPACES}])", re.MULTILINE)
+_BLOCK_TEXT = re.compile(r" [|>][-+\d]* *\n")  # which may hold any spaces
 _VARIABLE = re.compile(r"\$\$\{|\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -35,7 +36,7 @@ class Document:
     def from_file(cls, path: Path) -> "Document":
         builder = _Builder(str(path))
         text = read_text(path, "utf-8", limit=MAX_SIZE, advice=_SIZE_ADVICE, remedy="Save it as UTF-8.")
-        if odd := _ODD_SPACE.search(text):
+        if odd := _ODD_SPACE.search(_BLOCK_TEXT.split(text)[0]):
             line, name = text.count("\n", 0, odd.start()) + 1, unicodedata.name(odd[1] or odd[2], "space").lower()
             raise CondgenError(
                 f"{path}:{line}: YAML needs a plain space in place of this {name}. Type the spaces anew."

@@ -30,7 +30,8 @@ BACK_TRANSLATED = " (back-translated)"
 SMALL_DATA = 5000  # pairs
 SMALL_DATA_ADVICE = (
     f"With under {SMALL_DATA:,} pairs, a pretrained model usually does far better than one trained from scratch. "
-    "For English text or tables, try {type: pretrained, model: google-t5/t5-small} as both encoder and decoder."
+    "For English text or tables, try {type: pretrained, model: google-t5/t5-small} as both encoder and decoder. "
+    "The manual's page on pretrained models has others, for other inputs."
 )
 
 

@@ -88,10 +88,12 @@ def prepare_corpus(
         raise CondgenError(" ".join(["There is nothing to train on.", *builder.skipped.messages()]))
     builder.skipped.warn()
     builder.unknown.warn()
+    if builder.spaced_targets > 0.9 * len(builder.items):
+        logger.warning("Nearly all targets have white space around them, which is learnt. If it is padding, strip it.")
     for name, rest in unmet.items():
         if leaked := (size := len(held_out[name])) - rest.total():
             logger.warning(f"{leaked:,} of {size:,} {name} examples also stand in the training data.{_DROP_THEM}")
-    builder.digest.update(builder.bare_lengths().tobytes())
+    builder.digest.update(builder.lengths.tobytes())
     if isinstance(splits.data.train, Parts):
         builder.digest.update(repr([(part.weight, count) for part, count in parts]).encode())
     for example in held_out["dev"]:  # the best model so far was chosen on these
@@ -106,7 +108,7 @@ def prepare_corpus(
         builder.digest.hexdigest(),
         builder.unknown.shares,
         parts,
-        builder.keeps_spaces,
+        bool(builder.spaced_targets),
         examples,
         splits.unlabelled,
     )
@@ -148,7 +150,7 @@ class _Builder:
         self.skipped = Skipped("training pair")
         self.unknown = _UnknownTokens()
         self.augmented: set[int] = set()  # the ids of waiting pairs whose source may hold invented words
-        self._spaces: dict[int, int] = {}  # by pair: the tokens that white space around its target takes
+        self.spaced_targets = 0  # those with white space around them
         self._known: dict[int, _Input | str] = {}  # or the reason to skip it
         self._too_long = f"longer than data.max_length ({self.data.max_length:,} tokens)"
 
@@ -160,16 +162,6 @@ class _Builder:
     def add_to_digest(self, example: Example, identity: int) -> None:
         """Files may move, so their names do not count."""
         self.digest.update(repr((bare_references(example), 0 if self.codec.extensions else identity)).encode())
-
-    @property
-    def keeps_spaces(self) -> bool:
-        return bool(self._spaces)
-
-    def bare_lengths(self) -> NDArray[np.int32]:
-        """`lengths` for the targets without white space around them, which is how stored digests know them."""
-        lengths = np.array(self.lengths, np.int32).reshape(-1, 2)
-        lengths[list(self._spaces), 1] -= np.array(list(self._spaces.values()), np.int32)
-        return lengths
 
     def add(self, pairs: list[Example]) -> list[Example]:
         """Returns those that were not skipped."""
@@ -220,8 +212,7 @@ class _Builder:
         if len(target) > self.data.max_length:
             return self._too_long
         self.unknown.count("target", np.asarray(target), self.codec.tokenizer, pair)
-        if (bare := pair.references[0].strip()) != pair.references[0]:
-            self._spaces[len(self.items)] = len(target) - len(self.codec.with_target(input.bare, bare).target)
+        self.spaced_targets += pair.references[0] != pair.references[0].strip()
         self.items.add_target(input.number, target)
         self.lengths.extend((input.size, len(target)))
         return None

@@ -6,10 +6,13 @@ from itertools import islice
 import regex
 import sentencex
 
+from condgen.errors import CondgenError
 from condgen.interfaces.tokens import UNSPACED
 
 SAMPLE = 1000  # texts that tell what a corpus is like
 _UNSPACED = regex.compile(UNSPACED)
+_SURROGATE = regex.compile(r"[\ud800-\udfff]")
+_ORDINAL = regex.compile(r"\b\d\d?\. $")
 _SYLLABIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _ENDS_UNSPACED = regex.compile(rf"(?:{_SYLLABIC.pattern}\p{{P}}*|[。！？」])$")
 
@@ -27,11 +30,17 @@ def lacks_spaces(texts: Iterable[str]) -> bool:
     return unspaced > 0.3 * len(letters) and (has_long_words or len(words) < 1.5 * len(sample))
 
 
-def split_sentences(text: str, language: str = "en") -> list[str]:
-    """Each with the white space after it. `language` is a code, which chooses the abbreviations that are known."""
+def split_sentences(text: str, language: str | None = None) -> list[str]:
+    """Each with the white space after it. `language` is a code, which chooses the abbreviations that are known.
+
+    Without one they are English, and "3." is taken for the ordinal that it is in many languages.
+    """
     sentences: list[str] = []
-    for part in sentencex.segment(language, text):
-        if sentences and not (part.strip() and sentences[-1].strip()):
+    if not (code := regex.fullmatch(r"([a-z]{2,3})([-_].*)?", (language or "en").lower())):
+        raise CondgenError(f"'{language:.40}' is no language's code. Give one such as de or pt-BR.")
+    for part in [] if _SURROGATE.search(text) else sentencex.segment(code[1], text):  # those are refused later
+        follows_ordinal = sentences and not language and _ORDINAL.search(sentences[-1][-8:])
+        if follows_ordinal or (sentences and not (part.strip() and sentences[-1].strip())):
             sentences[-1] += part
         else:
             sentences.append(part)

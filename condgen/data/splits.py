@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress
 from typing import Generic, TypeVar
@@ -30,10 +30,11 @@ class Rereadable(Generic[T]):
 
 
 class Splits:
-    def __init__(self, task: TaskConfig) -> None:
-        self.data = task.data
+    def __init__(self, task: TaskConfig, *, keep_spaces: bool = True) -> None:
+        """Without `keep_spaces`, targets lose the white space around them, as a model that never saw any needs."""
+        self.data, self._keep_spaces = task.data, keep_spaces
         self.sources = list(task.encoders)
-        self._given = [(part, read_examples(part, self.sources)) for part in self.data.parts if not part.teacher]
+        self._given = [(part, self._read(part)) for part in self.data.parts if not part.teacher]
         self.synthetic: list[tuple[Part, Iterable[Example]]] = []  # the parts that a teacher has completed
         self.unlabelled = 0  # inputs that a dry run has left to their teachers
         self.excludes: Callable[[Example], bool] | None = None  # from training
@@ -74,7 +75,7 @@ class Splits:
             )
         given = getattr(self.data, name) if name != "train" else None
         if given:
-            return for_scoring(read_examples(given, self.sources), given, self.sources)
+            return for_scoring(self._read(given), given, self.sources)
         rows = self.train() if name == "train" else self._rows(name)
         return for_scoring(rows, self.data.parts[0], self.sources)
 
@@ -84,6 +85,12 @@ class Splits:
 
     def lacks_source(self, example: Example) -> bool:
         return bool(self.sources) and is_blank(example.source)
+
+    def _read(self, files: SplitFiles) -> Iterable[Example]:
+        rows = read_examples(files, self.sources)
+        if self._keep_spaces:
+            return rows
+        return Rereadable(lambda: (replace(row, references=bare_references(row)) for row in rows))
 
     def _given_rows(self) -> Iterator[tuple[Part, Example]]:
         for number, row in enumerate(_rows_of(self._given), 1):
@@ -120,13 +127,12 @@ def why_no_pairs(files: SplitFiles | None, rows: Iterable[Example], split: str) 
     for row in rows:
         count, has_target = count + 1, has_target or bool(row.references)
     side = "source" if has_target else "target"
-    if files is None or files.format == IN_MEMORY:
-        name, field = f"The {split} data", ""
-    else:
-        name, field = str(files.path or getattr(files, side)), f" in the field '{getattr(files, side) or side}'"
+    name, where = f"The {split} data", ""
+    if files and files.format != IN_MEMORY:
+        name = str(files.path or getattr(files, side))
+        where = f" in the field '{getattr(files, side) or side}'" if files.path else ""
     if not count:
         return f"{name} has no examples: it is empty, or holds only a header. Add some."
-    where = field * bool(files and files.path)
     return f"{name}: every {side} is empty{where}, in all {count:,} rows. Fill them in, or name another."
 
 
@@ -169,7 +175,7 @@ def _cut(
         if missing > wanted[name] // 2 and is_grouped:
             raise CondgenError(
                 f"{name} cannot be cut with {wanted[name]:,} sources, because the groups of 'group_by' are too "
-                "large. Ask for more under 'split', or group by another field."
+                "large, or share sources. Ask for more under 'split', or group by another field."
             )
         if missing > wanted[name] // 2:
             raise CondgenError(

@@ -141,7 +141,8 @@ def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, An
     if "header" in reader.Options.model_fields and "header" not in keys and all(map(str.isdecimal, wanted)):
         top = (list(record.fields.values()) for record in _read(path, format, keys | {"header": False}))
         cells = next((cells for cells in islice(top, SAMPLE) if sum(map(bool, map(str.strip, cells))) > 1), None)
-        keys = keys if cells is None or _is_header(path, cells) else keys | {"header": False}
+        is_header = cells is None or _is_header(path, cells)
+        keys = keys if is_header and not wanted else keys | {"header": is_header}  # numbers alone imply no header
     if keys.get("header") is False:
         return {"source": 1, "target": 2} | keys
     if {"source", "target"} <= keys.keys():

@@ -1,5 +1,6 @@
 """Pairs the outputs in one file with the references in others: in order, or by a key such as an id."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,11 +9,13 @@ from typing import Any
 
 from condgen.config.data_section import describe_file, guess_format
 from condgen.data.examples import Example, as_text, fingerprint
-from condgen.data.readers.lines import aligned_lines, plain_lines
+from condgen.data.readers.fields import has
+from condgen.data.readers.lines import aligned_lines, columns_of
 from condgen.data.readers.reading import read_examples, read_records
 from condgen.errors import CondgenError
 from condgen.textfile import extension
 
+logger = logging.getLogger("condgen")
 _ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
 
 
@@ -35,8 +38,11 @@ def read_outputs(
     if not (key or output_field or reference_field) and all(_is_keyed(path, encoding) for path in paths):
         key = "key"
     first = _first_record(outputs, output_field, options)
-    if output_field is None and (guess := _output_field(first)):
-        fields = [guess, *(field or (guess if "target" not in first else None) for field in fields[1:])]
+    if output_field is None and (guess := _output_field(outputs, first)):
+        fields[0] = guess
+        for index, path in enumerate(references, 1):
+            if reference_field is None and not has(_first_record(path, guess, options), "target"):
+                fields[index] = guess if guess_format(path) else None
     key = key or _shared_id(first, paths, fields, options)
     tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
     keyed = [table for table in tables if table is not None and key]
@@ -78,29 +84,39 @@ def _is_keyed(path: Path, encoding: str) -> bool:
 
 
 def _first_record(path: Path, field: str | None, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Empty for a file of lines, or one whose fields its reader alone knows."""
-    if options.keys() - {"encoding"} or (format := guess_format(path)) not in ("json", "jsonl", "csv", "tsv", "sgml"):
-        return {}
-    record = next(read_records(path, str(format), [field] if field else (), **options), None)
-    return record.fields if record else {}
+    """Empty for a file of lines."""
+    with suppress(CondgenError):  # it is reported once the file is read in earnest
+        if files := describe_file(path, options, {}):
+            for record in read_records(path, str(files.format), [field] if field else (), **files.model_extra or {}):
+                return record.fields
+    return {}
 
 
-def _output_field(record: Mapping[str, Any]) -> str | None:
-    """If it is not `target`: a field called hyp, or the only one beside the ids."""
-    texts = [name for name in record if not _ID.fullmatch(name)]
-    return "hyp" if "hyp" in record else texts[0] if len(texts) == 1 < len(record) and "target" not in record else None
+def _output_field(path: Path, record: Mapping[str, Any]) -> str | None:
+    """Where it is not `target`: the outputs in a test set of WMT, or the only field beside an id."""
+    if guess_format(path) == "sgml":
+        return "hyp" if "hyp" in record else None
+    ids, texts = ([name for name in record if bool(_ID.fullmatch(name)) == is_id] for is_id in (True, False))
+    return texts[0] if ids and len(texts) == 1 and not has(record, "target") else None
 
 
 def _shared_id(
     record: Mapping[str, Any], paths: Sequence[Path], fields: Sequence[str | None], options: Mapping[str, Any]
 ) -> str | None:
-    """A field such as picture_id that tells all outputs apart, and that the references have for each of them."""
+    """A field such as picture_id that tells all outputs apart, and that the references have in another order."""
     for name in sorted(filter(_ID.fullmatch, record), key=len, reverse=True):
-        with suppress(CondgenError):  # a file that lacks the field
-            tables = [_records(path, field, name, options) or [] for path, field in zip(paths, fields, strict=True)]
-            own, *others = ({fingerprint(row.source) for row in table} for table in tables)
-            if len(own) == len(tables[0]) and all(own <= other for other in others):
-                return name
+        try:
+            tables = [_records(path, field, name, options) for path, field in zip(paths, fields, strict=True)]
+        except CondgenError:  # a file lacks the field
+            continue
+        own, *others = ([fingerprint(row.source) for row in table or ()] for table in tables)
+        if len(set(own)) < len(own) or None in tables or all(other == own for other in others):
+            continue
+        if all(set(own) <= set(other) for other in others):
+            logger.warning(f"The rows are joined on '{name}', and not paired in their order.")
+            return name
+        logger.warning(f"Some outputs' '{name}' is not among the references', so the rows are paired in their order.")
+        break
     return None
 
 
@@ -122,7 +138,7 @@ def _column(
 ) -> list[tuple[str, ...]]:
     """The texts that one file holds for each of `count` inputs."""
     if table is None:
-        lines = list(plain_lines(path, encoding))
+        lines = list(columns_of(path, encoding, is_source=True)[0])
         while len(lines) > count and not lines[-1].strip():
             lines.pop()
         column: list[tuple[str, ...]] = [(line,) for line in lines]

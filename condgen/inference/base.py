@@ -90,10 +90,10 @@ class BaseModel(ABC, Generic[TaskT]):
         if not sentences:
             return self._generator(task, **search)
         settings = {**dict(self.config.search), **search}
-        for name in ("prefix", "require", "details", *["n_best"] * (settings["n_best"] not in (1, None))):
-            if settings[name]:
+        for name, default in {"prefix": "", "require": [], "details": False, "n_best": 1}.items():
+            if settings[name] not in (default, None):
                 raise CondgenError(f"'{name}' is for a whole output, so it cannot go with 'sentences'. Keep one.")
-        language = sentences if isinstance(sentences, str) else "en"
+        language = sentences if isinstance(sentences, str) else None
         return BySentence(self._generator(task, **search), self.task(task).codec, language)
 
     def _checked(self, inputs: Iterable[Any], task: str | None, is_split: bool | str) -> list[Example]:
@@ -149,7 +149,7 @@ class BaseModel(ABC, Generic[TaskT]):
     def examples(self, split: str, *, task: str | None = None) -> list[Example]:
         """The sources and references of train, dev or test, read from the files that the model was trained on."""
         chosen = self.task(task)
-        splits = Splits(self.config.tasks[chosen.name])
+        splits = Splits(self.config.tasks[chosen.name], keep_spaces=self.facts[chosen.name].keeps_spaces)
         examples = splits.examples(split)
         if splits.is_cut(split) and splits.cut_digest != self.facts[chosen.name].cut:
             raise CondgenError(

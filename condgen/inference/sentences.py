@@ -41,7 +41,7 @@ class BySentence:
 
     generator: Generates
     codec: Codec
-    language: str
+    language: str | None
 
     def __post_init__(self) -> None:
         if not _can_split(self.codec):

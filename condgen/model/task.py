@@ -102,9 +102,9 @@ class Task(nn.Module):
         return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
 
     @property
-    def per_pair_losses(self) -> set[str]:
+    def per_pair_losses(self) -> list[str]:
         """The auxiliary losses that are known not to compare a batch's pairs."""
-        return {name for bridge in self._bridges for name in bridge.losses}
+        return list({name: None for bridge in self._bridges for name in bridge.losses})
 
     def train(self, mode: bool = True) -> Self:
         """Sets training mode. A frozen module's running statistics stay frozen, too."""

@@ -153,7 +153,7 @@ def _search_steps(options: SearchOptions, usual_limit: int) -> int:
 def _sentence_count(example: Example, sentences: bool | str) -> int:
     if not sentences or not isinstance(example.source, str):
         return 1
-    count = len(split_sentences(example.source, sentences if isinstance(sentences, str) else "en"))
+    count = len(split_sentences(example.source, sentences if isinstance(sentences, str) else None))
     if count > messages.MAX_SENTENCES:
         raise CondgenError(f"{example.place}: it has over {messages.MAX_SENTENCES} sentences. Send fewer at once.")
     return count
@@ -166,7 +166,9 @@ def _warnings(task: HasCodec, examples: Sequence[Example], paragraphs_are_risky:
         values = [] if task.codec.is_blank(example) else task.codec.values(example)
         found.append([text for featurizer, value in values for text in featurizer.input_warnings(value)])
         if paragraphs_are_risky and is_paragraph(example):
-            found[-1].append(f"{PARAGRAPH} Ask for 'sentences' to do each.")
+            found[-1].append(
+                f"{PARAGRAPH} Have it do the sentences one by one, with a single output and no required words."
+            )
     return found
 
 

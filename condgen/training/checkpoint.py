@@ -99,7 +99,8 @@ def _with_metric_defaults(config: Config, stored: Config) -> Config:
     for name in config.tasks.keys() & stored.tasks.keys():
         metrics = list(config.tasks[name].metrics)
         for index, (new, old) in enumerate(zip(metrics, stored.tasks[name].metrics, strict=False)):
-            metrics[index] = new.model_copy(update={key: value for key, value in old if dict(new).get(key, 0) is None})
+            left_open = [key for key, value in new if value is None]
+            metrics[index] = new.model_copy(update={key: dict(old).get(key) for key in left_open})
         config.tasks[name] = config.tasks[name].model_copy(update={"metrics": metrics})
     return config
 

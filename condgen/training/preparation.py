@@ -53,7 +53,11 @@ def prepare_run(
 
     A `dry_run` reads all the data, but loads no pretrained weights, runs no frozen stage and only tries teachers.
     """
-    splits = {name: Splits(task) for name, task in config.tasks.items()}
+    stored = resumed.read_manifest().data if resumed else {}
+    splits = {
+        name: Splits(task, keep_spaces=name not in stored or stored[name].keeps_spaces)
+        for name, task in config.tasks.items()
+    }
     progress = display.on_preparing if display else lambda _: None
     for name, each in splits.items():
         each.progress = progress

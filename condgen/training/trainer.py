@@ -172,11 +172,11 @@ class Trainer:
         self, task: str, pairs: Indices, step_seed: int
     ) -> tuple[list[str], Tensor, Tensor] | None:
         """As `_backward`, or None if the pass proves unfit to share."""
-        names: list[str] = []
+        names = self.network.tasks[task].per_pair_losses
 
         def forward(share: Indices) -> tuple[Tensor, Tensor]:
-            total, names[:], sums = self.losses(task, self.streams[task].batch(share), ())
-            if set(names) - self.network.tasks[task].per_pair_losses:
+            total, auxiliary, sums = self.losses(task, self.streams[task].batch(share), ())
+            if auxiliary != names:
                 raise UnfitToShare("it has an auxiliary loss, which may compare a batch's pairs")
             return total, sums
 

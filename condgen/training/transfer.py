@@ -78,8 +78,9 @@ def _saved_weights(network: Network, old_sizes: Mapping[str, int]) -> Iterator[t
         for (kind, encoder, old_encoder), (other_kind, decoder, old_decoder) in product(modules, repeat=2):
             if (kind, other_kind) == ("encoder", "decoder"):
                 bridge = _renamed(saved, f"bridge.{old_encoder}.{old_decoder}", f"bridge.{encoder}.{decoder}")
+                kept = {name: tensor for name, tensor in bridge.items() if name in own}
                 # A loss on the targets starts anew if their vocabulary has grown.
-                taken |= {name: each for name, each in bridge.items() if name in own and each.shape == own[name].shape}
+                taken |= {name: t for name, t in kept.items() if "/losses." not in name or t.shape == own[name].shape}
         yield origin, taken
 
 
@@ -154,4 +155,4 @@ def _lines_of_vectors(path: Path) -> Iterator[tuple[int, str]]:
             else:
                 yield number, line
     if broken:
-        logger.warning(f"{path}:{broken[0]}: {len(broken):,} words are not valid UTF-8, and are left out.")
+        logger.warning(f"{path}:{broken[0]}: words that are not valid UTF-8 are left out: {len(broken):,} in all.")

@@ -27,7 +27,8 @@ class AudioEncoder(condgen.Encoder):
     featurizer = AudioFeaturizer
 
     def __init__(self, options: Options, inputs: AudioFeaturizer) -> None:
-        super().__init__(width=(width := options.hidden))
+        super().__init__(width=options.hidden)
+        width = options.hidden
         self.has_ctc, self.dropout = options.ctc, Dropout(options.dropout)
         self.subsample = nn.ModuleList(nn.Conv2d(each, _CHANNELS, 3, stride=2, padding=1) for each in (1, _CHANNELS))
         self.project = Linear(_CHANNELS * inputs.bands // 4, width)

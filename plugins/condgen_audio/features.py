@@ -53,8 +53,8 @@ class AudioFeaturizer(condgen.Featurizer):
 
     def picture(self, value: Any) -> NDArray[np.uint8]:
         mel = log_mel(self.read(value), 80, decades=6).T[::-1]  # low pitches at the bottom
-        loudness = (mel - mel.min()) / max(np.ptp(mel), 1e-6)
-        return (255 * loudness[..., None] ** [0.9, 1.3, 0.6]).astype(np.uint8).repeat(2, 0).repeat(2, 1)
+        loudness = (mel - mel.min()) / max(np.ptp(mel), 1e-6)  # blue on white, which shows where it is dimmed
+        return (255 - loudness[..., None] * [255, 215, 120]).astype(np.uint8).repeat(2, 0).repeat(2, 1)
 
     def playable_file(self, value: Any) -> tuple[str, bytes]:
         soundfile().write(file := io.BytesIO(), self.read(value).clip(-1, 1), RATE, format="FLAC")
@@ -73,9 +73,11 @@ def spec_augment(frames: Frames, rng: np.random.Generator, stride: int = 1) -> F
     """A copy with two ranges of bands set to zero, and up to 100 ms in each second (Park et al., 2019)."""
     masked, (length, bands) = frames.copy(), frames.shape
     for width in rng.integers(bands // 5 + 1, size=2):
-        masked[:, (start := rng.integers(bands - width + 1)) : start + width] = 0
+        start = rng.integers(bands - width + 1)
+        masked[:, start : start + width] = 0
     for width in rng.integers(10 // stride + 1, size=length * stride // 100):
-        masked[(start := rng.integers(length)) : start + width] = 0
+        start = rng.integers(length)
+        masked[start : start + width] = 0
     return masked
 
 

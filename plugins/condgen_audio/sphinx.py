@@ -1,6 +1,7 @@
 """A reader for corpora in CMU Sphinx's layout, such as AN4."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,15 +17,19 @@ class SphinxReader(condgen.Reader):
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
-        return path.suffix == ".transcription" and path.with_suffix(".fileids").exists()
+        return path.suffix == ".transcription" and (path.absolute().parents[1] / "wav").is_dir()
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[condgen.Record]:
         if path.suffix != ".transcription":
             raise condgen.CondgenError(f"{path} is no .transcription file. Name one, or another format.")
-        files = {file.stem: file for file in sorted(path.absolute().parents[1].glob("wav/**/*.*"))}
+        corpus, files = path.absolute().parents[1], defaultdict(list)
+        for file in corpus.glob("wav/**/*.*"):
+            files[file.stem].append(Path("..", file.relative_to(corpus)))
         for number, line in enumerate(condgen.read_lines(path, self.options.encoding), 1):
-            if (match := _LINE.fullmatch(line)) and (file := files.get(match[2])):
-                name = Path("..", file.relative_to(path.absolute().parents[1])).as_posix()
-                yield condgen.Record({"file": name, "text": match[1].strip(), "speaker": file.parent.name}, number)
+            if match := _LINE.fullmatch(line):
+                file, *others = files.get(match[2]) or [Path("../wav", match[2])]  # a missing one fails when it is read
+                if others:
+                    raise condgen.CondgenError(f"{path}:{number}: several files are called {match[2]}. Keep one.")
+                yield condgen.Record({"file": str(file), "text": match[1].strip(), "speaker": file.parent.name}, number)
             elif line.strip():
-                raise condgen.CondgenError(f"{path}:{number}: expected a text and (the name of a file in ../wav).")
+                raise condgen.CondgenError(f"{path}:{number}: expected a text and then (a file's name). Mend the line.")

@@ -65,11 +65,13 @@ class FlickrReader(_CaptionReader):
                 raise condgen.CondgenError(f"{path}:{number}: expected name.jpg#0, a tab and a caption. Mend the line.")
 
     def _caption_column(self, path: Path, rests: list[str]) -> int | None:
-        """If most lines have further columns, the one with the longest texts. Else a tab is part of the caption."""
+        """If most lines have further columns, that with the most words. Else a tab is part of the caption."""
         rows = [rest.rstrip().split("\t") for rest in rests]
         if sum(len(cells) > 1 for cells in rows) <= len(rows) / 2:
             return None
-        lengths = [sum(map(len, cells)) for cells in zip_longest(*rows, fillvalue="")]
+        lengths = [
+            (sum(cell.count(" ") for cell in cells), sum(map(len, cells))) for cells in zip_longest(*rows, fillvalue="")
+        ]
         column = lengths.index(max(lengths))
         if path not in self._reported:
             self._reported.add(path)
@@ -106,7 +108,7 @@ class KarpathyReader(_CaptionReader):
             ) from None
         if subsets and not any(split in subsets for _, split, _ in rows):
             raise condgen.CondgenError(
-                f"{path} has no picture whose split is {' or '.join(subsets)}. Set 'subsets', or cut one with 'split'."
+                f"{path} has no picture whose split is {' or '.join(subsets)}. Set it to null, or give it 'subsets'."
             )
         for number, (name, split, caption) in enumerate(rows, 1):
             if not subsets or split in subsets:

@@ -82,7 +82,8 @@ class PretrainedDecoder(condgen.Decoder):
             for half in (encoder.body, self.body):
                 if not half.lora:
                     half.add_adapters(rank)
-        if not self.is_speech and getattr(self.body.model.config, "share_encoder_decoder_embeddings", True):  # Marian
+        is_shared = getattr(self.body.model.config, "share_encoder_decoder_embeddings", True)  # Marian's may differ
+        if is_shared and not self.is_speech:
             encoder.get_input_embeddings().weight = self.get_input_embeddings().weight
 
     def max_target_length(self, source_length: int) -> int | None:

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby, pairwise
+from itertools import groupby, islice, pairwise
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,10 +16,12 @@ from condgen_pretrained.hub import Architecture, HubOptions
 from condgen_pretrained.tokenizer import ModelTokenizer
 from condgen_pretrained.whisper import SoundInputs
 from condgen_table.cells import Cell, read_cells
+from condgen_table.featurizer import TableFeaturizer
 from condgen_table.triples import FIELDS as TRIPLE
 
 MAX_TOKENS = 4096  # for a model with relative positions, whose attention still grows with their square
 _MAX_WARNINGS = 5
+_TABLES = "tables"  # an empty file: it was trained on tables, so a text may be one that was typed
 logger = logging.getLogger("condgen")
 
 
@@ -49,7 +51,8 @@ class PretrainedFeaturizer(condgen.Featurizer):
         else:
             tokenizer = ModelTokenizer.of(self.options, for_targets=False)
             tokenizer.fit(())
-            self.load(tokenizer.save())
+            has_tables = any(not _is_text(value) for value in islice(values, 1))
+            self.load(tokenizer.save() | ({_TABLES: b""} if has_tables else {}))
 
     def save(self) -> Mapping[str, bytes]:
         return self._files | self.architecture.save()
@@ -111,6 +114,7 @@ class TextInputs(condgen.Featurizer):
         before, _, after = options.prompt.partition("{source}")
         template = self.tokenizer.template
         self._before, self._after = template.text_before + before, after + template.text_after
+        self._reads_tables = _TABLES in files
         self._warned: set[str] = set()
 
     def featurize(self, value: Any) -> condgen.Arrays:
@@ -148,9 +152,9 @@ class TextInputs(condgen.Featurizer):
 
         A semicolon stands between records.
         """
-        is_words = isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value)
-        if isinstance(value, str | int | float) or is_words:
-            return self.tokenizer.normalize(" ".join(map(str, value)) if is_words else str(value)).strip()
+        if _is_text(value) and not (self._reads_tables and TableFeaturizer.recognizes(value)):
+            words = value if isinstance(value, list | tuple) else [value]
+            return self.tokenizer.normalize(" ".join(map(str, words))).strip()
         return "; ".join(_record_as_text(list(cells)) for _, cells in groupby(read_cells(value), lambda c: c.entity))
 
     def _unspellable(self, text: str) -> list[str]:
@@ -161,6 +165,11 @@ class TextInputs(condgen.Featurizer):
             f"The tokenizer of {self.options.model} cannot spell {spelling!r:.40} in an input."
             for spelling in list(dict.fromkeys(unknown))[:_MAX_WARNINGS]
         ]
+
+
+def _is_text(value: Any) -> bool:
+    """A text, a number or a list of words."""
+    return all(isinstance(item, str | int | float) for item in (value if isinstance(value, list | tuple) else [value]))
 
 
 def _record_as_text(cells: list[Cell]) -> str:

@@ -66,7 +66,7 @@ def start_ids(tokenizer: ModelTokenizer, language: str | None) -> list[int]:
     if len(tokenizer) < _MULTILINGUAL and language not in (None, "en"):
         raise condgen.CondgenError(f"{name} knows only English. Leave 'language' out, or choose another model.")
     task = [language or "en", "transcribe"] if len(tokenizer) >= _MULTILINGUAL else []
-    try:
-        return [tokenizer.tokens.index(f"<|{token}|>") for token in ("startoftranscript", *task, "notimestamps")]
-    except ValueError:
-        raise condgen.CondgenError(f"{name} has no language '{language}'. Give a code such as en or de.") from None
+    tokens = [f"<|{token}|>" for token in ("startoftranscript", *task, "notimestamps")]
+    if len(language or "") > 3 or not set(tokens) <= set(tokenizer.tokens):
+        raise condgen.CondgenError(f"{name} has no language '{language}'. Give a code such as en or de.")
+    return list(map(tokenizer.tokens.index, tokens))

@@ -41,6 +41,9 @@ def test_karpathys_file_brings_its_splits(here):
     found = {split: [(e.source, e.references) for e in model.examples(split)] for split in ("train", "dev", "test")}
     rows = [(f"pictures/{n}.png", (f"a {n}", "b c")) for n in range(4)]
     assert found == {"train": rows[:2], "dev": rows[2:3], "test": rows[3:]}
+    data = {"format": "karpathy", "train": {"path": "dataset_coco.json", "first": 1}, "test": None}
+    splits = condgen.load_config(tiny_config(data=data)).tasks["main"].data
+    assert (splits.dev.subsets, splits.dev.first, splits.test) == (["val"], None, None)
 
 
 @pytest.mark.parametrize("name", ["a.avif", "a.HEIC"])
@@ -78,15 +81,15 @@ def test_indentation_of_a_json_target_is_learnt_and_scored(here):
     assert indented > bare
 
 
-def test_a_run_that_stripped_its_targets_still_resumes(here):
+def test_a_run_that_stripped_its_targets_resumes_and_strips_them_still(here):
     def train(pad, **arguments):
         rows = [json.dumps({"source": source, "target": pad + target}) for source, target in PAIRS[:60]]
         data = {"path": write_lines(here / "a.jsonl", rows)}
         config = tiny_config(data=data, decoder={"tokenizer": "chars"}, steps=2 + len(pad))
         return condgen.train(config, "model", progress=False, **arguments)
 
-    train("")
-    assert train("  ", resume=True).examples("dev")[0].references[0].startswith("  ")
+    before = train("").examples("train")
+    assert train("  ", resume=True).examples("train") == before
 
 
 def test_line_break_in_a_quoted_middle_cell_of_a_tsv_file(here, caplog):
@@ -95,7 +98,7 @@ def test_line_break_in_a_quoted_middle_cell_of_a_tsv_file(here, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("line", ["{}\tA dog runs\t0.9", "{}\ten\tA dog runs"])
+@pytest.mark.parametrize("line", ["{}\tA dog runs\t0.9", "{}\tpictures/of/animals/a.jpg\tA dog runs"])
 def test_extra_column_of_a_flickr_file_is_no_part_of_the_caption(line, here, caplog):
     path = write_lines(here / "a.txt", [line.format(f"a.jpg#{n}") for n in range(3)])
     assert ({row["caption"] for row in fields(path, "flickr")}, "rest are not read" in caplog.text) == (
@@ -134,7 +137,7 @@ def test_subwords_of_9000_distinct_characters():
 def test_word_vector_whose_word_is_cut_inside_a_character(here, caplog):
     (here / "a.vec").write_bytes(b"3 2\neins 1 2\nH\xc3 3 4\nzwei 5 6\n")
     assert dict(read_vectors(here / "a.vec", 2, {"eins", "zwei"})) == {"eins": [1, 2], "zwei": [5, 6]}
-    assert "a.vec:3: 1 words are not valid UTF-8" in caplog.text
+    assert "a.vec:3: words that are not valid UTF-8 are left out: 1 in all" in caplog.text
 
 
 def test_parquet_with_a_date_that_python_lacks(here):

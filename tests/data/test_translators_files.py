@@ -30,7 +30,7 @@ def test_tmx_gives_pairs_without_inline_codes(encoding, here, caplog):
     path = tmx(here / "a.tmx", *units, head='<!DOCTYPE tmx SYSTEM "tmx14.dtd">', encoding=encoding)
     expected = [("Press OK now & go", "Drücke OK"), ("Colour", "Farbe")]
     assert pairs(path, "tmx") == pairs(path, "tmx", "en", "DE") == expected
-    assert ("1 untranslated" in caplog.text, "3 inline codes" in caplog.text) == (True, True)
+    assert all(part in caplog.text for part in ("1 untranslated", "left out: 3 in all", "mixes de-at and de-de"))
     assert pairs(path, "tmx", "de_AT", "en") == [("Farbe", "Colour")]
 
 
@@ -43,6 +43,12 @@ def test_several_languages_need_a_choice(units, here):
     assert pairs(here / "a.tmx", "tmx", target="fr") == [("a", "c")]
     with pytest.raises(condgen.CondgenError, match="Its languages are: de, en, fr"):
         pairs(here / "a.tmx", "tmx", target="es")
+
+
+def test_naming_one_side_leaves_the_other_language_to_the_other(here):
+    path = tmx(here / "a.tmx", {"en": "one<ph>&lt;br/&gt;</ph>two", "de": "eins"}, {"en": "alone"})
+    assert pairs(path, "tmx", source="de") == pairs(path, "tmx", target="en") == [("eins", "one two")]
+    assert pairs(path, "tmx", source="en") == pairs(path, "tmx", target="de") == [("one two", "eins")]
 
 
 def test_two_variants_of_a_language_are_told_apart(here):
@@ -66,6 +72,7 @@ XLIFF_1 = """<xliff xmlns="urn:oasis:names:tc:xliff:document:1.2"><file source-l
   <alt-trans><source>Other</source><target>Anders</target></alt-trans><note>A note</note></trans-unit></group>
 <trans-unit><source>New</source></trans-unit>
 <trans-unit><source>Copy</source><target state="needs-translation">Copy</target></trans-unit>
+<trans-unit><source>A. B.</source><target><mrk mtype="seg">A.</mrk> <mrk mtype="seg"/></target></trans-unit>
 <trans-unit><source>Doubt</source><target state="needs-review-translation">Zweifel</target></trans-unit>
 </body></file></xliff>"""
 XLIFF_2 = """<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" srcLang="en" trgLang="de"><file><unit>
@@ -74,7 +81,7 @@ XLIFF_2 = """<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" srcLang="en" t
 <segment state="initial"><source>Copy</source><target>Copy</target></segment></unit></file></xliff>"""
 
 
-@pytest.mark.parametrize(("text", "skipped"), [(XLIFF_1, "2 untranslated, 1 fuzzy"), (XLIFF_2, "2 untranslated.")])
+@pytest.mark.parametrize(("text", "skipped"), [(XLIFF_1, "3 untranslated, 1 fuzzy"), (XLIFF_2, "2 untranslated.")])
 def test_xliff_gives_finished_translations(text, skipped, here, caplog):
     path = write_lines(here / "a.xlf", [text])
     assert pairs(path, "xliff") == pairs(path, "xliff", "en", "de") == [("Save all %s", "Speichere %s")]
@@ -108,15 +115,15 @@ msgstr ""
 
 
 def test_po_pairs_plurals_and_counts_what_it_skips(here, caplog):
-    path = write_lines(here / "a.po", [PO])
-    expected = [('Say "hi"', "hello"), ("%d file", "one"), ("%d files", "none"), ("%d files", "many")]
+    path = write_lines(here / "a.po", [PO.replace("hello", "a\u2028b")])
+    expected = [('Say "hi"', "a\u2028b"), ("%d file", "one"), ("%d files", "none"), ("%d files", "many")]
     assert pairs(path, "po") == pairs(path, "po", "en", "ar") == expected
     assert "1 fuzzy, 1 untranslated, 1 obsolete" in caplog.text
 
 
 def test_generate_translates_the_units_that_training_skips(trained, here, cli):
     shown = cli("generate", trained, write_lines(here / "a.po", [PO]), "--with-input")
-    assert [line.partition("\t")[0] for line in shown.splitlines()][-2:] == ["Doubt", "New"]
+    assert [line.partition("\t")[0] for line in shown.splitlines()][1:] == ["%d file", "%d files", "Doubt", "New"]
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.po", PO), ("a.xlf", XLIFF_1), ("a.xml", XLIFF_2)])
@@ -149,6 +156,7 @@ def test_perfect_output_scores_100_against_wmts_files(here, cli):
     xml = wmt_xml(here / "a.xml", src=["a", "b"], ref1=OTHERS, ref2=TEXTS, hyp=["no", "no"])
     for references in (sgml(here / "a.sgm", OTHERS, TEXTS), xml):
         assert json.loads(cli("metrics", outputs, references, "--json")) == pytest.approx({"bleu": 100, "chrf": 100})
+    assert cli("metrics", outputs, "a.sgm", "--source", "a.sgm") == cli("metrics", outputs, "a.sgm")
     assert json.loads(cli("metrics", xml, xml, "--json"))["bleu"] == 0  # its outputs, not its references
 
 

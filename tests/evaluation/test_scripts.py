@@ -89,3 +89,12 @@ def test_coco_results_are_joined_by_id(flags, here, cli):
     }
     files = write_lines(here / "a.json", [json.dumps(rows[::-1])]), write_lines(here / "b.json", [json.dumps(whole)])
     assert json.loads(cli("metrics", *files, *flags, "--metric", "exact_match", "--json")) == {"exact_match": 100}
+
+
+def test_ids_that_do_not_match_are_not_passed_over_in_silence(here, cli, caplog):
+    outputs, command = write_lines(here / "a.csv", ["id,text", "2,b", "1,a"]), ["--metric", "exact_match", "--json"]
+    references = write_lines(here / "b.csv", ["id,target", "1,a", "2,b"])
+    assert json.loads(cli("metrics", outputs, references, *command, "--read", "delimiter=,")) == {"exact_match": 100}
+    assert "joined on 'id'" in caplog.text
+    cli("metrics", outputs, write_lines(references, ["id,target", "1,a", "3,b"]), *command)
+    assert "paired in their order" in caplog.messages[-1]

@@ -30,12 +30,18 @@ def test_model_that_was_trained_on_paragraphs_gives_no_warning(caplog):
 def test_sentences_refuses_what_is_for_a_whole_output(model):
     with pytest.raises(condgen.CondgenError, match="'n_best' is for a whole output"):
         model.generate(["eins"], sentences=True, n_best=2)
+    with pytest.raises(condgen.CondgenError, match="'german' is no language's code"):
+        model.generate(["eins"], sentences="german")
+    for sentences in (True, False):
+        with pytest.raises(condgen.CondgenError, match="half of a surrogate pair"):
+            model.generate(["eins \ud83d"], sentences=sentences)
     with pytest.raises(condgen.CondgenError, match="reads one text"):
         condgen.load(STORED / "image").generate([], sentences=True)
 
 
 def test_splitting_follows_the_language_and_joining_the_script():
-    assert split_sentences("Er kam am 3. Mai. Gut.", "de") == ["Er kam am 3. Mai. ", "Gut."]
+    assert split_sentences("Er kam am 3. Mai. Gut.", "DE-at") == ["Er kam am 3. Mai. ", "Gut."]
+    assert split_sentences("Er kam am 3. Mai. Gut.") == ["Er kam am 3. Mai. ", "Gut."]
     assert join_sentences(["你好。", "再见。"], ["Hello. ", "Bye."]) == "你好。再见。"
     assert join_sentences(["Hello.", "Bye."], ["你好。", "再见。"]) == "Hello. Bye."
 

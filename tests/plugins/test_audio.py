@@ -40,6 +40,7 @@ def test_any_rate_gives_the_same_samples(rate, here):
     ("name", "subtype", "rate", "channels"),
     [
         ("a.WAV", "PCM_U8", 8000, 1),
+        ("a.wav", "GSM610", 8000, 1),
         ("a.wav", "FLOAT", 48000, 2),
         ("a.wav", "PCM_24", 22050, 2),
         ("a.flac", "PCM_16", 44100, 2),
@@ -72,6 +73,7 @@ def cut(path):
         ("a.flac", cut, "damaged"),
         ("a.ogg", cut, "cut off|damaged"),
         ("a.mp3", cut, "cut off"),
+        ("a.mp3", lambda path: path.write_bytes(path.read_bytes() * 2), "goes on past the length"),
     ],
 )
 def test_bad_file_gets_its_cause(name, spoil, message, here):
@@ -83,7 +85,7 @@ def test_bad_file_gets_its_cause(name, spoil, message, here):
 def test_long_recording_is_refused_before_it_is_decoded(here, monkeypatch):
     tone(here / "a.flac", seconds=61, rate=8000)
     monkeypatch.delattr(soundfile.SoundFile, "read")
-    with pytest.raises(condgen.TooLong, match=r"lasts 61\.0 seconds, over the limit of 60"):
+    with pytest.raises(condgen.TooLong, match=r"lasts 61\.00 seconds, over the limit of 60"):
         read_sound(here / "a.flac")
 
 
@@ -173,4 +175,7 @@ def test_sphinx_corpus_is_cut_by_speaker(here):
     with pytest.raises(condgen.CondgenError, match="groups of 'group_by' are too large"):
         condgen.check({"data": data | {"split": {"dev": 3}}, "encoder": "audio", "decoder": "lstm"})
     with pytest.raises(condgen.CondgenError, match=r"transcription:2: expected a text and"):
-        list(condgen.read_records(write_lines(data["path"], ["GO (a-0)", "GO (lost)"]), "sphinx"))
+        list(condgen.read_records(write_lines(data["path"], ["GO (a-0)", "GO"]), "sphinx"))
+    shutil.copy(clip, here / "wav/a-0.flac")
+    with pytest.raises(condgen.CondgenError, match="transcription:1: several files are called a-0"):
+        list(condgen.read_records(data["path"], "sphinx"))

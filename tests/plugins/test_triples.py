@@ -68,8 +68,11 @@ def test_order_changes_nothing_for_the_table_encoder():
 
 
 def test_a_pretrained_model_reads_triples_in_one_order():
-    codec = prepared("t5").task().codec
-    (ids,) = {tuple(item.sources[0]["tokens"].tolist()) for item in codec.encode(list(map(Example, ORDERS)))}
+    codec = prepared("t5", pairs=[(order, "one") for order in ORDERS[:3]]).task().codec
+    (ids,) = {
+        tuple(item.sources[0]["tokens"].tolist())
+        for item in codec.encode(list(map(Example, [*ORDERS, json.dumps(ORDERS[3])])))
+    }
     assert codec.sources[""].featurizer.tokenizer.decode(ids) == "; ".join(map(" | ".join, GRAPH))
 
 

@@ -80,6 +80,8 @@ def test_page_is_busy_clears_a_stale_answer_and_says_what_is_wrong(opened, model
         held[0].abort("connectionrefused")
         expect(page.locator(".refused")).to_contain_text("The server does not answer")
         expect(page.locator("#busy")).to_be_hidden()
+        page.route("**/generate", lambda route: route.fulfill(status=500, body="Internal Server Error"))
+        assert "The server failed (500)" in generate(page, "refused")[0]
 
 
 def test_cut_off_output_is_marked_and_long_or_right_to_left_text_lays_out(opened, trained):
@@ -105,6 +107,8 @@ def test_table_has_a_form_and_rows_and_a_mistyped_field_is_named(opened):
         page.click("summary")
         page.fill("textarea", '{"name": "Al",\n "ratin": 3}')
         assert "Did you mean 'rating'" in generate(page, "warning")[0]
+        page.fill("textarea", '[{"name": "Al"},\n {"name": "Bo"}]')
+        assert generate(page)[1:3] == texts(model, [{"name": "Al"}, {"name": "Bo"}])
 
 
 def test_pictures_are_uploaded_and_fit_and_bad_ones_are_named(opened, here):

@@ -1,31 +1,59 @@
 """A spreadsheet's cell as the text that its number format shows, with English names and separators."""
 
+import operator
 import re
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
-# Quoted or escaped text; a spacer; a bracket with a colour, a condition or a currency; or a run of one code.
 _PART = re.compile(
-    r'"[^"]*"|[\\_*].|\[[^\]]*\]|AM/PM|General|[#0?][#0?,]*(?:\.[#0?]*,*)?(?:E[+-]0+)?|([ymdhs])\1*|.', re.I
+    r"""
+    "[^"]*" | [\\_*].                                          # quoted or escaped text, or a spacer
+    | \[[^\]]*\]                                               # a colour, a condition, a currency or elapsed time
+    | (?=\.?[#0?]) [#0?,]* (?:\.[#0?]*,*)? (?:E[+-]0+)?        # a number
+    | AM/PM | General | ([ymdhs])\1* | .
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
+_CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?\d+\.?\d*)\]")
+_COMPARE = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<>": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+}
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}  # each reader's system decides on these
 _DAY_ZERO = datetime(1899, 12, 30)
 
 
 def as_shown(value: Any, format: str) -> str:
+    """A fraction is given as a decimal, and a date with a code that is not known here as in ISO 8601."""
     if isinstance(value, str):
         return re.sub(r"_x(00[01][\dA-F]|005F)_", lambda code: chr(int(code[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
+    parts = (part[0] for part in _PART.finditer(_LOCAL_DATES.get(format, format)))
     sections: list[list[str]] = [[]]  # for positive numbers, then any for negative ones and for zero
-    for part in _PART.finditer(_LOCAL_DATES.get(format, format)):
-        sections.append([]) if part[0] == ";" else sections[-1].append(part[0])
+    for part in parts:
+        if part == ";":
+            sections.append([])
+        else:
+            sections[-1].append(part)
     if isinstance(value, date | time | timedelta):
         return _show_moment(value, sections[0])
-    if value < 0 and sections[1:2] not in ([], [["@"]]):
+    if _CONDITION.search(format):
+        chosen = next((section for section in sections if _holds(section, value)), ["General"])
+    elif value < 0 and sections[1:2] not in ([], [["@"]]):
         return _show_number(-value, sections[1])
-    return "-" * (value < 0) + _show_number(abs(value), sections[2 if value == 0 and sections[2:] else 0])
+    else:
+        chosen = sections[2 if value == 0 and sections[2:] else 0]
+    return "-" * (value < 0) + _show_number(abs(value), chosen)
+
+
+def _holds(section: list[str], value: float) -> bool:
+    return all(_COMPARE[match[1]](value, float(match[2])) for match in map(_CONDITION.fullmatch, section) if match)
 
 
 def _literal(part: str) -> str:
@@ -35,18 +63,26 @@ def _literal(part: str) -> str:
 
 
 def _show_number(value: float, parts: list[str]) -> str:
-    general, patterns = f"{value:.15g}".upper(), [part for part in parts if part[0] in "#0?"]
-    if len(patterns) > 1 and set("".join(patterns)) == {"0"}:  # one number in groups, such as 000-0000
-        digits = iter(f"{round(value):0{len(''.join(patterns))}}"[::-1])
-        groups = [
-            "".join(next(digits) for _ in part) if part in patterns else _literal(part)[::-1] for part in parts[::-1]
-        ]
-        return "".join([*groups, *digits])[::-1]
+    general, patterns = f"{value:.15g}".upper(), [part for part in parts if re.match(r"\.?[#0?]", part)]
+    if len(patterns) > 1 and set("".join(patterns)) <= {"0", "#"} and "/" not in parts:
+        return _in_groups(round(value), parts, patterns)
     if len(patterns) > 1:  # a fraction
         return general
     number = Decimal(general) * 100 ** parts.count("%")
     shown = {"general": general, "@": general} | {pattern.lower(): _digits(number, pattern) for pattern in patterns}
     return "".join(shown.get(part.lower(), _literal(part)) for part in parts).strip()
+
+
+def _in_groups(number: int, parts: list[str], patterns: list[str]) -> str:
+    """For a format such as (###) ###-####, which is filled from the right."""
+    digits, pieces = f"{number:0{''.join(patterns).count('0')}}", []
+    first = parts.index(patterns[0])
+    for index, part in reversed(list(enumerate(parts))):
+        if part in patterns:
+            cut = 0 if index == first else max(len(digits) - len(part), 0)
+            digits, part = digits[:cut], digits[cut:]
+        pieces.append(_literal(part) if part else "")
+    return "".join(reversed(pieces))
 
 
 def _digits(number: Decimal, pattern: str) -> str:
@@ -79,4 +115,9 @@ def _show_moment(value: date | time | timedelta, parts: list[str]) -> str:
         neighbours = [unit for _, unit in units[max(place - 1, 0) : place + 2]]
         if codes[index] in ("m", "mm") and (neighbours[0] == "h" or neighbours[-1] == "s"):
             codes[index] = "n" * len(codes[index])
+    if any(
+        code[0].isascii() and (code[0].isalnum() or code[:2] == ".0") and code not in {*shown, "t", "z"}
+        for code in codes
+    ):
+        return str(value).removesuffix(" 00:00:00")
     return "".join(shown.get(code, _literal(part)) for code, part in zip(codes, parts, strict=True))

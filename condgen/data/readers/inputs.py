@@ -56,7 +56,7 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
     splits = [files for files in task.data.split_files if not files.line_aligned]
     trained = next((files for files in splits if files.path == path.absolute()), splits[0] if splits else None)
     fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
-    if trained and trained.format != guess_format(path) == "sgml":  # it has its own fields, whatever training had
+    if guess_format(path) == "sgml" and trained and trained.format != "sgml":  # it has its own fields
         fields = {}
     if len(task.encoders) > 1 and isinstance(options.get("source"), list):
         if len(options["source"]) != len(task.encoders):

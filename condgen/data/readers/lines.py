@@ -44,7 +44,7 @@ def aligned_lines(paths: Sequence[Path], encoding: str = "utf-8", sources: int =
     """
 
     def columns() -> list[tuple[Path, Iterable[str]]]:
-        return [(path, lines) for n, path in enumerate(paths) for lines in _columns(path, encoding, n < sources)]
+        return [(path, lines) for n, path in enumerate(paths) for lines in columns_of(path, encoding, n < sources)]
 
     blanks = 0
     for row in zip_longest(*(lines for _, lines in columns())):
@@ -63,7 +63,8 @@ def aligned_lines(paths: Sequence[Path], encoding: str = "utf-8", sources: int =
         yield row
 
 
-def _columns(path: Path, encoding: str, is_source: bool) -> list[Iterable[str]]:
+def columns_of(path: Path, encoding: str, is_source: bool) -> list[Iterable[str]]:
+    """The file's lines; or a WMT file's source, or each of its references."""
     if not (extension(path) == "sgml" or WmtReader.recognizes(path)):
         return [plain_lines(path, encoding)]
     rows = [record.fields for record in WmtReader(WmtReader.Options(encoding=encoding)).read(path, ())]

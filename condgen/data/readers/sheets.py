@@ -58,9 +58,13 @@ class XlsxReader(Reader):
             return sheets[name]
         tops = {name: list(islice(_rows(s), LOOKAHEAD)) for name, s in sheets.items() if s.sheet_state == "visible"}
         filled = [name for name, rows in tops.items() if rows]
-        name, *others = [name for name in filled if row_with_names(tops[name], wanted)] or filled or list(sheets)[:1]
+        tables = [name for name in filled if len(tops[name][-1][1]) > 1]
+        with_fields = [name for name in filled if row_with_names(tops[name], wanted)]
+        name, *others = with_fields or tables or filled or list(sheets)[:1]
         if others:
-            logger.warning(f"{path}: only the sheet '{name}' is read, and not {others}. 'sheet' chooses another.")
+            logger.warning(
+                f"{path}: only the sheet '{name}' is read, and not {others}. Set 'sheet' (--read sheet=NAME)."
+            )
         return sheets[name]
 
 
@@ -73,9 +77,12 @@ def _open_workbook(file: Any, path: Path) -> Any:
 
 def _rows(sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut the sheet
-    width = 0
+    width, has_warned = 0, False
     for number, row in enumerate(sheet.iter_rows(), 1):
         cells = ["" if cell.value is None else as_shown(cell.value, cell.number_format) for cell in row]
+        for cell in (cell for cell in row if cell.data_type == "e" and not has_warned):
+            has_warned = True
+            logger.warning(f"{sheet.title}!{cell.coordinate}: {cell.value} and any later errors are read as text.")
         if any(map(str.strip, cells)):
             width = max(width, len(cells))  # a sheet does not store a row's last cells if they are empty
             yield number, [unicodedata.normalize("NFC", cell) for cell in cells] + [""] * (width - len(cells))

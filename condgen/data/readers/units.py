@@ -3,10 +3,11 @@
 import gettext
 import logging
 import re
+import tempfile
 from abc import abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ logger = logging.getLogger("condgen")
 MAX_PO = 200_000_000  # bytes; such a file is parsed whole
 _XML = "{http://www.w3.org/XML/1998/namespace}"
 _INLINE_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # what they hold is not the text's
+_BREAK = re.compile(r"\b(br|lb|pb|par|line|tab)\b|\\n", re.IGNORECASE)  # in a code that stands between words
 _UNTRANSLATED = "untranslated"
 
 
@@ -30,6 +32,7 @@ class _Unit:
     texts: Mapping[str, str]  # by language, as in "pt-br"
     source: str  # the source's language
     flaw: str | None = None  # why its translation is unfit to learn from
+    is_alternative: bool = False  # another translation of the unit before it
 
 
 class _UnitReader(Reader):
@@ -45,27 +48,32 @@ class _UnitReader(Reader):
         """A unit that lacks a wanted side is skipped. If only the source is wanted, its translation may be flawed."""
         skipped: Counter[str] = Counter()
         chosen, languages, count, self._inline_codes = _Choices(path), set[str](), 0, 0
+        previous = None
         for unit in self._units(path):
             languages |= unit.texts.keys()
-            sides = {name: chosen.language(name, unit) for name in wanted or ("source", "target")}
+            sides = chosen.languages(wanted or ("source", "target"), unit)
+            fields = {name: unit.texts.get(language, "") for name, language in sides.items()}
             needs_translation = any(language != unit.source for language in sides.values())
-            if not all(unit.texts.get(language or "", "").strip() for language in sides.values()):
+            if not all(map(str.strip, fields.values())):
                 skipped[unit.flaw or _UNTRANSLATED] += 1
             elif unit.flaw == "obsolete" or (unit.flaw and needs_translation):
                 skipped[unit.flaw] += 1
-            else:
-                count += 1
-                fields = {name: unit.texts[str(language)] for name, language in sides.items()}
+            elif not (unit.is_alternative and fields == previous):  # it may differ only in a side that is not wanted
+                count, previous = count + 1, fields
                 yield Record(fields | {key: text for key, text in unit.texts.items() if key not in fields}, unit.line)
         counts = ", ".join(f"{number:,} {reason}" for reason, number in skipped.items())
         if not count:
             found = f"Skipped: {counts}. Its languages are: {', '.join(sorted(languages))}." if skipped else ""
             raise CondgenError(f"{path} has no unit with {' and '.join(wanted) or 'a translation'}. {found}".strip())
-        if path not in self._reported and skipped:
-            logger.warning(f"{path}: {count:,} units are read, and these are skipped: {counts}.")
-        if path not in self._reported and self._inline_codes:
-            logger.warning(f"{path}: {self._inline_codes:,} inline codes, such as formatting, are left out of texts.")
-        self._reported.add(path)
+        if path not in self._reported:
+            self._reported.add(path)
+            if skipped:
+                logger.warning(f"{path}: these units are skipped: {counts}. That leaves {count:,}.")
+            if self._inline_codes:
+                logger.warning(
+                    f"{path}: inline codes, such as formatting, are left out: {self._inline_codes:,} in all."
+                )
+            chosen.warn_of_variants()
 
     def _text(self, segment: Any) -> str:
         """An XML segment's text. An inline code is left out, unless it states an equivalent in plain text."""
@@ -85,6 +93,7 @@ class _UnitReader(Reader):
                 yield equivalent
             else:
                 self._inline_codes += 1
+                yield " " * bool(_BREAK.search(" ".join([child.text or "", *child.attrib.values()])))
             yield child.tail or ""
 
 
@@ -92,23 +101,34 @@ class _Choices:
     """Which of a unit's languages a field's name means. It must mean one language throughout a file."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.earlier = path, dict[str, str]()
+        self.path, self.found = path, defaultdict[str, set[str]](set)
 
-    def language(self, name: str, unit: _Unit) -> str | None:
-        if name == "source":
-            found = _variants(unit.source, unit.texts)
-        elif name == "target":
-            found = [language for language in unit.texts if language not in _variants(unit.source, unit.texts)[:1]]
-        else:
-            found = _variants(_normalize(name), unit.texts)
-        first = self.earlier.setdefault(name, found[0]) if found else None
-        if first and (len(found) > 1 or _base(first) != _base(found[0])):
-            choices = sorted({first, *found})
+    def languages(self, names: Sequence[str], unit: _Unit) -> dict[str, str]:
+        """`source` and `target` take what the named languages leave. A language that the unit lacks is ""."""
+        named = [_normalize(name) for name in names if name not in ("source", "target")]
+        free = [each for each in unit.texts if not any(each in _variants(code, unit.texts) for code in named)]
+        source_is_named = any(_base(code) == _base(unit.source) for code in named) and unit.source not in free
+        source = free if source_is_named else _variants(unit.source, unit.texts)
+        is_reversed = named and not source_is_named and "source" not in names
+        roles = {"source": source, "target": [each for each in free if each != unit.source or is_reversed]}
+        return {
+            name: self._only(name, roles.get(name, _variants(_normalize(name), unit.texts)), unit) for name in names
+        }
+
+    def warn_of_variants(self) -> None:
+        for name, variants in self.found.items():
+            if len(regional := sorted(each for each in variants if "-" in each)) > 1:
+                logger.warning(f"{self.path}: '{name}' mixes {' and '.join(regional)}. To keep to one, name it.")
+
+    def _only(self, name: str, candidates: list[str], unit: _Unit) -> str:
+        self.found[name].update(candidates)
+        if len(candidates) > 1 or len(set(map(_base, self.found[name]))) > 1:
+            choices, side = sorted(self.found[name]), "source" if name == "source" else "target"
             raise CondgenError(
                 f"{self.path}:{unit.line}: '{name}' could be any of {', '.join(choices)}. Name one in its place, as "
-                f"in 'target: {choices[-1]}' (--target-field {choices[-1]})."
+                f"in '{side}: {choices[-1]}' (--{side}-field {choices[-1]})."
             )
-        return found[0] if found else None
+        return candidates[0] if candidates else ""
 
 
 def _normalize(code: str) -> str:
@@ -150,7 +170,8 @@ class TmxReader(_UnitReader):
                 others += [{language: text}] if texts.setdefault(language, text) != text else []
             source = source or next(iter(texts), "")
             own = [*_variants(source, texts), *_variants(_base(source), texts), source][0]
-            yield from (_Unit(element.sourceline, texts | other, own) for other in [{}, *others])
+            for other in [{}, *others]:
+                yield _Unit(element.sourceline, texts | other, own, is_alternative=bool(other))
 
 
 class XliffReader(_UnitReader):
@@ -170,11 +191,19 @@ class XliffReader(_UnitReader):
             texts = self._text(source), self._text(target)
             if _inherited(unit, f"{_XML}space") != "preserve":  # so line breaks only wrap the XML
                 texts = re.sub(r"[ \t]*\n\s*", " ", texts[0]), re.sub(r"[ \t]*\n\s*", " ", texts[1])
-            state = unit.get("state") or (target is not None and target.get("state")) or ""
-            flaw = _UNTRANSLATED if state in ("new", "needs-translation", "initial") else None
-            flaw = "fuzzy" if state.startswith(("needs-review", "needs-adaptation", "needs-l10n")) else flaw
-            flaw = "not to be translated" if _inherited(unit, "translate") == "no" else flaw
-            yield _pair(unit.sourceline, languages, texts, flaw)
+            yield _pair(unit.sourceline, languages, texts, _xliff_flaw(unit, target))
+
+
+def _xliff_flaw(unit: Any, target: Any) -> str | None:
+    if _inherited(unit, "translate") == "no":
+        return "not to be translated"
+    if target is None:
+        return _UNTRANSLATED
+    state = unit.get("state") or target.get("state") or ""
+    lacks_a_segment = any(not "".join(part.itertext()).strip() for part in target.iterfind(".//{*}mrk[@mtype='seg']"))
+    if state in ("new", "needs-translation", "initial") or lacks_a_segment:
+        return _UNTRANSLATED
+    return "fuzzy" if state.startswith(("needs-review", "needs-adaptation", "needs-l10n")) else None
 
 
 def _inherited(element: Any, *names: str) -> str | None:
@@ -193,10 +222,13 @@ class PoReader(_UnitReader):
 
     def _units(self, path: Path) -> Iterator[_Unit]:
         text = read_text(path, self.options.encoding, limit=MAX_PO, advice="Split it.")
-        try:
-            catalogue = polib.pofile(text + "\n")  # with a line break, no text is taken for a file's name
-        except (OSError, ValueError) as error:
-            raise CondgenError(f"{path} is not a valid PO file: {error}. Mend it.") from None
+        with tempfile.TemporaryDirectory() as scratch:  # given a text, polib would also end its lines at U+2028
+            (copy := Path(scratch, "file")).write_bytes(text.encode())
+            try:
+                catalogue = polib.pofile(str(copy), encoding="utf-8")
+            except (OSError, ValueError) as error:
+                cause = str(error).replace(f"{copy} ", "")
+                raise CondgenError(f"{path}: {cause}. Mend it; or, for plain text, pass --format lines.") from None
         languages = catalogue.metadata.get("X-Source-Language") or "en", catalogue.metadata.get("Language")
         singular = _form_for_one(catalogue.metadata.get("Plural-Forms", ""))
         for entry in catalogue:
@@ -205,7 +237,8 @@ class PoReader(_UnitReader):
             pairs += [
                 (entry.msgid_plural, form) for index, form in forms.items() if index != singular or len(forms) == 1
             ]
-            yield from (_pair(max(entry.linenum, 1), languages, pair, flaw) for pair in dict.fromkeys(pairs))
+            for number, pair in enumerate(dict.fromkeys(pairs)):
+                yield replace(_pair(max(entry.linenum, 1), languages, pair, flaw), is_alternative=number > 0)
 
 
 def _form_for_one(plural_forms: str) -> int:

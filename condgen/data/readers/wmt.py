@@ -40,17 +40,17 @@ class WmtReader(Reader):
         for match in _DOC_OR_SEGMENT.finditer(text):
             line, counted = line + text.count("\n", counted, match.start()), match.start()
             if match[1] is not None:
-                document = _attribute(match[1], "docid") or str(counted)
+                document = _attribute(match[1], "docid") or f"#{len(segments)}"
             elif not match[4]:
                 raise CondgenError(f"{path}:{line}: the segment has no </seg>. Add it.")
             else:
-                key = document, _attribute(match[2], "id") or str(counted)
+                key = document, _attribute(match[2], "id") or f"#{len(segments)}"
                 own = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), " ".join(match[3].split()))
                 segments.setdefault(key, (line, []))[1].append(own)
         if not segments:
             raise CondgenError(f"{path} has no <seg>, so it is no test set of WMT. For plain text, rename it.")
-        for line, texts in segments.values():
-            yield Record({"source": texts[0], "target": References(texts)}, line)
+        for key, (line, texts) in segments.items():
+            yield Record({"source": texts[0], "target": References(texts), "id": " ".join(key)}, line)
 
 
 def _attribute(attributes: str, name: str) -> str | None:
