@@ -7,4 +7,4 @@ data:
 encoder: {type: table, layers: 2}
 decoder: {type: lstm, copy: true, tokenizer: {size: 2000}}
 metrics: [{type: bleu, lowercase: true}]
-train: {epochs: 6}
+train: {epochs: 4}
