@@ -1,4 +1,4 @@
-# German to English on Multi30k, in the least time that reaches a dev BLEU of 40.5.
+# German to English on Multi30k, in the least time that reaches a dev BLEU of 41.
 data:
   train:
     source: ${CONDGEN_DATA}/multi30k/raw/train.de.gz
@@ -9,6 +9,7 @@ data:
   test:
     source: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.de.gz
     target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
-encoder: text
-decoder: {type: lstm, tokenizer: {size: 2600}}   # fewer subwords are learnt sooner, and cost less
-train: {epochs: 1.7, dropout: 0, validate_every: 5000}   # too short to overfit, so only the end is validated
+encoder: {type: text, hidden: 160}                            # in a short run, more steps beat more width
+decoder: {type: lstm, hidden: 160, tokenizer: {size: 2600}}   # fewer subwords are learnt sooner, and cost less
+metrics: [bleu]
+train: {epochs: 3, dropout: 0, validate_every: 5000}          # too short to overfit, so only the end is validated
