@@ -1,4 +1,4 @@
-# German to English on Multi30k, in the least time that reaches a dev BLEU of 41.
+# German to English on Multi30k, in two minutes or so, to a dev BLEU of 41 with a beam of 5.
 data:
   train:
     source: ${CONDGEN_DATA}/multi30k/raw/train.de.gz

@@ -82,7 +82,7 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
         raise CondgenError(f"{folder.path} holds a model but no checkpoint to resume. Pass --overwrite to replace it.")
     for run in runs:
         stored = run.read_manifest().config
-        before, now = _fixed_settings(stored), _fixed_settings(_with_metric_defaults(config, stored))
+        before, now = _fixed_settings(stored), _fixed_settings(with_metric_options(config, stored))
         key = min((key for key in before.keys() | now.keys() if before.get(key) != now.get(key)), default=None)
         if key is None:
             return run
@@ -93,8 +93,8 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
     )
 
 
-def _with_metric_defaults(config: Config, stored: Config) -> Config:
-    """A metric's option that is now left open, as BLEU's `tokenize` may be, agrees with any that the run had."""
+def with_metric_options(config: Config, stored: Config) -> Config:
+    """A metric's option that is now left open, as BLEU's `tokenize` may be, takes the value that the run had."""
     config = config.model_copy(deep=False, update={"tasks": dict(config.tasks)})
     for name in config.tasks.keys() & stored.tasks.keys():
         metrics = list(config.tasks[name].metrics)

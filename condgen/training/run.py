@@ -21,7 +21,7 @@ from condgen.model.folder import ModelFolder
 from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, JsonLog
-from condgen.training.checkpoint import find_resumable
+from condgen.training.checkpoint import find_resumable, with_metric_options
 from condgen.training.distributed import init_distributed
 from condgen.training.preparation import Corpora, prepare_run
 from condgen.training.progress import ProgressDisplay
@@ -60,6 +60,7 @@ def train(
         resumed = find_resumable(folder, resolved, resume=resume, overwrite=overwrite) if group.is_main else None
         if group.broadcast(bool(resumed)):
             group.broadcast_folder(resumed := resumed or folder)
+            resolved = with_metric_options(resolved, resumed.read_manifest().config)
         display = ProgressDisplay() if progress and group.is_main else None
         model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, display=display)
         run = resumed or folder.staged()

@@ -67,7 +67,7 @@ class FlickrReader(_CaptionReader):
     def _caption_column(self, path: Path, rests: list[str]) -> int | None:
         """If most lines have further columns, that with the most words. Else a tab is part of the caption."""
         rows = [rest.rstrip().split("\t") for rest in rests]
-        if sum(len(cells) > 1 for cells in rows) <= len(rows) / 2:
+        if sum(sum(bool(cell.strip()) for cell in cells) > 1 for cells in rows) <= len(rows) / 2:
             return None
         lengths = [
             (sum(cell.count(" ") for cell in cells), sum(map(len, cells))) for cells in zip_longest(*rows, fillvalue="")

@@ -40,10 +40,11 @@ def test_values_are_found_in_text_without_spaces():
     }
 
 
-def test_a_run_whose_bleu_had_the_earlier_default_resumes(here):
-    condgen.train(tiny_config(steps=1) | {"metrics": [{"type": "bleu", "tokenize": "13a"}]}, "model", progress=False)
+def test_a_resumed_run_keeps_the_tokenizer_of_its_bleu(here):
+    condgen.train(tiny_config(steps=1) | {"metrics": [{"type": "bleu", "tokenize": "char"}]}, "model", progress=False)
     condgen.train(tiny_config(steps=2) | {"metrics": ["bleu"]}, "model", resume=True, progress=False)
-    assert json.loads((here / "model/log.jsonl").read_text().splitlines()[-1])["step"] == 2
+    last = json.loads((here / "model/log.jsonl").read_text().splitlines()[-1])
+    assert (last["step"], "tok:char" in last["signatures"]["main"]["bleu"]) == (2, True)
 
 
 def test_tokenized_outputs_get_one_warning(caplog):

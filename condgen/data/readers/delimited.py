@@ -127,7 +127,7 @@ class CsvReader(Reader):
             quoted_widths = Counter(len(cells) for _, cells in self._rows(path, "\t", quoted=True))
         except CondgenError:
             return False
-        quoted_rows, width = quoted_widths.total(), quoted_widths.most_common(1)[0][0]
+        quoted_rows, width = quoted_widths.total(), max(quoted_widths, key=quoted_widths.__getitem__, default=0)
         # A cell's line break leaves lines that are short of cells. Whole rows between two stray quotes are not.
         merges = quoted_rows < widths.total() and not widths[1] and widths[width] >= quoted_widths[width]
         throughout = max(opening.values()) >= max(2, quoted_rows - 1, 0.9 * quoted_rows - 1)
