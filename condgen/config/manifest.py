@@ -30,7 +30,7 @@ class DataFacts(Options):
     cut: str
     """A digest of the splits that were cut from it, to tell if they are still the same."""
     single_sentences: bool = False
-    """Whether nearly every source was a text of one sentence."""
+    """Whether nearly every source was a text of one sentence, and the targets no summaries of them."""
     keeps_spaces: bool = False
     """Whether any target had white space around it."""
 

@@ -102,7 +102,7 @@ class BaseModel(ABC, Generic[TaskT]):
         if self.facts[self.task(task).name].single_sentences and not is_split and PARAGRAPH not in self._warned:
             for example in islice(filter(is_paragraph, examples), 1):
                 self._warned.add(PARAGRAPH)
-                logger.warning(f"{example.place}: {PARAGRAPH} Pass --sentences (in Python, sentences=True).")
+                logger.warning(f"{example.place}: {PARAGRAPH} To do them all, 'generate' takes --sentences.")
         return examples
 
     def token_ids(self, text: str, *, task: str | None = None) -> list[int]:

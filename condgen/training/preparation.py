@@ -83,10 +83,12 @@ def prepare_run(
             corpora[name] = prepare_corpus(
                 splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
             )
+        sources, targets = corpora[name].lengths.sum(0)
+        is_summary = targets < sources / 2  # which is meant to leave things out
         facts[name] = DataFacts(
             longest_target=int(corpora[name].lengths[:, 1].max()),
             cut=splits[name].cut_digest,
-            single_sentences=are_single_sentences(task.codec, splits[name].train()),
+            single_sentences=not is_summary and are_single_sentences(task.codec, splits[name].train()),
             keeps_spaces=corpora[name].keeps_spaces,
         )
     model = Model(network, facts)

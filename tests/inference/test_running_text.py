@@ -21,9 +21,10 @@ def test_paragraph_gets_a_warning_and_sentences_does_them_all(trained, here, cli
     assert "in.txt:2: This input has several sentences" in caplog.text
 
 
-def test_model_that_was_trained_on_paragraphs_gives_no_warning(caplog):
-    pairs = [(f"{source}! Eins.", target) for source, target in PAIRS[:40]]
-    condgen.prepare(tiny_config(data={"train": pairs[2:], "dev": pairs[:2]})).model.generate([pairs[0][0]])
+@pytest.mark.parametrize(("ending", "words"), [("! Eins.", 6), (" eins zwei", 1)], ids=["paragraphs", "summaries"])
+def test_model_for_paragraphs_or_for_summaries_gives_no_warning(ending, words, caplog):
+    pairs = [(source + ending, " ".join(target.split()[:words])) for source, target in PAIRS[:40]]
+    condgen.prepare(tiny_config(data={"train": pairs[2:], "dev": pairs[:2]})).model.generate(["eins zwei! Eins."])
     assert not caplog.text
 
 
