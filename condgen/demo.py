@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import wave
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
@@ -185,13 +185,18 @@ train: {epochs: 8}
 
 def _caption(rng: Random) -> Files:
     yield "task.yaml", _CAPTION
-    for split, count in {"test": 50, "dev": 50, "train": 800}.items():
-        rows = ["picture,caption\n"]
+    # BMP is uncompressed, so that its bytes are the same everywhere.
+    yield from _files_with_texts("picture,caption", "pictures/{}.bmp", 800, lambda: _draw(rng))
+
+
+def _files_with_texts(header: str, name: str, train: int, make: Callable[[], tuple[bytes, str]]) -> Files:
+    """For each split, files whose names follow the pattern `name`, and a CSV file that pairs each with its text."""
+    for split, count in {"test": 50, "dev": 50, "train": train}.items():
+        rows = [f"{header}\n"]
         for number in range(count):
-            name = f"pictures/{split}-{number}.bmp"  # uncompressed, so that its bytes are the same everywhere
-            picture, caption = _draw(rng)
-            rows.append(f"{name},{caption}\n")
-            yield name, picture
+            file, (data, text) = name.format(f"{split}-{number}"), make()
+            rows.append(f"{file},{text}\n")
+            yield file, data
         yield f"{split}.csv", "".join(rows)
 
 
@@ -224,23 +229,18 @@ train: {epochs: 8}
 
 def _transcribe(rng: Random) -> Files:
     yield "task.yaml", _TRANSCRIBE
-    for split, count in {"test": 50, "dev": 50, "train": 400}.items():
-        rows = ["sound,notes\n"]
-        for number in range(count):
-            name, notes = f"sounds/{split}-{number}.wav", rng.sample(list(_NOTES), rng.randint(2, 4))
-            rows.append(f"{name},{' '.join(notes)}\n")
-            yield name, _play(notes, rng)
-        yield f"{split}.csv", "".join(rows)
+    yield from _files_with_texts("sound,notes", "sounds/{}.wav", 400, lambda: _play(rng))
 
 
-def _play(notes: list[str], rng: Random) -> bytes:
-    """Triangle waves in integers, so that the bytes are the same everywhere."""
+def _play(rng: Random) -> tuple[bytes, str]:
+    """A tune and its notes. Triangle waves in integers, so that the bytes are the same everywhere."""
+    notes = rng.sample(list(_NOTES), rng.randint(2, 4))
     phases = [np.arange(rng.randint(800, 1400)) * _NOTES[note] % _RATE for note in notes]
     samples = (abs(np.concatenate(phases) - _RATE // 2) - _RATE // 4) * rng.randint(2, 8)
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, _RATE, 0, "NONE", ""))
         sound.writeframes(samples.astype(np.int16).tobytes())
-    return file.getvalue()
+    return file.getvalue(), " ".join(notes)
 
 
 JOBS = {

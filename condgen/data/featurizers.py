@@ -32,7 +32,9 @@ def make_featurizer(kind: Kind, module: Choice) -> Featurizer:
     """That of an encoder or a decoder, yet to be fitted or loaded."""
     component, options = module.load(kind)
     if kind == "decoder":
-        return TargetFeaturizer(options, component.make_tokenizer(options))
+        featurizer = TextFeaturizer(options, component.make_tokenizer(options))
+        featurizer._reads_inputs = False
+        return featurizer
     if not hasattr(component, "featurizer"):
         raise CondgenError(f"{component.__name__} needs a 'featurizer', such as condgen.TextFeaturizer.")
     return component.featurizer(options)
@@ -46,6 +48,7 @@ class TextFeaturizer(Featurizer):
 
     Options = TextOptions
     tokenizer: Tokenizer
+    _reads_inputs = True  # a decoder's only holds its tokenizer
     _truecases = False
 
     def __init__(self, options: Any, tokenizer: Tokenizer | None = None) -> None:
@@ -66,7 +69,7 @@ class TextFeaturizer(Featurizer):
             return text
 
         self.tokenizer.fit(counted(as_text(value)) for value in values)
-        self._truecases = counts[True] < _RARE * counts.total()
+        self._truecases = self._reads_inputs and counts[True] < _RARE * counts.total()
 
     def extend(self, values: Iterable[Any]) -> None:
         if type(self).fit is TextFeaturizer.fit:  # a subclass with its own may read values that are no text
@@ -99,16 +102,6 @@ class TextFeaturizer(Featurizer):
     def _text(self, value: Any) -> str:
         text = as_text(value)
         return truecase(text, self.tokenizer) if self._truecases and is_in_capitals(text) else text
-
-
-class TargetFeaturizer(TextFeaturizer):
-    """A decoder's, which only holds its tokenizer."""
-
-    def fit(self, values: Iterable[Any]) -> None:
-        self.tokenizer.fit(map(as_text, values))
-
-    def extend(self, values: Iterable[Any]) -> None:
-        self.tokenizer.extend(map(as_text, values))
 
 
 class ArrayFeaturizer(Featurizer):

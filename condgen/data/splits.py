@@ -17,6 +17,7 @@ from condgen.errors import CondgenError, suggest
 
 T = TypeVar("T")
 MAX_HELD_OUT = 500
+NO_EXAMPLES = "has no examples: it is empty, or holds only a header. Add some."
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def why_no_pairs(files: SplitFiles | None, rows: Iterable[Example], split: str) 
         name = str(files.path or getattr(files, side))
         where = f" in the field '{getattr(files, side) or side}'" if files.path else ""
     if not count:
-        return f"{name} has no examples: it is empty, or holds only a header. Add some."
+        return f"{name} {NO_EXAMPLES}"
     return f"{name}: every {side} is empty{where}, in all {count:,} rows. Fill them in, or name another."
 
 

@@ -20,7 +20,7 @@ from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
 from condgen.data.examples import Example
 from condgen.data.readers.fields import find_key, has, normalize_name
 from condgen.data.readers.reading import read_examples, read_records
-from condgen.data.splits import why_no_pairs
+from condgen.data.splits import NO_EXAMPLES, why_no_pairs
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Record
 from condgen.interfaces.tokens import UNSPACED
@@ -96,7 +96,8 @@ def draft_config(
 
 def _detect_format(paths: Sequence[Path], encoding: str) -> str:
     """The reader whose default fields the file has; else the extension's; else tsv or lines, by tabs."""
-    if guess_format(paths[0]) == "sgml" and extension(paths[0]) != "xml":  # each holds one side, as files of lines do
+    guess = guess_format(paths[0])
+    if guess == "sgml" and extension(paths[0]) != "xml":  # each holds one side, as files of lines do
         return "lines"
     for name, reader in registry.loadable("reader"):
         own = [*([reader.source] if isinstance(reader.source, str) else reader.source), reader.target]
@@ -106,7 +107,7 @@ def _detect_format(paths: Sequence[Path], encoding: str) -> str:
                 return name
     heads = (islice(read_lines(path, encoding), SAMPLE) for path in paths)
     tabbed = ("\t" in line for head in heads for line in head if line.strip())
-    return guess_format(paths[0]) or ("tsv" if set(tabbed) == {True} else "lines")
+    return guess or ("tsv" if set(tabbed) == {True} else "lines")
 
 
 def _line_splits(paths: list[Path]) -> dict[str, Any]:
@@ -137,7 +138,7 @@ def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, An
     reader = registry.find("reader", format).load()
     if reader.target != "target" or format in _OWN_FIELDS:
         return keys
-    wanted = [str(name) for side in ("source", "target") for name in _listed(keys.get(side))]
+    wanted = _given_fields(keys)
     if "header" in reader.Options.model_fields and "header" not in keys and all(map(str.isdecimal, wanted)):
         top = (list(record.fields.values()) for record in _read(path, format, keys | {"header": False}))
         cells = next((cells for cells in islice(top, SAMPLE) if sum(map(bool, map(str.strip, cells))) > 1), None)
@@ -149,7 +150,7 @@ def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, An
         return keys
     row = next((record.fields for record in _read(path, format, keys)), None)
     if row is None:
-        raise CondgenError(f"{path} has no examples: it is empty, or holds only a header. Add some.")
+        raise CondgenError(f"{path} {NO_EXAMPLES}")
     names = [name for name in row if not _ID_COLUMN.fullmatch(normalize_name(name))]
     if len(names) < 2:
         raise CondgenError(f"{path} has the fields {list(row)}. Name a --source-field and a --target-field.")
@@ -164,7 +165,7 @@ def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, An
 
 def _unused_fields(path: Path, format: str, keys: Mapping[str, Any]) -> list[str]:
     """The first row's fields that are neither source, target nor id. A warning names them."""
-    used = [str(name) for side in ("source", "target") for name in _listed(keys.get(side))]
+    used = _given_fields(keys)
     if "source" not in keys or "*" in used or format in _OWN_FIELDS:
         return []
     row = next((record.fields for record in _read(path, format, keys, used)), {})
@@ -181,6 +182,10 @@ def _read(path: Path, format: str, keys: Mapping[str, Any], wanted: Sequence[str
     return read_records(path, format, wanted, **{key: value for key, value in keys.items() if key in known})
 
 
+def _given_fields(keys: Mapping[str, Any]) -> list[str]:
+    return [str(name) for side in ("source", "target") for name in _listed(keys.get(side))]
+
+
 def _listed(fields: Any) -> list[Any]:
     return fields if isinstance(fields, list) else [] if fields is None else [fields]
 
@@ -195,9 +200,10 @@ def guess_encoder(sources: Sequence[Any]) -> str:
 
 def should_copy(examples: Sequence[Example]) -> bool:
     """Whether to turn on the copy mechanism: for tables, or if a fifth of the target words occur in the source."""
-    shared = [
-        word in set(_WORD.findall(str(each.source))) for each in examples for word in _WORD.findall(each.references[0])
-    ]
+    shared: list[bool] = []
+    for each in examples:
+        in_source = set(_WORD.findall(str(each.source)))
+        shared += [word in in_source for word in _WORD.findall(each.references[0])]
     return isinstance(examples[0].source, Mapping) or sum(shared) > len(shared) / 5
 
 

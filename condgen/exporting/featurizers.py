@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from condgen.config.choice import Choice
-from condgen.data.featurizers import TargetFeaturizer, TextFeaturizer
 from condgen.errors import Unexportable
 from condgen.exporting.copying import cut_paths
 from condgen.interfaces.featurizer import Featurizer, pad_arrays
@@ -16,7 +15,7 @@ from condgen.registry import registry
 
 def registered(featurizer: Featurizer) -> Choice | None:
     """What builds the featurizer without its module, whose file imports torch; or None if nothing does."""
-    entry = registry.entry_of(TextFeaturizer if type(featurizer) is TargetFeaturizer else type(featurizer))
+    entry = registry.entry_of(type(featurizer))
     if entry is None:
         return None
     known = set(featurizer.Options.model_fields)

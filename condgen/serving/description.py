@@ -11,7 +11,8 @@ from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError
 from condgen.inference.exported import ExportedModel
 from condgen.interfaces.featurizer import Featurizer
-from condgen.serving.messages import MAX_BODY, MAX_TEXT, ModelInfo, SourceInfo, TaskInfo
+from condgen.serving.messages import MAX_BODY, ModelInfo, SourceInfo, TaskInfo
+from condgen.serving.uploads import check_size
 
 _SEARCHED_ROWS = 20
 _MAX_FIELDS = 40  # more make no usable form
@@ -66,7 +67,7 @@ def _as_input(featurizer: Featurizer, value: Any) -> Any:
         extension = value.suffix.lower()
         data = base64.b64encode(value.read_bytes()).decode()
         return {"base64": data, "extension": extension} if extension in featurizer.extensions else None
-    with suppress(TypeError, ValueError):
-        text = json.dumps(value, allow_nan=False)
-        return json.loads(text) if len(text) <= (MAX_TEXT if isinstance(value, str) else 10 * MAX_TEXT) else None
+    with suppress(TypeError, ValueError, CondgenError):
+        check_size(value)
+        return json.loads(json.dumps(value, allow_nan=False))
     return None

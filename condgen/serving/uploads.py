@@ -31,7 +31,7 @@ def as_examples(task: HasCodec, inputs: Sequence[Any]) -> Iterator[list[Example]
                         if folder and (extensions := source.featurizer.extensions):
                             values[index] = _store(values[index], folder / f"upload-{number}-{index}", extensions)
                         else:
-                            _check_size(values[index])
+                            check_size(values[index])
                 examples.append(Example(join_sources(list(sources), values), place=f"input {number}"))
             yield examples
         except CondgenError as error:
@@ -52,7 +52,7 @@ def _store(upload: Any, stem: Path, extensions: Sequence[str]) -> Path:
     return path
 
 
-def _check_size(value: Any) -> None:
+def check_size(value: Any) -> None:
     text, limit = (value, MAX_TEXT) if isinstance(value, str) else (json.dumps(value), 10 * MAX_TEXT)
     if len(text) > limit:
         raise CondgenError(f"it has {len(text):,} characters, over this server's limit of {limit:,}. Split it.")

@@ -16,10 +16,6 @@ _TOKEN_LINE = re.compile(r"(.+?)#\d+\s(.*)", re.DOTALL)
 class _CaptionReader(condgen.Reader):
     source, target = "image", "caption"
 
-    def __init__(self, options: condgen.Reader.Options) -> None:
-        super().__init__(options)
-        self._reported: set[Path] = set()
-
 
 class CocoReader(_CaptionReader):
     """A row for each annotation, which also has `image_id`."""
@@ -49,6 +45,10 @@ class CocoReader(_CaptionReader):
 
 class FlickrReader(_CaptionReader):
     """Lines of the form name.jpg#0, a tab and a caption; or else a CSV file with a header."""
+
+    def __init__(self, options: condgen.Reader.Options) -> None:
+        super().__init__(options)
+        self._reported: set[Path] = set()
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[condgen.Record]:
         encoding = self.options.encoding
