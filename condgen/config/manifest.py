@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from condgen.config.choice import Choice
+from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
@@ -20,24 +21,6 @@ EXPORT_FORMAT = 1
 EXPORT_MANIFEST = "exported.json"
 GRAPH = "model.onnx"
 FILE_NAME = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
-
-
-class DataFacts(Options):
-    """What a model remembers of one task's training data."""
-
-    longest_target: int
-    """In tokens."""
-    cut: str
-    """A digest of the splits that were cut from it, to tell if they are still the same."""
-    single_sentences: bool = False
-    """Whether nearly every source was a text of one sentence, and the targets no summaries of them."""
-    keeps_spaces: bool = False
-    """Whether any target had white space around it."""
-
-    @property
-    def max_length(self) -> int:
-        """The default limit on an output's tokens."""
-        return self.longest_target * 5 // 4 + 5
 
 
 class Manifest(Options):

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from condgen.config.manifest import DataFacts
+from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.search import SETTINGS_OF
 from condgen.data.codec import Codec

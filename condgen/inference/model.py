@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from condgen.atomic import write_atomically
-from condgen.config.manifest import DataFacts
+from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.search import folder_and_task
 from condgen.config.stored import override_stored

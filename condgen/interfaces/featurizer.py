@@ -100,6 +100,15 @@ class Featurizer(ABC):
     def featurize(self, value: Any) -> Arrays:
         """The arrays of one value; the first must not be empty. Raises CondgenError for a bad value."""
 
+    def split(self, value: Any, longest: int | None) -> Iterable[Any]:
+        """The value in pieces that `featurize` takes, cut at natural boundaries such as a recording's pauses.
+
+        It is called where the training pairs showed that outputs follow inputs piece by piece; the pieces' outputs are
+        then joined. `longest` is the `size` of the longest training input, or None if the model did not store it.
+        No piece gives an empty output. Pieces are read a few at a time, so a generator keeps memory flat.
+        """
+        return (value,)
+
     def input_warnings(self, value: Any) -> Sequence[str]:
         """What a user should know about how the value is read, such as a part that is ignored. For the server."""
         return ()

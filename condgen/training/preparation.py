@@ -11,7 +11,6 @@ import torch
 
 from condgen.atomic import writing
 from condgen.config.choice import Choice
-from condgen.config.manifest import DataFacts
 from condgen.config.schema import Config, Parts
 from condgen.data.codec import Source
 from condgen.data.corpus import Corpus, prepare_corpus
@@ -21,7 +20,6 @@ from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.model import Model
-from condgen.inference.sentences import are_single_sentences
 from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
@@ -32,6 +30,7 @@ from condgen.model.folder import ModelFolder
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
+from condgen.training.facts import measure_facts
 from condgen.training.progress import ProgressDisplay
 from condgen.training.teachers import complete_parts
 from condgen.training.transfer import cannot_grow, load_vectors, transfer_featurizer, transfer_weights
@@ -83,14 +82,7 @@ def prepare_run(
             corpora[name] = prepare_corpus(
                 splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
             )
-        sources, targets = corpora[name].lengths.sum(0)
-        is_summary = targets < sources / 2  # which is meant to leave things out
-        facts[name] = DataFacts(
-            longest_target=int(corpora[name].lengths[:, 1].max()),
-            cut=splits[name].cut_digest,
-            single_sentences=not is_summary and are_single_sentences(task.codec, splits[name].train()),
-            keeps_spaces=corpora[name].keeps_spaces,
-        )
+        facts[name] = measure_facts(task.codec, splits[name], corpora[name])
     model = Model(network, facts)
     if not (resumed or dry_run):
         _fit_to_targets(network, corpora)

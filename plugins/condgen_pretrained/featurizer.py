@@ -13,8 +13,8 @@ from pydantic import Field, PositiveInt
 import condgen
 from condgen_image.pictures import PictureFeaturizer
 from condgen_pretrained.hub import Architecture, HubOptions
+from condgen_pretrained.sound import SoundInputs
 from condgen_pretrained.tokenizer import ModelTokenizer
-from condgen_pretrained.whisper import SoundInputs
 from condgen_table.cells import Cell, read_cells
 from condgen_table.featurizer import TableFeaturizer
 from condgen_table.triples import FIELDS as TRIPLE
@@ -69,6 +69,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
 
     def featurize(self, value: Any) -> condgen.Arrays:
         return self.inner.featurize(value)
+
+    def split(self, value: Any, longest: int | None) -> Iterable[Any]:
+        return self.inner.split(value, longest)
 
     def input_warnings(self, value: Any) -> Sequence[str]:
         return self.inner.input_warnings(value)
