@@ -18,8 +18,7 @@ from .experiments.comparison import Comparison as Comparison, compare as compare
 from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
 from .exporting.run import export as export
 from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
-from .inference.loading import load as load
-from .inference.model import Model as Model
+from .inference.model import Model as Model, load as load
 from .inference.results import Evaluation as Evaluation, Generation as Generation, TokenDetail as TokenDetail
 from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Targets
 from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots

@@ -17,7 +17,7 @@ from condgen.data.splits import Splits
 from condgen.datasets.draft import SAMPLE, guess_encoder, should_copy
 from condgen.errors import CondgenError
 from condgen.evaluation.scores import compute_metrics
-from condgen.inference.model import Model, load_trained
+from condgen.inference.model import Model, load
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
 from condgen.training.run import train
@@ -58,7 +58,7 @@ def distill(
     """
     if Path(out).resolve() == Path(teacher).resolve():
         raise CondgenError(f"{out} is the teacher. Choose another --out.")
-    model = load_trained(teacher, plugins=plugins)
+    model = load(teacher, plugins=plugins)
     taught = model.task(task)
     paths = list(map(Path, [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled))
     config = _student_config(model, taught, paths, Path(out))

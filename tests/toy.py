@@ -14,7 +14,6 @@ import uvicorn
 
 import condgen
 from condgen.data.examples import Example
-from condgen.serving.app import make_app
 
 STORED = Path(__file__).parent / "format-1"
 ATTACK = "<script>window.attacked=1</script><img/src/onerror=window.attacked=1>"
@@ -32,6 +31,8 @@ def write_lines(path, lines):
 @contextmanager
 def served(model):
     """A client of a server for the model, on a free local port."""
+    from condgen.serving.app import make_app
+
     server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_level="critical"))
     thread = threading.Thread(target=server.run)
     thread.start()

@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     model = flags.model(args)
-    if not model.task(args.task).codec.extensions and os.access(args.input, os.F_OK):
+    if not model.codec(args.task).extensions and os.access(args.input, os.F_OK):
         logging.getLogger("condgen").warning(f"'{args.input}' is taken as the input itself, not as a file to read.")
     output = condgen.plot_attention(model, args.input, args.out, task=args.task, **flags.search(args))
     print(one_line(output.text))

@@ -7,7 +7,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import as_json, print_scores, with_groups, write_rows
+from condgen.cli.output import CutOff, as_json, print_scores, with_groups, write_rows
 from condgen.config.manifest import model_files
 from condgen.errors import CondgenError
 
@@ -34,10 +34,11 @@ def run(args: Namespace) -> None:
     inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *model_files(args.model)])
     if args.output and args.output.resolve() in [path.resolve() for path in inputs]:
         raise CondgenError(f"--output {args.output} is an input, or part of the model. Choose another file.")
-    tasks = [model.task(args.task).name] if args.task or args.data or args.target else list(model.config.tasks)
+    tasks = [model.task_name(args.task)] if args.task or args.data or args.target else list(model.config.tasks)
+    examples = {task: flags.examples(model, task, args) for task in tasks}
     results = {
         task: model.evaluate(
-            flags.examples(model, task, args),
+            examples[task],
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
             search_errors=args.search_errors,
@@ -47,8 +48,13 @@ def run(args: Namespace) -> None:
     }
     scores = {task: result.scores for task, result in results.items()}
     if args.json:
-        print(as_json({task: with_groups(own) for task, own in scores.items()}))
+        print(as_json({task: with_groups(values) for task, values in scores.items()}))
     print_scores(scores, signatures_only=args.json)
+    cut_off = CutOff()
+    for task, result in results.items():
+        for example, output in zip(examples[task], result.generations, strict=False):
+            cut_off.add(example.place, output)
+    cut_off.warn()
     if args.output:
         write_rows(args.output, _rows(results))
 

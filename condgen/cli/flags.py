@@ -60,6 +60,11 @@ def model(args: Namespace) -> "condgen.Model":
 def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:
     """Adds a flag for each search option. `best_only` leaves out --n-best and --details."""
     group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
+    about = "Split each text into sentences, and join the outputs. By default, if the training pairs call for it."
+    group.add_argument("--sentences", action=BooleanOptionalAction, help=about)
+    group.add_argument(
+        "--language", metavar="CODE", help="Of the inputs, as in de, to split them by its abbreviations."
+    )
     for name, field in SearchOptions.model_fields.items():
         flag, about = "--" + name.replace("_", "-"), (field.description or "").replace("%", "%%")
         if best_only and name in ("n_best", "details"):
@@ -79,7 +84,10 @@ def search(args: Namespace) -> dict[str, Any]:
     if "require" in given:
         lines = read_lines(given["require"], args.encoding or "utf-8")
         given["require"] = (list(filter(str.strip, line.split("\t"))) for line in lines)
-    return {
+    if args.language and args.sentences is False:
+        raise CondgenError("--language tells how to split sentences, and --no-sentences turns that off. Keep one.")
+    splitting = {} if (sentences := args.language or args.sentences) is None else {"sentences": sentences}
+    return splitting | {
         name: parse_value(value, name) if isinstance(value, str) and name not in _VERBATIM else value
         for name, value in given.items()
     }
@@ -168,6 +176,6 @@ def examples(model: "condgen.Model", task: str, args: Namespace) -> list[Example
         return list(model.read(args.source, references=args.target, task=task, **reading(args)))
     if args.data:
         rows = model.read(args.data, references=True, task=task, **reading(args))
-        return group_by_source(rows) if model.task(task).codec.sources else list(rows)
+        return group_by_source(rows) if model.codec(task).sources else list(rows)
     refuse_reading(args)
     return model.examples(args.split or "test", task=task)

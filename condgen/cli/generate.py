@@ -10,7 +10,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import as_json, generation_fields, one_line
+from condgen.cli.output import CutOff, as_json, generation_fields, one_line
 from condgen.data.batching import CHUNK, in_chunks
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
@@ -29,10 +29,6 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--split", help="take the inputs from the model's train, dev or test data")
     parser.add_argument("--with-input", action="store_true", help="print each input and a tab before its output")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each input")
-    parser.add_argument(
-        "--sentences", action="store_true", help="split each input into sentences, and join the outputs"
-    )
-    parser.add_argument("--language", metavar="CODE", help="of the inputs, as in de, so that --sentences splits better")
     flags.add_reading(parser)
     flags.add_search(parser)
 
@@ -42,8 +38,6 @@ def run(args: Namespace) -> None:
     args.with_input |= any(path.is_dir() for path in args.inputs)
     if args.details and not args.json:
         raise CondgenError("--details are printed only as JSON. Add --json.")
-    if args.language and not args.sentences:
-        raise CondgenError("--language only tells --sentences how to split. Add that, or leave it out.")
     pending: list[list[Example]] = []
 
     def recorded_chunks() -> Iterator[list[Example]]:
@@ -51,11 +45,13 @@ def run(args: Namespace) -> None:
             pending.append(chunk)
             yield chunk
 
-    sentences = args.language or args.sentences
-    for outputs in model.stream(recorded_chunks(), task=args.task, sentences=sentences, **flags.search(args)):
+    cut_off = CutOff()
+    for outputs in model.stream(recorded_chunks(), task=args.task, **flags.search(args)):
         for example, output in zip(pending.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
+            cut_off.add(example.place, output)
         sys.stdout.flush()
+    cut_off.warn()
 
 
 def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:
@@ -84,7 +80,7 @@ def _read_stdin(encoding: str) -> Iterator[Example]:
 def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
     if args.json:
         return as_json({"input": source, **generation_fields(output)})
-    cells = [source] * args.with_input + [each.text for each in output.n_best or [output]]
+    cells = [source] * args.with_input + [best.text for best in output.n_best or [output]]
     return "\t".join(one_line(cell).replace("\t", " ") for cell in cells) if len(cells) > 1 else one_line(cells[0])
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import math
 import re
 import sys
@@ -38,13 +39,34 @@ def generation_fields(output: "condgen.Generation") -> dict[str, Any]:
     fields = vars(output) | {
         "details": list(map(vars, output.details)),
         "n_best": list(map(generation_fields, output.n_best)),
+        "pieces": list(map(generation_fields, output.pieces)),
     }
     return {name: value for name, value in fields.items() if value is not None and value != []}
 
 
+class CutOff:
+    """Counts the outputs that reached the length limit, which their text alone does not show."""
+
+    def __init__(self) -> None:
+        self.count, self.first = 0, ""
+
+    def add(self, place: str, output: "condgen.Generation") -> None:
+        if not output.finished and output.tokens:
+            self.count, self.first = self.count + 1, self.first or place
+
+    def warn(self) -> None:
+        if self.count:
+            logging.getLogger("condgen").warning(
+                f"{self.count:,} output{'s were' if self.count > 1 else ' was'} cut off at the length limit; the first "
+                f"is for {self.first}. Raise --max-length, or try --no-repeat-ngram if the model repeats itself."
+            )
+
+
 def with_groups(scores: "condgen.Scores") -> dict[str, float]:
     """The scores, and then those of each group, as in "bleu/unseen"."""
-    return scores | {f"{name}/{one_line(group)}": own[name] for group, own in scores.groups.items() for name in own}
+    return scores | {
+        f"{name}/{one_line(group)}": score for group, values in scores.groups.items() for name, score in values.items()
+    }
 
 
 def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: bool = False) -> None:

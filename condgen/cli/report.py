@@ -22,7 +22,7 @@ def run(args: Namespace) -> None:
     from condgen.model.folder import ModelFolder
 
     model, out = flags.model(args), args.out or ModelFolder(args.model).report_path
-    examples = flags.examples(model, model.task(args.task).name, args) if args.data or args.target else None
+    examples = flags.examples(model, model.task_name(args.task), args) if args.data or args.target else None
     if examples is None:
         flags.refuse_reading(args)
     condgen.write_report(model, out, examples, split=args.split, task=args.task, shown=args.shown, **flags.search(args))

@@ -49,7 +49,8 @@ class SearchOptions(Options):
     min_length: int = Field(default=0, ge=0, le=100_000)
     """The fewest tokens in an output."""
     max_length: int | None = Field(default=None, ge=1, le=100_000)
-    """The most tokens. By default 1.25 times the longest training target, plus 5, plus any prefix and phrases."""
+    """The most tokens. By default 1.25 times the longest training target, plus 5, plus any prefix and phrases;
+    and more for an input that is longer than the training sources."""
     max_length_ratio: float | None = Field(default=None, gt=0, le=100)
     """Makes the default `max_length` follow each input: this times its positions, plus 5."""
     no_repeat_ngram: NonNegativeInt = 0

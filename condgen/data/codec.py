@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 from rapidfuzz.distance import Prefix
 
+from condgen.config.facts import DataFacts
 from condgen.config.search import SearchOptions
 from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import Example, as_text, is_blank
@@ -33,6 +34,7 @@ class Item:
     slots: tuple[Arrays, ...]  # for each source, if the decoder copies
     target: Sequence[int]  # ends in STOP
     unseen: Mapping[str, int] = field(default_factory=dict)  # the ids of its copyable out-of-vocabulary words
+    copyable: str = ""  # the text that the slots spell
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,8 @@ class Codec:
             if not all(0 <= id < self.size + len(item.unseen) for id in ids):
                 raise CondgenError("this Generation has tokens that the model lacks. Pass its text.")
         else:
-            ids = tokenizer.encode(text := as_text(target, strip=False))
+            text = as_text(target, strip=False)
+            ids = tokenizer.encode_for_copying(text, item.copyable) if item.copyable else tokenizer.encode(text)
             if item.unseen:
                 ids = [item.unseen.get(token.spelling, token.id) for token in tokenizer.locate(text)]
         if (room := self.fitting_length(item, len(ids))) < len(ids):
@@ -156,11 +159,12 @@ class Codec:
             raise TooLong(f"the input takes {source:,} positions, and leaves the decoder none to write in. Shorten it.")
         return length if room is None else min(length, room - 1)
 
-    def output_limit(self, item: Item, options: SearchOptions, usual: int, extra: int = 0) -> int:
-        """The most tokens in this input's output. Unless `options` say, it is `usual` and `extra` forced tokens."""
+    def output_limit(self, item: Item, options: SearchOptions, facts: DataFacts, forced: int = 0) -> int:
+        """The most tokens in this input's output. By default, `forced` tokens come on top of the usual limit."""
+        usual = facts.output_limit(self.lengths(item)[0])
         if options.max_length_ratio is not None:
             usual = round(options.max_length_ratio * self.source_length(item)) + 5
-        limit = self.fitting_length(item, options.max_length or max(usual + extra, options.min_length))
+        limit = self.fitting_length(item, options.max_length or max(usual + forced, options.min_length))
         if options.min_length > limit:
             raise CondgenError(f"min_length is {options.min_length}, and the decoder has room for {limit}. Lower it.")
         return limit
@@ -200,19 +204,21 @@ class Codec:
         return Item(tuple(sources), item.slots, tokenizer.perturb(list(item.target), rng))
 
     def _featurize(self, example: Example) -> Item | CondgenError:
-        arrays, slots = [], []
+        arrays, slots, copyable = [], [], []
         unseen: dict[str, int] = {}
         try:
             with at(example.place):
                 for featurizer, value in self.values(example):
                     arrays.append(featurizer.featurize(value))
                     if self.copies:
-                        slots.append(make_slots(featurizer.texts(value), self.tokenizer, unseen, self.size))
+                        texts = featurizer.texts(value)
+                        slots.append(make_slots(texts, self.tokenizer, unseen, self.size))
+                        copyable.append("".join(texts).strip())
         except CondgenError as error:
             return error
         except OSError as error:  # a featurizer that opens its file unguarded
             return CondgenError(f"{example.place}: {error}.")
-        return Item(tuple(arrays), tuple(slots), (self.tokenizer.stop,), unseen)
+        return Item(tuple(arrays), tuple(slots), (self.tokenizer.stop,), unseen, " ".join(copyable))
 
     def _run_frozen(self, items: list[Item], keep: bool) -> list[Item]:
         for index, source in enumerate(self.sources.values()):

@@ -22,6 +22,8 @@ class Example:
         place: The file and line that it was read from, for messages.
         folder: Where a file that the source names lies. By default the current folder.
         group: Its value of the field that the data's `group_by` names.
+        prefix: What its output must begin with.
+        require: Phrases that its output must hold.
     """
 
     source: Any
@@ -30,6 +32,8 @@ class Example:
     place: str = ""
     folder: Path | None = None
     group: str | None = None
+    prefix: str = ""
+    require: tuple[str, ...] = ()
 
 
 def bare_references(example: Example) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ SAMPLE = 1000  # texts that tell what a corpus is like
 _UNSPACED = regex.compile(UNSPACED)
 _SURROGATE = regex.compile(r"[\ud800-\udfff]")
 _ORDINAL = regex.compile(r"\b\d\d?\. $")
+_SENTENCE_START = regex.compile(r"(?<=[.!?] )\p{Ll}")
 _SYLLABIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _ENDS_UNSPACED = regex.compile(rf"(?:{_SYLLABIC.pattern}\p{{P}}*|[。！？」])$")
 
@@ -38,7 +39,11 @@ def split_sentences(text: str, language: str | None = None) -> list[str]:
     sentences: list[str] = []
     if not (code := regex.fullmatch(r"([a-z]{2,3})([-_].*)?", (language or "en").lower())):
         raise CondgenError(f"'{language:.40}' is no language's code. Give one such as de or pt-BR.")
-    for part in [] if _SURROGATE.search(text) else sentencex.segment(code[1], text):  # those are refused later
+    # A sentence is found by its capital, so a text that has none is given them.
+    cased = _SENTENCE_START.sub(lambda letter: letter[0].upper()[0], text) if text.islower() else text
+    end = 0
+    for found in [] if _SURROGATE.search(text) else sentencex.segment(code[1], cased):  # those are refused later
+        part, end = text[end : end + len(found)], end + len(found)
         follows_ordinal = sentences and not language and _ORDINAL.search(sentences[-1][-8:])
         if follows_ordinal or (sentences and not (part.strip() and sentences[-1].strip())):
             sentences[-1] += part
@@ -47,10 +52,7 @@ def split_sentences(text: str, language: str | None = None) -> list[str]:
     return sentences or [text]
 
 
-def join_sentences(outputs: list[str], sentences: list[str]) -> str:
-    """The outputs for `sentences`, with the line breaks between those, or else a space where the script has any."""
-    text = ""
-    for output, sentence in zip(outputs, sentences, strict=True):
-        breaks = "\n" * sentence[len(sentence.rstrip()) :].count("\n")
-        text += output + (breaks or " " * (not _ENDS_UNSPACED.search(output[-10:])))
-    return text.rstrip()
+def separator(output: str, source: str) -> str:
+    """What follows the output for a piece: the piece's line breaks, or else a space where the script has any."""
+    breaks = "\n" * source[len(source.rstrip()) :].count("\n")
+    return breaks or " " * bool(output and not _ENDS_UNSPACED.search(output[-10:]))

@@ -33,7 +33,7 @@ class Rereadable(Generic[T]):
 class Splits:
     def __init__(self, task: TaskConfig, *, keep_spaces: bool = True) -> None:
         """Without `keep_spaces`, targets lose the white space around them, as a model that never saw any needs."""
-        self.data, self._keep_spaces = task.data, keep_spaces
+        self.task, self.data, self._keep_spaces = task, task.data, keep_spaces
         self.sources = list(task.encoders)
         self._given = [(part, self._read(part)) for part in self.data.parts if not part.teacher]
         self.synthetic: list[tuple[Part, Iterable[Example]]] = []  # the parts that a teacher has completed

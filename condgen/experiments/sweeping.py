@@ -22,7 +22,7 @@ from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
 from condgen.evaluation.scores import make_metrics
-from condgen.inference.model import load_trained
+from condgen.inference.model import load
 from condgen.model.folder import ModelFolder
 from condgen.training.run import train
 
@@ -117,9 +117,7 @@ def _scores(config: Config, folder: Path, split: str, progress: bool) -> TaskSco
         if progress:
             print(f"{'Scoring' if cached else 'Training'} {folder}", file=sys.stderr)
         try:
-            trained = (
-                load_trained(folder, device=device) if cached else train(config, folder, resume=True, progress=progress)
-            )
+            trained = load(folder, device=device) if cached else train(config, folder, resume=True, progress=progress)
         except Diverged:
             logger.warning(f"{folder} has no scores, because its loss was not finite. The sweep goes on.")
             return {name: dict.fromkeys(make_metrics(task.metrics), math.nan) for name, task in config.tasks.items()}

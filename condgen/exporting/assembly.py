@@ -15,7 +15,7 @@ from condgen.errors import Unexportable
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
 from condgen.exporting.search import BeamSearch
 from condgen.exporting.tracing import Traced, tensors_in, trace
-from condgen.inference.exported import graph_inputs, graph_settings
+from condgen.inference.onnx_backend import graph_inputs, graph_settings
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.featurizer import Arrays, Features, pad_arrays

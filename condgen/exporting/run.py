@@ -23,9 +23,8 @@ from condgen.exporting.copying import copy_model
 from condgen.exporting.featurizers import check_featurizer
 from condgen.exporting.folder import write_folder
 from condgen.extras import import_extra
-from condgen.inference.base import BaseModel, as_examples
-from condgen.inference.exported import load_exported, settings_outside_the_graph
-from condgen.inference.model import Model, load_trained
+from condgen.inference.model import Model, as_examples, load
+from condgen.inference.onnx_backend import settings_outside_the_graph
 from condgen.inference.results import Generation
 from condgen.model.folder import ModelFolder
 from condgen.model.task import Task
@@ -68,7 +67,7 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CondgenError(f"{out} exists, and is no empty folder. Choose a new one.")
     import_extra("onnx", "onnx")
-    trained = load_trained(model, plugins=plugins, device="cpu", overrides=overrides)
+    trained = load(model, plugins=plugins, device="cpu", overrides=overrides)
     chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
     examples = _examples(trained, chosen, inputs)
     with writing(out):
@@ -138,14 +137,16 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
     items = codec.encode(examples[:_TRACED])
     for column in zip(*map(codec.values, examples[:_TRACED]), strict=True):
         check_featurizer(column[0][0], [value for _, value in column])
-    limit = codec.fitting_length(items[0], search.max_length or model.facts[task.name].max_length)
+    limit = codec.fitting_length(
+        items[0], search.max_length or model.facts[task.name].output_limit(model.facts[task.name].longest_source or 0)
+    )
     graph = Int8Graph() if precision == "int8" else Graph()
     return build_graph(graph, task.float(), items, search, limit).SerializeToString()
 
 
 def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) -> list[Row]:
     """torch searches as the trained model does, and the graph as the exported one will."""
-    exported = load_exported(folder, (), "cpu", {})
+    exported = load(folder)
     probe = _timed(trained, task, examples[:_TRACED])[1]
     examples = examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
     on_outputs = [each for each in trained.config.tasks[task.name].metrics if not each.load("metric")[0].needs_model]
@@ -153,7 +154,7 @@ def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) 
     assert trained.folder is not None
     runs = {
         "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
-        f"onnx {exported.manifest.precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
+        f"onnx {exported.backend.manifest.precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
     }
     rows: list[Row] = []
     for name, (outputs, speed, files) in runs.items():
@@ -171,7 +172,7 @@ def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) 
     return rows
 
 
-def _timed(model: BaseModel[Any], task: Task, examples: Sequence[Example]) -> tuple[list[Generation], float]:
+def _timed(model: Model, task: Task, examples: Sequence[Example]) -> tuple[list[Generation], float]:
     """The outputs, and the inputs a second."""
     began = time.perf_counter()
     outputs = model.generate(examples, task=task.name)

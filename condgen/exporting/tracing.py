@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from condgen.errors import CondgenError, Unexportable
 from condgen.exporting.graph import OPSET, Graph, Value
-from condgen.inference.exported import open_session
+from condgen.inference.onnx_backend import open_session
 from condgen.interfaces.language_model import map_tensors
 
 _ADVICE = "Take sizes from x.size(), and turn no size or tensor into a Python number, condition or loop."

@@ -1,122 +1,146 @@
-"""Generation, top to bottom: encode the inputs, build their constraints, search in batches, and rerank."""
+"""Generation above any backend: adapt and split the inputs, search for each piece, and join the outputs."""
 
+import heapq
 import logging
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
+from itertools import accumulate, chain
+from typing import Any
 
-import torch
-
-from condgen.config.search import SearchOptions
-from condgen.data.batching import in_chunks
-from condgen.data.codec import Item
+from condgen.data.batching import CHUNK
+from condgen.data.codec import Codec
 from condgen.data.examples import Example
-from condgen.errors import at
-from condgen.inference.batched import eval_mode, run_batched, weight_cache
-from condgen.inference.constraints import ConstraintBuilder
-from condgen.inference.ensemble import Ensemble
-from condgen.inference.reranking import Reranker
-from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation
-from condgen.inference.score import token_details, with_reference_scores
-from condgen.interfaces.metric import Sample
-from condgen.model.device import autocast
-from condgen.search.methods import Constraints, run_search
-from condgen.search.rules import ScoreRule
+from condgen.data.facts import conform, pieces_of
+from condgen.data.language import separator
+from condgen.inference.backend import Search, Settings
+from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation, TokenDetail
 
 logger = logging.getLogger("condgen")
-
-_BATCH_HYPOTHESES = 2560
-_BATCH_TOKENS = 16_000  # shrinks the batches of very long sources
-
-
-@dataclass(frozen=True)
-class _Input:
-    items: tuple[Item, ...]  # as each task of the ensemble reads it
-    constraints: Constraints
+_WEIGHT_IN_MEMORY = 64  # what a piece that was read from a file, such as a few seconds of sound, counts in a chunk
+_Piece = tuple[int, Example]  # its input's position, and the piece
 
 
 @dataclass
 class Generator:
-    """Generates under one set of search settings, for a stream of inputs that may come in several calls."""
+    """Generates under one call's settings, for inputs that may come in several chunks."""
 
-    lm: Ensemble  # often of one task
-    options: SearchOptions
-    constraints: ConstraintBuilder
-    reranker: Reranker | None = None
-    rule: ScoreRule | None = None
+    search: Search
+    codec: Codec
+    settings: Settings
+    sentences: bool | str | None
+    _count: int = 0  # of the inputs so far
 
-    def __post_init__(self) -> None:
-        self.task = self.lm.tasks[0]
-        self._weight_cache = weight_cache(self.lm.tasks, self.options.precision)
+    def __call__(self, examples: Sequence[Example]) -> list[Generation]:
+        """An output for each example. A blank one, or a recording of silence, gives the empty output."""
+        first, self._count = self._count, self._count + len(examples)
+        found: list[list[list[Generation]]] = [[] for _ in examples]  # for each input and piece, the best outputs
+        texts: list[list[str] | None] = [None] * len(examples)  # the pieces of each input that was split
+        for chunk in _in_chunks(self._pieces(examples, first, texts)):
+            positions, pieces = zip(*chunk, strict=True)
+            for position, piece, best in zip(positions, pieces, self.search(pieces, positions), strict=True):
+                if not best:
+                    logger.warning(f"{piece.place}: no output was found that keeps the constraints, so it is blank.")
+                found[position - first].append(best or [IMPOSSIBLE])
+        return list(map(self._output, found, texts))
 
-    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
-        outputs = [output for chunk in in_chunks(examples) for output in self._generate_chunk(chunk)]
-        if last:
-            self.constraints.finish()
-        return [replace(best[0], n_best=tuple(best)) if self.options.n_best > 1 else best[0] for best in outputs]
+    def _pieces(self, examples: Sequence[Example], first: int, texts: list[list[str] | None]) -> Iterator[_Piece]:
+        """The pieces to search for. Fills in `texts`."""
+        codec, facts = self.codec, self.settings.facts
+        for position, example in enumerate(examples, first):
+            pieces: Iterable[Example] = (
+                () if codec.is_blank(example) else pieces_of(example, codec, facts, self.sentences)
+            )
+            if example.require:
+                pieces = self._with_phrases_assigned(list(pieces), position)
+            sources: list[str] = []
+            for piece in pieces:
+                if piece.source is not example.source:
+                    texts[position - first] = sources
+                yield position, conform(replace(piece, prefix="") if sources and piece.prefix else piece, codec, facts)
+                sources.append(piece.source if isinstance(piece.source, str) else "")
 
-    def with_reference_scores(self, examples: Sequence[Example], samples: list[Sample]) -> list[Sample]:
-        return with_reference_scores(self.task, examples, samples)
+    def _with_phrases_assigned(self, pieces: list[Example], position: int) -> list[Example]:
+        """Requires each phrase of the one piece whose output loses the least probability by it."""
+        if len(pieces) < 2:
+            return pieces
 
-    def _generate_chunk(self, examples: list[Example]) -> list[list[Generation]]:
-        filled = {index: example for index, example in enumerate(examples) if not self.task.codec.is_blank(example)}
-        items = dict(zip(filled, self.lm.encode(list(filled.values())), strict=True))
-        inputs = []
-        for index, example in enumerate(examples):
-            with at(example.place):
-                constraints = self.constraints.build(example, items[index][0] if index in items else None)
-            if index in items:
-                inputs.append(_Input(items[index], constraints))
-        candidates = self._search_free_first(inputs)
-        if self.reranker:
-            candidates = self.reranker(list(filled.values()), candidates)
-        outputs = [[EMPTY]] * len(examples)
-        for (index, example), found in zip(filled.items(), candidates, strict=True):
-            if not found:
-                logger.warning(f"{example.place}: no output was found that keeps the constraints, so it is blank.")
-            outputs[index] = found[: self.options.n_best] or [IMPOSSIBLE]
-        return outputs
+        def log_probs(phrases: tuple[str, ...]) -> list[float]:
+            tried = [conform(replace(p, prefix="", require=phrases), self.codec, self.settings.facts) for p in pieces]
+            found = self.search(tried, [position] * len(pieces))
+            return [best[0].log_prob if best else -math.inf for best in found]
 
-    def _search_free_first(self, inputs: list[_Input]) -> list[list[Generation]]:
-        """Steering towards phrases takes part of the beam, so it is done only where a free search misses one."""
-        if self.options.method != "beam" or not any(each.constraints.required for each in inputs):
-            return self._search(inputs)
-        found = self._search([_Input(each.items, replace(each.constraints, required=())) for each in inputs])
-        missed = [i for i, own in enumerate(found) if not inputs[i].constraints.are_met_by([g.tokens for g in own])]
-        for index, own in zip(missed, self._search([inputs[index] for index in missed]), strict=True):
-            found[index] = own
-        return found
+        free, assigned = log_probs(()), [list[str]() for _ in pieces]
+        for phrase in pieces[0].require:
+            losses = [before - after for before, after in zip(free, log_probs((phrase,)), strict=True)]
+            assigned[losses.index(min(losses))].append(phrase)
+        return [replace(piece, require=tuple(phrases)) for piece, phrases in zip(pieces, assigned, strict=True)]
 
-    def _search(self, inputs: list[_Input]) -> list[list[Generation]]:
-        options = self.options
-        width = max(options.beam * (options.method != "sample"), options.n_candidates)
-        width *= max([1, *(len(each.constraints.required) for each in inputs)])
-        rows = 1 if options.method == "exact" else max(1, min(options.batch_size, _BATCH_HYPOTHESES // width))
+    def _output(self, found: list[list[Generation]], texts: list[str] | None) -> Generation:
+        options = self.settings.options
+        if not found:
+            return EMPTY
+        if texts is None:
+            best = found[0]
+        elif options.method == "sample":
+            best = [join(outputs, texts) for outputs in zip(*found, strict=False)]
+        else:
+            best = [join(outputs, texts) for outputs in _best_combinations(found, options.n_best)]
+        return replace(best[0], n_best=tuple(best)) if options.n_best > 1 and best != [IMPOSSIBLE] else best[0]
 
-        def run(indices: list[int]) -> list[list[Generation]]:
-            with torch.no_grad(), autocast(options.precision, self.task.device), self._weight_cache.active():
-                return list(self._search_batch([inputs[index] for index in indices]))
 
-        with eval_mode(*self.lm.tasks):
-            items = [each.items[0] for each in inputs]
-            return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=not self.rule)
+def _in_chunks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    chunk, weight = [], 0
+    for piece in pieces:
+        chunk.append(piece)
+        weight += _WEIGHT_IN_MEMORY if hasattr(piece[1].source, "nbytes") else 1
+        if weight >= CHUNK:
+            yield chunk
+            chunk, weight = [], 0
+    if chunk:
+        yield chunk
 
-    def _search_batch(self, inputs: list[_Input]) -> Iterator[list[Generation]]:
-        codec, items = self.task.codec, [each.items[0] for each in inputs]
-        batches, constraints = self.lm.collate([each.items for each in inputs]), [each.constraints for each in inputs]
-        found = run_search(self.lm, batches, constraints, codec.tokenizer.stop, self.options, self.rule)
-        ids = [[each.tokens for each in own] for own in found]
-        details = token_details(self.task, self.lm, batches, items, ids) if self.options.details else repeat(())
-        for item, own in zip(items, found, strict=True):
-            yield [
-                Generation(
-                    codec.decode(item, each.tokens),
-                    tokens=each.tokens,
-                    log_prob=each.log_prob,
-                    score=each.score,
-                    finished=each.finished,
-                    proved=each.proved,
-                    details=next(details),
-                )
-                for each in own
-            ]
+
+def _best_combinations(found: Sequence[Sequence[Generation]], count: int) -> list[tuple[Generation, ...]]:
+    """The `count` ways to choose one output for each piece that have the highest sum of scores."""
+    best: list[tuple[float, Any]] = [(0.0, None)]  # a sum, and the outputs as a linked list, last first
+    for outputs in found:
+        extended = (
+            (total + output.score, (output, earlier))
+            for rank, (total, earlier) in enumerate(best, 1)
+            for output in outputs[: count // rank]
+        )
+        best = heapq.nlargest(count, extended, key=lambda combination: combination[0])
+    return [tuple(_unlinked(outputs))[::-1] for _, outputs in best]
+
+
+def _unlinked(linked: Any) -> Iterator[Generation]:
+    while linked:
+        output, linked = linked
+        yield output
+
+
+def join(outputs: Sequence[Generation], sources: Sequence[str]) -> Generation:
+    """One output from those for an input's pieces. `sources` are the pieces' texts, which tell its line breaks."""
+    separators = [separator(output.text, source) for output, source in zip(outputs, sources, strict=True)]
+    text = "".join(output.text + after for output, after in zip(outputs, separators, strict=True)).rstrip()
+    return Generation(
+        text,
+        tokens=tuple(chain.from_iterable(output.tokens for output in outputs)),
+        log_prob=math.fsum(output.log_prob for output in outputs),
+        score=math.fsum(output.score for output in outputs) / len(outputs),
+        finished=all(output.finished for output in outputs),
+        proved=None if outputs[0].proved is None else all(output.proved for output in outputs),
+        details=tuple(_joined_details(outputs, [*separators[:-1], ""])) if all(o.details for o in outputs) else (),
+        pieces=tuple(outputs),
+    )
+
+
+def _joined_details(outputs: Sequence[Generation], separators: Sequence[str]) -> Iterator[TokenDetail]:
+    """Weights are over the memories of all pieces, end to end. A piece's STOP stands for the separator."""
+    sizes = [len(output.details[0].attention or output.details[0].copied or ()) for output in outputs]
+    for output, after, end, size in zip(outputs, separators, accumulate(sizes), sizes, strict=True):
+        left, right = (0.0,) * (end - size), (0.0,) * (sum(sizes) - end)
+        for detail in (*output.details[:-1], replace(output.details[-1], text=after)):
+            attention, copied = (weights and left + weights + right for weights in (detail.attention, detail.copied))
+            yield replace(detail, attention=attention, copied=copied)

@@ -1,41 +1,70 @@
-"""A trained model, as users hold it."""
+"""A model as users hold it, whatever backend runs it. It needs no torch."""
+
+from __future__ import annotations
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from condgen.atomic import write_atomically
 from condgen.config.facts import DataFacts
+from condgen.config.manifest import is_exported, read_manifest
 from condgen.config.schema import Config
-from condgen.config.search import folder_and_task
-from condgen.config.stored import override_stored
-from condgen.data.examples import as_text
-from condgen.errors import CondgenError, at
-from condgen.inference.base import BaseModel, as_examples, paired
-from condgen.inference.batched import eval_mode
-from condgen.inference.constraints import ConstraintBuilder
-from condgen.inference.ensemble import Ensemble
-from condgen.inference.generate import Generator
-from condgen.inference.reranking import MinimumBayesRisk, NoisyChannel, Reranker
-from condgen.inference.results import Generation
-from condgen.inference.score import score, token_details
-from condgen.model.device import choose_device, isolated, out_of_memory
-from condgen.model.folder import ModelFolder, tensor_file
-from condgen.model.network import Network, make_featurizers
-from condgen.model.shortlist import Shortlisted
-from condgen.model.task import Task
+from condgen.config.search import SETTINGS_OF, folder_and_task
+from condgen.data.codec import Codec
+from condgen.data.corpus import readable
+from condgen.data.examples import Example, as_rows, as_text
+from condgen.data.facts import check_splittable, conform, pieces_of
+from condgen.data.readers.inputs import read_files, read_inputs
+from condgen.data.splits import Splits
+from condgen.errors import CondgenError, suggest
+from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
+from condgen.inference.backend import Backend, Settings, Target
+from condgen.inference.evaluate import evaluate
+from condgen.inference.generate import Generator, join
+from condgen.inference.results import Evaluation, Generation
 from condgen.registry import registry
-from condgen.search.rules import ScoreRule
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from condgen.model.network import Network
+    from condgen.model.task import Task
 
 logger = logging.getLogger("condgen")
+# Overrides that select exact search and keep the constraints. None restores a default.
+_AS_EXACT: dict[str, Any] = {"method": "exact"} | dict.fromkeys(
+    ["n_best", "length_penalty", "mbr", "reverse", "reverse_weight", "candidates", *sum(SETTINGS_OF.values(), ())]
+)
 
 
-class Model(BaseModel[Task]):
+def load(
+    path: str | os.PathLike[str],
+    *,
+    plugins: Iterable[str | os.PathLike[str]] = (),
+    device: str = "auto",
+    overrides: Mapping[str, Any] | None = None,
+) -> Model:
+    """Opens a model folder. It never runs code from there: pass any outside `plugins` that the model needs.
+
+    `overrides` sets dotted keys of the stored configuration, as in {"search.beam": 10}. A folder that was exported
+    to ONNX needs no torch. Its model generates and evaluates, and refuses all else by name.
+    """
+    folder = Path(path)
+    if is_exported(folder):
+        from condgen.inference.onnx_backend import open_backend
+    else:
+        read_manifest(folder)  # so that a wrong path is named even where torch is not installed
+        from condgen.inference.torch_backend import open_backend
+    registry.load_plugins(plugins)
+    return Model(*open_backend(folder, device, overrides or {}), folder.absolute())
+
+
+class Model:
     """A trained model, from `condgen.train` or `condgen.load`. Name the `task` in each call if it has several.
 
     Attributes:
@@ -44,40 +73,113 @@ class Model(BaseModel[Task]):
 
     folder: Path | None
 
-    def __init__(self, network: Network, facts: Mapping[str, DataFacts], folder: Path | None = None) -> None:
-        super().__init__(facts)
-        self.network, self.folder = network, folder
+    def __init__(self, backend: Backend, facts: Mapping[str, DataFacts], folder: Path | None = None) -> None:
+        self.backend, self.facts, self.folder = backend, facts, folder
+        self._warned: set[str] = set()
         self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches named, with their mtime
+
+    def __repr__(self) -> str:
+        return f"<condgen.Model: tasks {', '.join(self.config.tasks)}; {self.backend.describe()}>"
 
     @property
     def config(self) -> Config:
         """The resolved configuration that it was trained with."""
-        return self.network.config
+        return self.backend.config
 
     @property
-    def _tasks(self) -> Mapping[str, Task]:
-        return self.network.tasks
+    def network(self) -> Network:
+        return self.backend.network
 
-    def __repr__(self) -> str:
-        parameters = sum(parameter.numel() for parameter in self.network.parameters())
-        return f"<condgen.Model: tasks {', '.join(self.network.tasks)}; {parameters:,} parameters>"
+    def task(self, name: str | None = None) -> Task:
+        """The torch module of the named task, or of the only one."""
+        return self.network.tasks[self.task_name(name)]
 
-    def explain(self, input: Any, output: Generation, *, task: str | None = None) -> Generation:
-        """`output` with its `details`, as this model alone sees it."""
-        chosen = self.task(task)
-        items = chosen.codec.encode(as_examples([input]))
-        chosen.codec.with_target(items[0], output.tokens)  # refuses another model's tokens
-        with eval_mode(chosen):
-            (details,) = token_details(chosen, chosen, chosen.collate(items), items, [[output.tokens]])
-        return replace(output, details=details)
+    def task_name(self, name: str | None = None) -> str:
+        """`name`, if the model has such a task; or else the name of the only one."""
+        tasks = self.config.tasks
+        if name is None and len(tasks) > 1:
+            raise CondgenError(f"This model has several tasks. Choose one (--task): {', '.join(tasks)}.")
+        if name is not None and name not in tasks:
+            raise CondgenError(f"This model has no task '{name}'. {suggest(name, tasks)}")
+        return name or next(iter(tasks))
+
+    def codec(self, task: str | None = None) -> Codec:
+        return self.backend.codec(self.task_name(task))
+
+    def generate(
+        self, inputs: Iterable[Any], *, task: str | None = None, sentences: bool | str | None = None, **search: Any
+    ) -> list[Generation]:
+        """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`.
+
+        A model whose outputs follow its inputs piece by piece splits paragraphs and long recordings, and joins the
+        outputs. `sentences=False` never splits; True, or a language such as "de", splits any text into sentences.
+        `prefix` may also be a list with a text for each input, and `require` a list of phrases for each.
+        `rule(scores, hypotheses)` returns other scores [B, K, V] for the next tokens; see `Hypotheses`.
+        """
+        constraints, generator = self._generator(task, sentences, search)
+        examples = constraints.attach(as_examples(inputs))
+        constraints.check_used_up()
+        return generator(examples)
+
+    def stream(
+        self,
+        chunks: Iterable[Iterable[Any]],
+        *,
+        task: str | None = None,
+        sentences: bool | str | None = None,
+        **search: Any,
+    ) -> Iterator[list[Generation]]:
+        """As `generate` on all the chunks' inputs, but it yields each chunk's outputs before it reads the next."""
+        constraints, generator = self._generator(task, sentences, search)
+        for chunk in chunks:
+            yield generator(constraints.attach(as_examples(chunk)))
+        constraints.check_used_up()
+
+    def evaluate(
+        self,
+        sources: Iterable[Any] | None = None,
+        references: Iterable[str | Sequence[str]] | None = None,
+        *,
+        split: str | None = None,
+        metrics: Iterable[MetricSpec] | None = None,
+        task: str | None = None,
+        search_errors: bool = False,
+        **search: Any,
+    ) -> Evaluation:
+        """Generates and scores: on the given pairs, or on a split of the task's data (by default test).
+
+        `sources` may be `Example`s, as from `read`, which bring their own references. `search_errors`
+        also runs exact search, and adds the scores search_errors, model_errors and unproved.
+        """
+        name = self.task_name(task)
+        search = {key: list(value) if isinstance(value, Iterator) else value for key, value in search.items()}
+        only_to_prove = search_errors and search.get("method", self.config.search.method) != "exact"
+        usual = search | ({"max_nodes": None} if only_to_prove else {})
+        self._generator(name, search.get("sentences"), {k: v for k, v in usual.items() if k != "sentences"})
+        built = make_metrics(metrics or self.config.tasks[name].metrics)
+        if references is None and sources is None:
+            examples = self.examples(split or "test", task=name)
+        elif split is not None:
+            raise CondgenError("Give sources with their references, or else a split.")
+        elif references is None:
+            examples = _listed(sources or [], "sources")
+            if not all(isinstance(example, Example) for example in examples):
+                raise CondgenError("To evaluate on sources, give their references too.")
+        else:
+            pairs = zip(*self._paired(name, sources, references), strict=True)
+            examples = [replace(example, references=as_references(given)) for example, given in pairs]
+        exact = _Evaluated(self, name, search | _AS_EXACT) if search_errors else None
+        return evaluate(_Evaluated(self, name, usual), examples, built, exact)
 
     def score(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
     ) -> list[float]:
         """log p(target | source) for each pair, STOP included. A plain language model takes None for sources."""
-        chosen = self.task(task)
-        examples, listed = paired(chosen, sources, targets)
-        return score(chosen, examples, [self._text_or_ids(chosen, target) for target in listed])
+        name = self.task_name(task)
+        groups = [self._scored_pairs(name, *pair) for pair in zip(*self._paired(name, sources, targets), strict=True)]
+        pairs = [pair for group in groups for pair in group]
+        log_probs = iter(self.backend.score(name, [example for example, _ in pairs], [target for _, target in pairs]))
+        return [math.fsum(islice(log_probs, len(group))) for group in groups]
 
     def log_probs(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -86,60 +188,121 @@ class Model(BaseModel[Task]):
 
         Dropout applies if the task is in training mode, as it is inside an objective.
         """
-        chosen = self.task(task)
-        examples, listed = paired(chosen, sources, targets)
-        distinct = {id(example): example for example in examples}
-        items, row_of = chosen.codec.encode(list(distinct.values())), {key: row for row, key in enumerate(distinct)}
-        rows, ids = [row_of[id(example)] for example in examples], []
-        for example, row, target in zip(examples, rows, listed, strict=True):
-            with at(example.place):
-                ids.append(chosen.codec.with_target(items[row], self._text_or_ids(chosen, target)).target)
-        return chosen.score_targets(chosen.collate(items), rows, ids) if items else chosen.anchor.new_zeros(0)
+        name = self.task_name(task)
+        groups = [self._scored_pairs(name, *pair) for pair in zip(*self._paired(name, sources, targets), strict=True)]
+        pairs = [pair for group in groups for pair in group]
+        log_probs = self.backend.log_probs(name, [example for example, _ in pairs], [target for _, target in pairs])
+        owners = log_probs.new_tensor([index for index, group in enumerate(groups) for _ in group]).long()
+        return log_probs.new_zeros(len(groups)).index_add(0, owners, log_probs)
+
+    def explain(self, input: Any, output: Generation, *, task: str | None = None, **search: Any) -> Generation:
+        """`output` with its `details`. Of the `search` settings, `ensemble` and `fusion` count."""
+        settings, pieces = self._settings(task, search), self.pieces(input, output, task=task)
+        explained = [
+            replace(part, details=self.backend.explain(settings, piece, part.tokens))
+            for piece, part in zip(pieces, output.pieces or [output], strict=True)
+        ]
+        texts = [piece.source if isinstance(piece.source, str) else "" for piece in pieces]
+        return replace(output, details=(join(explained, texts) if output.pieces else explained[0]).details)
+
+    def pieces(self, input: Any, output: Generation, *, task: str | None = None) -> list[Example]:
+        """The input as the model read it for `output`: one example for each of `output.pieces`, or else one for all."""
+        (example,), codec, facts = as_examples([input]), self.codec(task), self.facts[self.task_name(task)]
+        for sentences in (None, True) if output.pieces else (False,):
+            if len(pieces := list(pieces_of(example, codec, facts, sentences))) == max(len(output.pieces), 1):
+                return [conform(piece, codec, facts) for piece in pieces]
+        raise CondgenError(
+            f"{example.place}: this output was joined from other pieces than the input has. Pass its text."
+        )
+
+    def token_ids(self, text: str, *, task: str | None = None) -> list[int]:
+        """The ids that the decoder would write a text with, without STOP, which is 1 for built-in tokenizers."""
+        return self.codec(task).tokenizer.encode(as_text(text))
+
+    def examples(self, split: str, *, task: str | None = None) -> list[Example]:
+        """The sources and references of train, dev or test, read from the files that the model was trained on."""
+        name = self.task_name(task)
+        splits = Splits(self.config.tasks[name], keep_spaces=self.facts[name].keeps_spaces)
+        try:
+            examples = splits.examples(split)
+        except CondgenError as error:
+            if self.folder and is_exported(self.folder):
+                raise CondgenError(f"An exported model keeps no paths to its data. Name the files. ({error})") from None
+            raise
+        if splits.is_cut(split) and splits.cut_digest != self.facts[name].cut:
+            raise CondgenError(
+                f"The data that {split} is cut from has changed since training, so the cut would be another. "
+                "Restore it, or name a file of examples."
+            )
+        return list(readable(examples, self.codec(name)) if splits.data.skip_unreadable else examples)
+
+    def read(
+        self,
+        path: str | os.PathLike[str] | None,
+        *,
+        references: bool | Sequence[str | os.PathLike[str]] = False,
+        task: str | None = None,
+        **options: Any,
+    ) -> Iterable[Example]:
+        """The rows of a file of lines or records, to pass to `generate`, `score` or `evaluate`.
+
+        If the model reads files such as pictures, `path` may also be one of them or a folder of them.
+
+        `references` are files with a line for each row; or True if `path` holds them, or False if
+        none are wanted. `options` are keys of a split, such as `format` or `source`, where they differ
+        from the training data's.
+        """
+        files = references if isinstance(references, bool) else [Path(file) for file in _listed(references, "files")]
+        name = self.task_name(task)
+        extensions = self.codec(name).extensions
+        if path is not None and references is False and extensions and (examples := read_files(Path(path), extensions)):
+            return examples
+        return read_inputs(self.config.tasks[name], None if path is None else Path(path), files, options)
 
     def save(self, out: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the model as it is now to a folder that `condgen.load` opens.
 
         `overwrite` replaces a model there, which stays until the new one is whole.
         """
-        with ModelFolder(out).replacing(overwrite=overwrite) as folder:
-            folder.create(self.network, self.facts)
-            write_atomically(folder.weights_path, tensor_file(folder.unsaved(self.network.weights())))
+        self.backend.save(Path(out), self.facts, overwrite)
 
-    def _text_or_ids(self, task: Task, target: str | Generation) -> str | tuple[int, ...]:
-        if isinstance(target, Generation):
-            return target.tokens
-        return as_text(target, strip=not self.facts[task.name].keeps_spaces)
+    def _generator(
+        self, task: str | None, sentences: bool | str | None, search: Mapping[str, Any]
+    ) -> tuple[_Constraints, Generator]:
+        """Checks a call's arguments. Returns what puts its constraints on the examples, and what generates for them."""
+        per_input = {name: search[name] for name in ("prefix", "require") if _is_per_input(name, search.get(name))}
+        settings = self._settings(task, {name: value for name, value in search.items() if name not in per_input})
+        if "require" in per_input:
+            settings.options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
+        if sentences:
+            check_splittable(self.codec(task))
+        constraints = _Constraints(settings.options.prefix, settings.options.require, per_input)
+        return constraints, Generator(self.backend.searcher(settings), self.codec(task), settings, sentences)
 
-    def _generator(self, name: str | None, /, *, rule: ScoreRule | None = None, **changes: Any) -> Generator:
-        """Checks a call's search settings, and opens the other models that they name."""
-        task, per_input = self.task(name), _pop_per_input(changes)
+    def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:
+        name, changes = self.task_name(task), dict(search)
+        rule = changes.pop("rule", None)
         options = self.config.search.changed(changes)
         if options.method == "exact" and changes.get("length_penalty"):
             raise CondgenError("Exact search finds the most probable output, so it takes no length_penalty.")
-        if "require" in per_input:
-            options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
         if rule is not None and not callable(rule):
             raise CondgenError("rule must be a function of (scores, hypotheses) that returns scores.")
         for message in set(options.ineffective(changes)) - self._warned:
             self._warned.add(message)
             logger.warning(message)
-
-        first = Shortlisted(task, options.shortlist) if options.shortlist else task
-        members = [task, *(self._open_task(member, task.name) for member in options.ensemble)]
-        fused = None if options.fusion is None else self._open_task(options.fusion, task.name)
-        reranker: Reranker | None = MinimumBayesRisk(options) if options.mbr else None
-        if options.reverse is not None:
-            reranker = NoisyChannel(self._open_task(options.reverse, None), options)
-        constraints = ConstraintBuilder(task, options, self.facts[task.name].max_length, **per_input)
-        return Generator(Ensemble(first, members, fused, options.fusion_weight), options, constraints, reranker, rule)
+        return Settings(name, self.facts[name], options, rule, self._open_task)
 
     def _open_task(self, other: Any, default: str | None) -> Task:
-        if isinstance(other, Task):
-            return other
+        """The task that a search names: by a folder, by FOLDER:TASK, as a `Model`, or as itself."""
         name = None
-        if not isinstance(other, Model):
+        if isinstance(other, str | os.PathLike):
             path, name = folder_and_task(other)
-            other = self._open(path)
+            written = max((file.stat().st_mtime_ns for file in path.glob("*.safetensors")), default=0)
+            if path not in self._opened or self._opened[path][0] != written:
+                self._opened[path] = written, load(path, device=str(next(iter(self.network.tasks.values())).device))
+            other = self._opened[path][1]
+        if not isinstance(other, Model):
+            return other
         if name is None and len(other.config.tasks) > 1:
             if default not in other.config.tasks:
                 raise CondgenError(
@@ -149,49 +312,85 @@ class Model(BaseModel[Task]):
             name = default
         return other.task(name)
 
-    def _open(self, path: Path) -> "Model":
-        weights = ModelFolder(path).weights_path
-        written = weights.stat().st_mtime_ns if weights.exists() else 0
-        if path not in self._opened or self._opened[path][0] != written:
-            self._opened[path] = written, load_trained(path, device=str(next(iter(self.network.tasks.values())).device))
-        return self._opened[path][1]
+    def _paired(
+        self, task: str, sources: Iterable[Any] | None, targets: Iterable[Any]
+    ) -> tuple[list[Example], list[Any]]:
+        listed = _listed(targets, "targets")
+        if sources is None and self.codec(task).sources:
+            raise CondgenError("This model has an encoder, so it needs sources.")
+        examples = as_examples([None] * len(listed) if sources is None else sources)
+        if len(examples) != len(listed):
+            raise CondgenError(f"There are {len(examples):,} sources but {len(listed):,} targets. They must match.")
+        return examples, listed
+
+    def _scored_pairs(self, task: str, example: Example, target: str | Generation) -> list[tuple[Example, Target]]:
+        """The pair as the backend scores it; or a pair for each piece, if the target was joined from pieces."""
+        if isinstance(target, Generation) and target.pieces:
+            return list(zip(self.pieces(example, target, task=task), (p.tokens for p in target.pieces), strict=True))
+        example = conform(example, self.codec(task), self.facts[task])
+        if isinstance(target, Generation):
+            return [(example, target.tokens)]
+        return [(example, as_text(target, strip=not self.facts[task].keeps_spaces))]
 
 
-def load_trained(
-    path: str | os.PathLike[str],
-    *,
-    plugins: Iterable[str | os.PathLike[str]] = (),
-    device: str = "auto",
-    overrides: Mapping[str, Any] | None = None,
-) -> Model:
-    """Opens a folder that training wrote. The arguments are those of `load`."""
-    folder = ModelFolder(path)
-    manifest = folder.read_manifest()
-    registry.load_plugins(plugins)
-    config = override_stored(manifest.config, overrides or {})
-    for kind, name, choice in config.modules():
-        with at(path):
-            registry.require(kind, choice.type, manifest.origins[f"{kind}.{name}"])
-    weights = folder.read_weights()
-    featurizers = make_featurizers(config)
-    for part, featurizer in featurizers.items():
-        folder.load_featurizer(manifest, part, featurizer)
-    with isolated(choose_device("cpu")), out_of_memory("The model does not fit. Free some, or use another device."):
-        network = Network(config, featurizers)
-        with at(folder.weights_path):
-            network.load_weights(weights)
-        return Model(network.to(choose_device(device)).eval(), manifest.data, folder.path.absolute())
+class _Evaluated:
+    def __init__(self, model: Model, task: str, search: Mapping[str, Any]) -> None:
+        self.model, self.task, self.search = model, task, search
+
+    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
+        return self.model.generate(examples, task=self.task, **self.search)
+
+    def with_reference_scores(self, examples: Sequence[Example], samples: list[Any]) -> list[Any]:
+        codec, facts = self.model.codec(self.task), self.model.facts[self.task]
+        return self.model.backend.score_references(self.task, [conform(e, codec, facts) for e in examples], samples)
 
 
-def _pop_per_input(search: dict[str, Any]) -> dict[str, Iterable[Any]]:
-    """Takes out a `prefix` or a `require` that has an entry for each input."""
-    require = search.get("require")
-    is_per_input = {
-        "prefix": _is_many(search.get("prefix")),
-        "require": isinstance(require, Iterator) or (_is_many(require) and any(map(_is_many, require or ()))),
-    }
-    return {name: search.pop(name) for name, holds in is_per_input.items() if holds}
+class _Constraints:
+    """Puts a call's `prefix` and `require` on its examples. `per_input` has those with an entry for each input."""
+
+    def __init__(self, prefix: str, require: Sequence[str], per_input: Mapping[str, Iterable[Any]]) -> None:
+        self.prefix, self.require, self.count = prefix, tuple(require), 0
+        self.per_input = {name: iter(entries) for name, entries in per_input.items()}
+
+    def attach(self, examples: list[Example]) -> list[Example]:
+        if not (self.prefix or self.require or self.per_input):
+            return examples
+        columns = {name: list(islice(entries, len(examples))) for name, entries in self.per_input.items()}
+        for name, column in columns.items():
+            if len(column) < len(examples):
+                count = self.count + len(column)
+                raise CondgenError(f"{name} has only {count:,} entries, and there are more inputs. They must match.")
+        self.count += len(examples)
+        prefixes = columns.get("prefix") or [self.prefix] * len(examples)
+        phrases = [[entry] if isinstance(entry, str) else entry or () for entry in columns.get("require", ())]
+        return [
+            replace(example, prefix=example.prefix or prefix, require=(*self.require, *example.require, *required))
+            for example, prefix, required in zip(examples, prefixes, phrases or [()] * len(examples), strict=True)
+        ]
+
+    def check_used_up(self) -> None:
+        for name, entries in self.per_input.items():
+            if any(entries):
+                raise CondgenError(f"{name} has more entries than the {self.count:,} inputs. They must match.")
 
 
-def _is_many(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str)
+def _is_per_input(name: str, value: Any) -> bool:
+    """One `prefix` is a text, and one `require` a list of texts."""
+
+    def is_many(value: Any) -> bool:
+        return isinstance(value, Iterable) and not isinstance(value, str)
+
+    return is_many(value) and (name == "prefix" or isinstance(value, Iterator) or any(map(is_many, value)))
+
+
+def as_examples(inputs: Iterable[Any]) -> list[Example]:
+    return [
+        value if isinstance(value, Example) else Example(value, place=f"input {number}")
+        for number, value in enumerate(_listed(inputs, "inputs"), 1)
+    ]
+
+
+def _listed(values: Iterable[Any], name: str) -> list[Any]:
+    if isinstance(values, str | Mapping | os.PathLike) or not isinstance(values, Iterable):
+        raise CondgenError(f"Expected a list of {name}, not a single one. Put it in brackets: [{values!r:.40}].")
+    return list(as_rows(values))

@@ -37,6 +37,7 @@ class Generation:
         proved: Under exact search, whether the proof was completed within `max_nodes`.
         details: With `details=True`, each token and then STOP.
         n_best: The best outputs, this one first, where more than one was asked for.
+        pieces: If the input was split, as a paragraph into sentences, the output for each piece.
     """
 
     text: str
@@ -48,6 +49,7 @@ class Generation:
     proved: bool | None = None
     details: tuple[TokenDetail, ...] = ()
     n_best: tuple["Generation", ...] = ()
+    pieces: tuple["Generation", ...] = ()
 
 
 EMPTY = Generation("", tokens=(), log_prob=0.0, score=0.0, finished=True)

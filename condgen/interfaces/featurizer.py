@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import reduce
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -113,6 +113,13 @@ class Featurizer(ABC):
         """What a user should know about how the value is read, such as a part that is ignored. For the server."""
         return ()
 
+    def filled_fields(self, value: Any) -> Collection[str]:
+        """The names of the parts that the value fills, such as a table's columns; none for running text.
+
+        A model refuses an input that lacks one which every row of its data had.
+        """
+        return ()
+
     def form_fields(self) -> Sequence[str]:
         """If a value is a dict of plain values, its keys. The server's page then offers a form."""
         return ()
@@ -136,9 +143,9 @@ class Featurizer(ABC):
         """A file that a report lets its reader play: its media type, as in "video/webm", and its bytes."""
         return None
 
-    def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
-        """The texts of the named parts of a value, which `require_fields` makes the output hold."""
-        return ()
+    def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str] | None:
+        """The texts of the named parts of a value, which `require_fields` makes the output hold; None if it has none."""
+        return None
 
     def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:
         """Data augmentation of a raw pair. Called once for each training pair, before it is featurized."""
@@ -161,7 +168,10 @@ class Featurizer(ABC):
         return pad_arrays(batch)
 
     def save(self) -> Mapping[str, bytes]:
-        """What `fit` learnt, as named files for the model folder. Never a pickle."""
+        """What `fit` learnt, as named files for the model folder. Never a pickle.
+
+        A name that begins with "training." marks what only training needs. An export to ONNX leaves that file out.
+        """
         return {}
 
     def load(self, files: Mapping[str, bytes]) -> None:

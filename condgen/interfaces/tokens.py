@@ -164,6 +164,10 @@ class Tokenizer(ABC):
             raise TooLong(f"the text has {len(text):,} characters, over the limit of {MAX_CHARACTERS:,}. Split it.")
         return self.tokenize(self.normalize(text))
 
+    def encode_for_copying(self, text: str, source: str) -> list[int]:
+        """As `encode`, for the target of a decoder that copies: words of `source` get the tokens that they have there."""
+        return self.encode(text)
+
     def written(self, token: str, id: int | None) -> str:
         """The text that a token adds, spaces included; by default its spelling. A copied word has no `id`."""
         return token

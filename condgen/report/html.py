@@ -67,7 +67,7 @@ def write_report(
     if Path(out).suffix.lower() not in (".html", ".htm") or shown < 0:
         raise CondgenError(f"A report needs a name that ends in .html, not {out}, and 0 or more examples to show.")
     sections = []
-    for name in [model.task(task).name] if task or examples is not None else model.config.tasks:
+    for name in [model.task_name(task)] if task or examples is not None else model.config.tasks:
         chosen = split or model.config.tasks[name].data.splits[-1]
         rows = model.examples(chosen, task=name) if examples is None else list(examples)
         sections.append(_section(model, name, rows, chosen if examples is None else "given", shown, search))
@@ -102,20 +102,23 @@ def _section(
     return replace(
         section,
         by_length=_by_length(task, [examples[index] for index in filled], metrics[first], tables[first][:, filled]),
-        cases=_worst_and_best(model, task, examples, result, filled, shown),
+        cases=_worst_and_best(model, task, examples, result, filled, shown, search),
     )
 
 
 def _describe_model(model: Model, task: Task, kept: int | None) -> str:
-    config, own = model.config, model.config.tasks[task.name]
-    encoders, decoder = [config.encoders[name] for name in own.encoders.values()], config.decoders[own.decoder]
-    *names, last = (str((each.model_extra or {}).get("model") or each.type) for each in (*encoders, decoder))
+    config, settings = model.config, model.config.tasks[task.name]
+    encoders, decoder = (
+        [config.encoders[name] for name in settings.encoders.values()],
+        config.decoders[settings.decoder],
+    )
+    *names, last = (str((module.model_extra or {}).get("model") or module.type) for module in (*encoders, decoder))
     size = f"{sum(weight.numel() for weight in task.parameters()):,} parameters"
     return f"{' + '.join(names) or 'no encoder'} → {last}, {size}" + (f", as at step {kept:,}" if kept else "")
 
 
 def _describe_data(examples: Sequence[Example], split: str) -> str:
-    files = list({Path(each.place.rpartition(":")[0]).name: None for each in examples if ":" in each.place})
+    files = list({Path(row.place.rpartition(":")[0]).name: None for row in examples if ":" in row.place})
     return f"{len(examples):,} {split} examples" + (f", from {', '.join(files[:3])}" if files else "")
 
 
@@ -138,7 +141,13 @@ def _by_length(task: Task, examples: Sequence[Example], metric: Metric, table: S
 
 
 def _worst_and_best(
-    model: Model, task: Task, examples: Sequence[Example], result: Evaluation, filled: list[int], shown: int
+    model: Model,
+    task: Task,
+    examples: Sequence[Example],
+    result: Evaluation,
+    filled: list[int],
+    shown: int,
+    search: Mapping[str, Any],
 ) -> dict[str, list[_Case]]:
     """The worst come from the lower half, and the best are better than all of those."""
     chrf = make_metrics(["chrf"])["chrf"]
@@ -146,11 +155,12 @@ def _worst_and_best(
     ranked = sorted(filled, key=chrfs.__getitem__)
     worst = ranked[: min(shown, -(-len(ranked) // 2))]
     best = [index for index in ranked[::-1][:shown] if chrfs[index] > chrfs[worst[-1]]]
+    combined = {key: search[key] for key in ("ensemble", "fusion", "fusion_weight") if key in search}
 
     def case(index: int) -> _Case:
-        output = model.explain(examples[index], result.generations[index], task=task.name)
-        weights = output.details[0].attention
-        views = views_of(task, examples[index], len(weights) if weights else None)
+        output = model.explain(examples[index], result.generations[index], task=task.name, **combined)
+        weights, pieces = output.details[0].attention, model.pieces(examples[index], output, task=task.name)
+        views = views_of(task.codec, pieces, len(weights) if weights else None)
         return _Case(chrfs[index], views, words_of(output.details), output.finished, examples[index].references)
 
     return {"Worst": list(map(case, worst)), "Best": list(map(case, best))}

@@ -62,7 +62,7 @@ def plot_attention(
         raise CondgenError("There is no attention to draw: the input is blank or absent, or the decoder reports none.")
     details = words_of(output.details)
     weights, words = np.array([word.attention for word in details]), [*(w.text.strip() for w in details[:-1]), "(end)"]
-    views = views_of(model.task(task), example, weights.shape[1])
+    views = views_of(model.codec(task), model.pieces(example, output, task=task), weights.shape[1])
     labels = (" ".join([*(label.cell or ()), label.text]) for view in views for label in view.labels.values())
     fonts, missing = _fonts_for("".join([*words, *labels]))
     if missing and Path(out or "").suffix.lower() != ".svg":

@@ -8,12 +8,11 @@ import numpy as np
 import regex
 from numpy.typing import NDArray
 
-from condgen.data.codec import located, source_values
+from condgen.data.codec import Codec
 from condgen.data.examples import Example
 from condgen.inference.results import TokenDetail
 from condgen.interfaces.featurizer import Label
 from condgen.interfaces.tokens import UNSPACED
-from condgen.model.task import Task
 
 Labels = dict[tuple[int, ...], Label]  # by the memory positions that each stands for
 _INSIDE_A_WORD = regex.compile(rf"(?:(?!{UNSPACED})\w){{2}}|.\p{{M}}")  # the two characters at a boundary
@@ -44,13 +43,11 @@ class View:
         return rows
 
 
-def views_of(task: Task, example: Example, positions: int | None) -> list[View]:
-    """A view of each source. If there is not one label for each of the `positions`, they are numbered instead."""
+def views_of(codec: Codec, pieces: Sequence[Example], positions: int | None) -> list[View]:
+    """A view of each source of an input's pieces. If the labels are not as many as `positions`, they are numbers."""
     views, count = [], 0
-    sources = task.codec.sources
-    for source, raw in zip(sources.values(), source_values(example, list(sources)), strict=True):
-        featurizer = source.featurizer
-        labels = featurizer.labels(value := located(raw, example, featurizer))
+    for featurizer, value in (source for piece in pieces for source in codec.values(piece)):
+        labels = featurizer.labels(value)
         views.append(View(_whole_characters(labels, count), featurizer.picture(value), featurizer.playable_file(value)))
         count += len(labels)
     if views and positions not in (None, count):

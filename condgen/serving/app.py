@@ -130,7 +130,7 @@ def make_app(model: "Model") -> FastAPI:
     async def health() -> messages.Health:
         """Answers at once, however long the queue is."""
         tasks = {
-            name: {source: list(own.featurizer.extensions) for source, own in model.task(name).codec.sources.items()}
+            name: {source: list(own.featurizer.extensions) for source, own in model.codec(name).sources.items()}
             for name in model.config.tasks
         }
         return messages.Health(waiting=app.state.batcher.waiting, tasks=tasks)

@@ -9,7 +9,7 @@ from typing import Any
 
 from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError
-from condgen.inference.exported import ExportedModel
+from condgen.inference.onnx_backend import ExportedModel
 from condgen.interfaces.featurizer import Featurizer
 from condgen.serving.messages import MAX_BODY, ModelInfo, SourceInfo, TaskInfo
 from condgen.serving.uploads import check_size
@@ -21,7 +21,7 @@ _MAX_FIELDS = 40  # more make no usable form
 def describe(model: Any) -> ModelInfo:
     tasks = {}
     for name in model.config.tasks:
-        sources = model.task(name).codec.sources
+        sources = model.codec(name).sources
         values = _example_values(model, name) or [None] * len(sources)
         described = {source: _source(sources[source].featurizer, v) for source, v in zip(sources, values, strict=True)}
         tasks[name] = TaskInfo(sources=described, single_sentences=model.facts[name].single_sentences)
@@ -34,7 +34,7 @@ def describe(model: Any) -> ModelInfo:
 
 def _example_values(model: Any, task: str) -> list[Any]:
     """Each source's value in the first row of the dev data, or else of the training data."""
-    config, codec = model.config.tasks[task], model.task(task).codec
+    config, codec = model.config.tasks[task], model.codec(task)
     if not isinstance(model, ExportedModel):  # which keeps no paths
         with suppress(CondgenError):  # the data has moved
             rows = read_examples(config.data.dev or config.data.parts[0], list(config.encoders))

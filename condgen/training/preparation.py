@@ -14,12 +14,14 @@ from condgen.config.choice import Choice
 from condgen.config.schema import Config, Parts
 from condgen.data.codec import Source
 from condgen.data.corpus import Corpus, prepare_corpus
+from condgen.data.facts import measure_facts
 from condgen.data.fitting import Use, extend_featurizer, fit_featurizer
 from condgen.data.overlap import HeldOut, check_overlap
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.inference.model import Model
+from condgen.inference.torch_backend import TorchBackend
 from condgen.interfaces.decoder import Decoder, Targets
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
@@ -30,7 +32,6 @@ from condgen.model.folder import ModelFolder
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
-from condgen.training.facts import measure_facts
 from condgen.training.progress import ProgressDisplay
 from condgen.training.teachers import complete_parts
 from condgen.training.transfer import cannot_grow, load_vectors, transfer_featurizer, transfer_weights
@@ -83,7 +84,7 @@ def prepare_run(
                 splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
             )
         facts[name] = measure_facts(task.codec, splits[name], corpora[name])
-    model = Model(network, facts)
+    model = Model(TorchBackend(network), facts)
     if not (resumed or dry_run):
         _fit_to_targets(network, corpora)
     if not resumed:

@@ -144,7 +144,7 @@ def check(
             | ({"unlabelled": corpus.unlabelled} if corpus.unlabelled else {})
             | {split: len(rows) for split, rows in corpus.held_out.items()},
             "unknown_tokens": {side: round(share, 5) for side, share in corpus.unknown.items()},
-            "target_vocabulary": len(model.task(name).codec.tokenizer),
+            "target_vocabulary": len(model.codec(name).tokenizer),
             **{
                 f"{side}_length": {"median": int(np.median(lengths)), "longest": int(lengths.max())}
                 for side, lengths in zip(("source", "target"), corpus.lengths.T, strict=True)

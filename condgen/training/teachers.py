@@ -24,7 +24,7 @@ from condgen.data.overlap import HeldOut
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
-from condgen.inference.loading import load
+from condgen.inference.model import load
 from condgen.model.folder import ModelFolder
 from condgen.model.frozen import cache_folder
 

@@ -21,6 +21,8 @@ from condgen_table.triples import FIELDS as TRIPLE
 MAX_POSITIONS = 10_000
 PLACES = 8  # later tokens of a value, and later rows of a list, share the last place
 MAGNITUDES = 5
+_MISSPELT = 0.75  # how alike an unknown field and an absent one must be
+_WORDS = "training.words.json"  # for `substitute`
 logger = logging.getLogger("condgen")
 
 
@@ -109,7 +111,10 @@ class TableFeaturizer(condgen.Featurizer):
         }
 
     def input_warnings(self, value: Any) -> list[str]:
-        return list(map(self._ignoring, sorted({cell.field for cell in read_cells(value)} - self.fields.keys())[:10]))
+        return list(map(_ignoring, sorted({cell.field for cell in read_cells(value)} - self.fields.keys())[:10]))
+
+    def filled_fields(self, value: Any) -> set[str]:
+        return {cell.field for cell in read_cells(value)}
 
     def form_fields(self) -> list[str]:
         is_flat = not any("." in field for field in self.fields) and self.fields.keys() != {*TRIPLE}
@@ -143,12 +148,16 @@ class TableFeaturizer(condgen.Featurizer):
         return self.text.collate(batch)
 
     def save(self) -> Mapping[str, bytes]:
-        state = {"fields": list(self.fields), "scales": self._scales, "words": self._words}
-        return {**self.text.save(), "fields.json": json.dumps(state, ensure_ascii=False).encode()}
+        files = {"fields.json": {"fields": list(self.fields), "scales": self._scales}, _WORDS: self._words}
+        return {
+            **self.text.save(),
+            **{name: json.dumps(data, ensure_ascii=False).encode() for name, data in files.items()},
+        }
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self.text.load(files)
-        self._restore(json.loads(files["fields.json"]))
+        # Up to format 2, the words stood in fields.json.
+        self._restore({"words": json.loads(files.get(_WORDS, b"[]"))} | json.loads(files["fields.json"]))
 
     @staticmethod
     def _check_known(names: Iterable[str], fields: Collection[str], option: str) -> None:
@@ -168,14 +177,17 @@ class TableFeaturizer(condgen.Featurizer):
                 f"the model knows none of this table's fields, such as '{cells[0].field}'. {_listing(self.fields)} "
                 "Give a dict, JSON, or field[value] pairs."
             )
-        for field in sorted({cell.field for cell in cells} - self.fields.keys() - self._ignored):
-            self._ignored.add(field)
-            logger.warning(self._ignoring(field))
+        present = {cell.field for cell in cells}
+        for field in sorted(present - self.fields.keys()):
+            absent = [name for name in self.fields if name not in present and _digits(name) == _digits(field)]
+            if meant := difflib.get_close_matches(field[:80], absent, 1, _MISSPELT):
+                raise condgen.CondgenError(
+                    f"the model knows no field '{field:.80}'. Did you mean '{meant[0]}'? Rename it, or leave it out."
+                )
+            if field not in self._ignored:
+                self._ignored.add(field)
+                logger.warning(_ignoring(field))
         return known
-
-    def _ignoring(self, field: str) -> str:
-        nearest = "".join(f" Did you mean '{name}'?" for name in difflib.get_close_matches(field[:80], self.fields, 1))
-        return f"The field '{field:.80}' is ignored, since the training data never had a value for it.{nearest}"
 
     def _tokenize_uncached(self, value: str) -> tuple[list[int], list[str]]:
         """The ids of a value's tokens, and the text of each."""
@@ -212,3 +224,12 @@ def _rank(number: float, ordered: list[float]) -> float:
 
 def _listing(fields: Iterable[str]) -> str:
     return f"The fields are: {', '.join(list(fields)[:40])}."
+
+
+def _digits(field: str) -> str:
+    """Fields that differ in these, as "item 3" and "item 4" do, are different ones and no misspelling."""
+    return "".join(filter(str.isdigit, field))
+
+
+def _ignoring(field: str) -> str:
+    return f"The field '{field:.80}' is ignored, since the training data never had a value for it."

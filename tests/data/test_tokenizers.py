@@ -56,3 +56,9 @@ def test_words_and_characters_give_known_text_back(options, text, count):
 def test_rare_words_become_unknown():
     tokenizer = fitted(["A a b"], type="words", lowercase=True, min_count=2)
     assert tokenizer.decode(tokenizer.encode("A b")) == "a <unk>"
+
+
+@given(*[st.lists(st.sampled_from([*'  "-.,_\n▁19é周', "eins", "zwei"])).map("".join)] * 2)
+@example('"eins" (zwei) eins-9', "eins (zwei 9")
+def test_subwords_for_copying_give_any_text_back(text, source):
+    assert SUBWORDS.decode(SUBWORDS.encode_for_copying(text, source)) == text

@@ -1,4 +1,5 @@
 import random
+import re
 import string
 from itertools import product
 
@@ -84,3 +85,34 @@ def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path)
     model = condgen.train(config, tmp_path, progress=False)
     for name, number in (("Quwych", 70419), ("Jhoc", 3088), ("Ñacho", 5)):
         assert {name, str(number)} <= set(model.generate([pair(name, number)[0]])[0].text.split())
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("play sabrina 66 now", '{"artist": "sabrina", "count": "66"}'),
+        ("play sabrina 66 now", "artist=sabrina\n[66]"),
+        ('{"artist":"sabrina"} (66 times)', "it is sabrina 66"),
+    ],
+)
+def test_value_has_the_tokens_of_its_slots_whatever_stands_before_it(source, target):
+    data = {"train": [(source, target), ("sab rina", "sab a brina")] * 20, "dev": [("a", "b")]}
+    codec = condgen.prepare(tiny_config(data=data, decoder={"copy": True, "tokenizer": "subwords"})).model.codec()
+    (item,) = codec.encode([condgen.Example(source)])
+    ids = codec.with_target(item, target).target[:-1]
+    copied = [id for id in ids if id in item.slots[0]["tokens"]]
+    assert codec.decode(item, ids) == target
+    assert {"sabrina", "66"} <= set(re.findall("sabrina|66", codec.decode(item, copied)))
+
+
+def test_banned_phrase_cannot_be_spelt_with_the_joiner():
+    data = {"train": [("a b", "a-b"), ("b", "b")] * 2, "dev": [("a", "b")]}
+    model = untrained(tiny_config(data=data, decoder={"copy": True, "tokenizer": "subwords"}))
+    joined = model.codec().tokenizer.encode_for_copying("a-b", "a b")
+
+    def pull(scores, hypotheses):
+        scores[..., [*joined, 1][min(hypotheses.tokens.size(2), len(joined))]] += 100
+        return scores
+
+    assert model.generate(["a b"], rule=pull, beam=1)[0].text == "a-b"
+    assert not re.search(r"\ba-b\b", model.generate(["a b"], rule=pull, beam=1, ban="a-b")[0].text)

@@ -9,10 +9,11 @@ from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
+import regex
 import sentencepiece
 
 from condgen.errors import CondgenError
-from condgen.interfaces.tokens import PAD, RESERVED, STOP, UNKNOWN, Token, Tokenizer
+from condgen.interfaces.tokens import MAX_CHARACTERS, PAD, RESERVED, STOP, UNKNOWN, UNSPACED, Token, Tokenizer
 
 _SPACE = "▁"  # how SentencePiece writes a space
 _FIRST_BYTE = len(RESERVED)
@@ -21,6 +22,11 @@ _SAMPLE_TEXTS = 100_000
 _SAMPLE_CHARACTERS = 1000  # SentencePiece passes over longer texts
 _MAX_MERGES = 8000
 _MAX_ALPHABET = 6000
+_JOINER = _FIRST_BYTE + 0xFF  # no UTF-8 text holds this byte. Between a mark and a space, it takes the space away.
+_JOINS = "joins"  # an empty file: the model was trained with the joiner
+_LETTER = rf"(?:(?!{UNSPACED})\w)"
+_WORD = regex.compile(rf" ?(?<!{_LETTER}){_LETTER}+(?:[.,:]\d{_LETTER}*)*")  # with the space before it
+_JOINED = regex.compile(rf"(?<!{_LETTER}|[\udc80-\udcff])\udcff ")
 
 
 class SubwordTokenizer(Tokenizer):
@@ -62,12 +68,33 @@ class SubwordTokenizer(Tokenizer):
             num_threads=1,
             minloglevel=2,
         )
-        self.load({"subwords.model": model.getvalue()})
+        self.load({"subwords.model": model.getvalue(), _JOINS: b""})
 
     def tokenize(self, text: str) -> list[int]:
-        if not text:
-            return []
-        first, *rest = (" " + text).split(_SPACE)
+        return self._pieces(" " + text) if text else []
+
+    def encode_for_copying(self, text: str, source: str) -> list[int]:
+        """A word's pieces depend on whether a space stands before it, so each is spelt as it stands in the source.
+
+        After a quote, "▁s ab r ina" follows the joiner. After a space, "sa br ina" follows a space of its own.
+        """
+        if not (self._joins and text) or len(text) > MAX_CHARACTERS:
+            return self.encode(text)
+        text, source = " " + self.normalize(text), " " + self.normalize(source)
+        words, slots = set(_WORD.findall(source)), _as_characters(self._pieces(source))
+        ids, done = list[int](), 0
+        for match in _WORD.finditer(text):
+            word, link = match[0], []
+            if word not in words:
+                word, link = (word[1:], self._pieces(" ")) if word[0] == " " else (" " + word, [_JOINER])
+            may_merge = word[-1].isdigit()  # with a mark that follows, as letters never do
+            if word in words and (link or may_merge) and _as_characters(pieces := self._pieces(word)) in slots:
+                ids += self._pieces(text[done : match.start()]) + link + pieces
+                done = match.end()
+        return ids + self._pieces(text[done:])
+
+    def _pieces(self, text: str) -> list[int]:
+        first, *rest = text.split(_SPACE)
         ids: list[int] = self._processor.encode(first)
         for part in rest:  # SentencePiece would read a literal ▁ as a space
             ids += [_FIRST_BYTE + byte for byte in _SPACE.encode()] + self._processor.encode(part)
@@ -87,7 +114,10 @@ class SubwordTokenizer(Tokenizer):
         return token if id is None else self._bytes[id].decode(errors="surrogateescape")
 
     def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
-        return b"".join(self._bytes[id] for id in ids).decode(errors="replace").removeprefix(" ")
+        spelt = b"".join(self._bytes[id] for id in ids)
+        if _JOINER in ids:
+            spelt = _JOINED.sub("", spelt.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return spelt.decode(errors="replace").removeprefix(" ")
 
     def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
         """Subword dropout, by undoing merges. SentencePiece's own sampling cannot be seeded for a resume."""
@@ -114,10 +144,11 @@ class SubwordTokenizer(Tokenizer):
         return ids
 
     def save(self) -> Mapping[str, bytes]:
-        return {"subwords.model": self._processor.serialized_model_proto()}
+        return {"subwords.model": self._processor.serialized_model_proto()} | ({_JOINS: b""} if self._joins else {})
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=files["subwords.model"])
+        self._joins = _JOINS in files
         self.tokens = [self._processor.id_to_piece(id) for id in range(self._processor.get_piece_size())]
         self._bytes = [
             *[b""] * _FIRST_BYTE,
@@ -136,6 +167,11 @@ class SubwordTokenizer(Tokenizer):
                 left, right = min(known, key=lambda pair: max(ids[half] * (len(half) > 1) for half in pair))
                 halves[id] = ids[left], ids[right]
         return halves
+
+
+def _as_characters(ids: Iterable[int]) -> str:
+    """A character for each id, so that `in` finds a run of ids."""
+    return "".join(map(chr, ids))
 
 
 def _sample(texts: Iterable[str]) -> list[str]:

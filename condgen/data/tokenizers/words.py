@@ -14,6 +14,7 @@ from condgen.data.language import SAMPLE, lacks_spaces
 from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer
 
 logger = logging.getLogger("condgen")
+_COUNTS = "training.counts.json"
 _COMMON = 100  # a token seen this often is never hidden
 
 
@@ -54,10 +55,13 @@ class _ListedTokenizer(Tokenizer):
         return self._join([unseen[id] if unseen and id in unseen else self.tokens[id] for id in ids])
 
     def save(self) -> Mapping[str, bytes]:
-        return {"tokens.json": json.dumps(self._counts, ensure_ascii=False, indent=0).encode()}
+        files = {"tokens.json": list(self._counts), _COUNTS: list(self._counts.values())}
+        return {name: json.dumps(values, ensure_ascii=False, indent=0).encode() for name, values in files.items()}
 
     def load(self, files: Mapping[str, bytes]) -> None:
-        self._use(json.loads(files["tokens.json"]))
+        tokens = json.loads(files["tokens.json"])  # up to format 2, a dict with the counts
+        counts = json.loads(files[_COUNTS]) if _COUNTS in files else [0] * len(tokens)
+        self._use(tokens if isinstance(tokens, dict) else dict(zip(tokens, counts, strict=True)))
 
     def _use(self, counts: dict[str, int]) -> None:
         self.tokens, self._counts = [*RESERVED, *counts], counts

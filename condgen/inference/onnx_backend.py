@@ -1,14 +1,15 @@
-"""A model that was exported to ONNX. It featurizes as training did, and ONNX Runtime runs the whole search."""
+"""Runs a model that was exported to ONNX. It featurizes as training did, and ONNX Runtime runs the whole search."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from condgen.config.facts import DataFacts
 from condgen.config.manifest import (
     EXPORT_MANIFEST,
     GRAPH,
@@ -27,10 +28,9 @@ from condgen.data.examples import Example
 from condgen.data.featurizers import make_featurizer
 from condgen.errors import CondgenError, at
 from condgen.extras import import_extra
-from condgen.inference.base import BaseModel
-from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation
+from condgen.inference.backend import Backend, Search, Settings
+from condgen.inference.results import Generation
 from condgen.interfaces.featurizer import Arrays, Featurizer, padded
-from condgen.interfaces.metric import Sample
 from condgen.registry import registry
 
 # The settings that are inputs of the graph, with their types; and those that are applied outside it.
@@ -44,104 +44,72 @@ GRAPH_SETTINGS = {
 }
 _OTHER_SETTINGS = ("max_length", "max_length_ratio", "batch_size")
 _BATCH_POSITIONS = 16_000  # of the sources, times the beam
-_NOT_OFFERED = "{} is not offered by an exported model. Use the model that it was exported from."
-_PART = 512  # inputs that are featurized while those before them are searched
-_Search = tuple[list[int], Future[list[Generation]]]  # a batch's places among the inputs, and its outputs
+_CHUNK = 512  # inputs that are featurized while those before them are searched
+_Running = tuple[list[int], Future[list[list[Generation]]]]  # a batch's places among the inputs, and its outputs
 
 
-class _Lacking(CondgenError, AttributeError):
-    """So that `hasattr` can tell what a model offers."""
-
-
-@dataclass
-class ExportedTask:
-    name: str
-    codec: Codec
-
-
-class ExportedModel(BaseModel[ExportedTask]):
-    def __init__(self, folder: Path, manifest: ExportManifest, codec: Codec, session: Any) -> None:
-        (name,) = manifest.config.tasks
-        super().__init__({name: manifest.data})
-        self.folder, self.manifest, self.session = folder, manifest, session
-        self._task = ExportedTask(name, codec)
+class OnnxBackend(Backend):
+    def __init__(self, manifest: ExportManifest, codec: Codec, session: Any) -> None:
+        self.manifest, self._codec, self.session = manifest, codec, session
 
     @property
     def config(self) -> Config:
         return self.manifest.config
 
-    @property
-    def _tasks(self) -> Mapping[str, ExportedTask]:
-        return {self._task.name: self._task}
+    def codec(self, task: str) -> Codec:
+        return self._codec
 
-    def __repr__(self) -> str:
-        return f"<condgen model, exported to ONNX in {self.manifest.precision}: task {self._task.name}>"
+    def describe(self) -> str:
+        return f"exported to ONNX in {self.manifest.precision}"
 
-    def examples(self, split: str, *, task: str | None = None) -> list[Example]:
-        try:
-            return super().examples(split, task=task)
-        except CondgenError as error:
-            raise CondgenError(f"An exported model keeps no paths to its data, so name the files. ({error})") from None
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("score", "log_probs", "explain", "save", "network"):
-            raise _Lacking(_NOT_OFFERED.format(f"'{name}'"))
-        raise AttributeError(name)
-
-    def _generator(self, name: str | None, /, **changes: Any) -> "GraphSearch":
-        codec = self.task(name).codec
-        if changes.pop("rule", None) is not None:
-            _refuse("A rule")
-        for key in ("prefix", "require"):  # these may have an entry for each input
-            if changes.get(key):
-                _refuse(f"The setting '{key}'")
-        options = self.config.search.changed(changes)
+    def searcher(self, settings: Settings) -> Search:
+        options = settings.options
+        if settings.rule is not None:
+            self.refuse("A rule")
         if options.precision not in ("auto", self.manifest.precision):
             raise CondgenError(f"This model was exported in {self.manifest.precision}, and runs in no other precision.")
         if options.method == "exact":
-            _refuse("Exact search, which also counts search errors,")
-        for key in settings_outside_the_graph(options):
-            _refuse(f"The setting '{key}'")
-        return GraphSearch(self.session, codec, options, self.manifest.data.max_length)
+            self.refuse("Exact search, which also counts search errors,")
+        if unknown := settings_outside_the_graph(options):
+            self.refuse(f"The setting '{unknown[0]}'")
+        return _Search(self, self._codec, options, settings.facts)
 
 
 @dataclass
-class GraphSearch:
-    """Generates under one set of search settings. Each core takes whole batches, of inputs of like length."""
+class _Search:
+    """A `Search` under one call's settings. Each core takes whole batches, of inputs of like length."""
 
-    session: Any
+    backend: OnnxBackend
     codec: Codec
     options: SearchOptions
-    usual_limit: int
+    facts: DataFacts
 
-    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
-        if len(examples) == 1 and not self.codec.is_blank(examples[0]):  # another thread would double the wait
+    def __call__(self, examples: Sequence[Example], positions: Sequence[int]) -> list[list[Generation]]:
+        if len(examples) == 1:  # another thread would double the wait
             items = self.codec.encode(examples)
             return self._search(items, [self._limit(examples[0], items[0])])
-        outputs = [EMPTY] * len(examples)
-        filled = (index for index, example in enumerate(examples) if not self.codec.is_blank(example))
+        outputs: list[list[Generation]] = [[]] * len(examples)
         pool = ThreadPoolExecutor(_threads())
-        searches: list[_Search] = []
+        running: list[_Running] = []
         try:
-            for part in in_chunks(filled, _PART):
-                items = self.codec.encode([examples[index] for index in part])
-                limits = [self._limit(examples[index], item) for index, item in zip(part, items, strict=True)]
-                earlier, searches = searches, []
+            for chunk in in_chunks(range(len(examples)), _CHUNK):
+                items = self.codec.encode([examples[index] for index in chunk])
+                limits = [self._limit(examples[index], item) for index, item in zip(chunk, items, strict=True)]
+                earlier, running = running, []
                 for rows in self._batches(items):
                     search = pool.submit(self._search, [items[row] for row in rows], [limits[row] for row in rows])
-                    searches.append(([part[row] for row in rows], search))
+                    running.append(([chunk[row] for row in rows], search))
                 _collect(earlier, outputs)
-            _collect(searches, outputs)
+            _collect(running, outputs)
         finally:
             pool.shutdown(cancel_futures=True)
         return outputs
 
-    def with_reference_scores(self, examples: Sequence[Example], samples: list[Sample]) -> list[Sample]:
-        _refuse("A metric that scores references, such as perplexity,")
-
     def _limit(self, example: Example, item: Item) -> int:
+        if example.prefix or example.require:
+            self.backend.refuse(f"The setting '{'prefix' if example.prefix else 'require'}'")
         with at(example.place):
-            return self.codec.output_limit(item, self.options, self.usual_limit)
+            return self.codec.output_limit(item, self.options, self.facts)
 
     def _batches(self, items: Sequence[Item]) -> list[list[int]]:
         """From the longest input down. A batch also ends where its padding would pass a third."""
@@ -154,16 +122,18 @@ class GraphSearch:
             order = order[len(batches[-1]) :]
         return batches
 
-    def _search(self, items: list[Item], limits: list[int]) -> list[Generation]:
-        given = graph_inputs(self.codec, items)
-        feed = {each.name: given[each.name] for each in self.session.get_inputs()}
+    def _search(self, items: list[Item], limits: list[int]) -> list[list[Generation]]:
+        given, session = graph_inputs(self.codec, items), self.backend.session
+        feed = {input.name: given[input.name] for input in session.get_inputs()}
         try:
-            found = self.session.run(None, feed | graph_settings(self.options, limits))
+            found = session.run(None, feed | graph_settings(self.options, limits))
         except Exception as error:  # its errors have no common base
             raise CondgenError(f"The graph failed on these inputs: {error!s:.400} Try shorter ones.") from None
         return list(map(self._outputs, items, *(array.tolist() for array in found)))
 
-    def _outputs(self, item: Item, tokens: list[list[int]], scores: list[float], log_probs: list[float]) -> Generation:
+    def _outputs(
+        self, item: Item, tokens: list[list[int]], scores: list[float], log_probs: list[float]
+    ) -> list[Generation]:
         best = []
         for row, score, log_prob in zip(tokens, scores, log_probs, strict=True):
             if ids := tuple(row[: len(row) - row.count(-1)]):
@@ -171,8 +141,7 @@ class GraphSearch:
                 ids = ids[:-1] if finished else ids
                 text = self.codec.decode(item, ids)
                 best.append(Generation(text, tokens=ids, log_prob=log_prob, score=score, finished=finished))
-        best = best or [IMPOSSIBLE]
-        return replace(best[0], n_best=tuple(best)) if self.options.n_best > 1 else best[0]
+        return best
 
 
 def graph_inputs(codec: Codec, items: Sequence[Item]) -> Arrays:
@@ -200,13 +169,11 @@ def settings_outside_the_graph(options: SearchOptions) -> list[str]:
     return [name for name, value in options if name not in known and value != defaults[name].default]
 
 
-def load_exported(
-    folder: Path, plugins: Iterable[str | os.PathLike[str]], device: str, overrides: Mapping[str, Any]
-) -> ExportedModel:
+def open_backend(folder: Path, device: str, overrides: Mapping[str, Any]) -> tuple[Backend, Mapping[str, DataFacts]]:
+    """The graph in an exported folder, and the facts of its task."""
     if device not in ("auto", "cpu"):
         raise CondgenError(f"An exported model runs on the CPU, not on '{device}'. Leave the device out.")
     manifest = read_export_manifest(folder)
-    registry.load_plugins(plugins)
     manifest = manifest.model_copy(update={"config": override_stored(manifest.config, overrides)})
     featurizers = _load_featurizers(folder, manifest)
     (task,), positions = manifest.config.tasks.values(), manifest.target_positions
@@ -226,7 +193,7 @@ def load_exported(
         raise
     except Exception as error:  # its errors have no common base
         raise damaged(folder / GRAPH, f"{error!s:.300}") from None
-    return ExportedModel(folder.absolute(), manifest, codec, session)
+    return OnnxBackend(manifest, codec, session), dict.fromkeys(manifest.config.tasks, manifest.data)
 
 
 def open_session(graph: bytes) -> Any:
@@ -254,7 +221,7 @@ def _load_featurizers(folder: Path, manifest: ExportManifest) -> dict[str, Featu
     return featurizers
 
 
-def _collect(searches: Iterable[_Search], outputs: list[Generation]) -> None:
+def _collect(searches: Iterable[_Running], outputs: list[list[Generation]]) -> None:
     for indices, search in searches:
         for index, output in zip(indices, search.result(), strict=True):
             outputs[index] = output
@@ -265,7 +232,3 @@ def _threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return (int(asked) if asked.isdecimal() else 0) or cores or 1
-
-
-def _refuse(what: str) -> NoReturn:
-    raise CondgenError(_NOT_OFFERED.format(what))

@@ -1,0 +1,179 @@
+"""Measures what a task's training data is like, and adapts, splits or refuses the inputs that are unlike it."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import regex
+
+from condgen.config.facts import DataFacts
+from condgen.data.batching import in_chunks
+from condgen.data.codec import Codec, source_values
+from condgen.data.corpus import Corpus
+from condgen.data.examples import Example, is_blank
+from condgen.data.language import SAMPLE, split_sentences
+from condgen.data.readers.reading import join_sources
+from condgen.data.splits import Splits
+from condgen.errors import CondgenError, at
+from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.tokens import MAX_CHARACTERS
+
+_FEW_PAIRS = 20  # fewer say nothing about how lengths go together
+_STRUCTURE = regex.compile(r"[{\[<(=:|]")  # as in records, markup and code
+_FINAL_MARK = regex.compile(r"\p{Sentence_Terminal}+(\s*)", regex.REVERSE)  # so that `match` begins at the end
+
+
+def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
+    """The facts of a task whose training pairs are in `corpus`."""
+
+    def pairs() -> Iterator[Example]:
+        return filter(splits.is_pair, splits.train())
+
+    sample = list(islice(pairs(), SAMPLE))
+    texts = [example.source[:MAX_CHARACTERS] for example in sample if _is_text(codec, example)]
+    counts = sorted(len(split_sentences(text)) for text in texts) or [1]
+    held_out = filter(splits.is_pair, chain.from_iterable(corpus.held_out.values()))
+    is_transcription = any(metric.type in ("wer", "cer") for metric in splits.task.metrics)
+    return DataFacts(
+        longest_target=int(corpus.lengths[:, 1].max()),
+        longest_source=int(corpus.lengths[:, 0].max()),
+        piecewise=_is_piecewise(codec, sample, corpus, is_transcription),
+        sentences=1 if counts[len(counts) * 19 // 20] == 1 else counts[-1],
+        unpunctuated=len(texts) >= _FEW_PAIRS and not any(map(_FINAL_MARK.match, texts)),
+        lowercase=[name for name in codec.sources if _is_lowercase(codec, name, pairs())],
+        required=_required(codec, chain(held_out, pairs())),
+        keeps_spaces=corpus.keeps_spaces,
+        cut=splits.cut_digest,
+    )
+
+
+def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:
+    """Whether the targets grow with their sources, and are neither records nor summaries."""
+    if len(codec.sources) != 1 or any(featurizer.filled_fields(value) for featurizer, value in codec.values(sample[0])):
+        return False
+    is_text = _is_text(codec, sample[0])
+    structured = [
+        set(_STRUCTURE.findall(example.references[0])) - set(example.source if is_text else ()) for example in sample
+    ]
+    if sum(map(bool, structured)) > len(sample) / 2:
+        return False
+    sources, targets = corpus.lengths.T.astype(float)
+    if is_transcription or (len(sources) < _FEW_PAIRS and not is_text):
+        return True
+    if is_text and targets.sum() < sources.sum() / 2:
+        return False
+    if not sources.std() or not targets.std():
+        return is_text and not sources.std()
+    return bool(np.corrcoef(sources, targets)[0, 1] > (0.7 if is_text else 0.5))  # people speak at varying speeds
+
+
+def _is_lowercase(codec: Codec, name: str, pairs: Iterable[Example]) -> bool:
+    if codec.sources[name].featurizer.tokenizer is None:
+        return False
+    names, with_letters = list(codec.sources), 0
+    for example in pairs:
+        value = source_values(example, names)[names.index(name)]
+        if _recased(value, "lower") is not value:
+            return False
+        with_letters += _recased(value, "upper") is not value
+    return with_letters >= _FEW_PAIRS
+
+
+def _required(codec: Codec, pairs: Iterable[Example]) -> dict[str, list[str]]:
+    required: dict[str, set[str]] | None = None
+    for example in pairs:
+        present = {name: fields for name, fields in _fields(codec, example).items() if fields is not None}
+        required = present if required is None else {n: present[n] & required[n] for n in required if n in present}
+        if len(codec.sources) < 2 and not any(required.values()):
+            return {}
+    return {name: sorted(fields) for name, fields in (required or {}).items()}
+
+
+def _fields(codec: Codec, example: Example) -> dict[str, set[str] | None]:
+    """The fields of each of the example's sources; None for a blank source."""
+    given = source_values(example, list(codec.sources))
+    return {
+        name: None if is_blank(raw) else set(featurizer.filled_fields(value))
+        for name, raw, (featurizer, value) in zip(codec.sources, given, codec.values(example), strict=True)
+    }
+
+
+def conform(example: Example, codec: Codec, facts: DataFacts) -> Example:
+    """The example in the training data's letter case and final punctuation; the same object if it is already.
+
+    Refuses one that lacks what every row of the data had.
+    """
+    if codec.is_blank(example) or not (facts.required or facts.lowercase or facts.unpunctuated):
+        return example
+    names = list(codec.sources)
+    with at(example.place):
+        if facts.required:
+            _check_fields(_fields(codec, example), facts.required)
+        given = source_values(example, names)
+    values = [_recased(v, "lower") if name in facts.lowercase else v for name, v in zip(names, given, strict=True)]
+    if facts.unpunctuated and isinstance(text := values[0], str) and (mark := _FINAL_MARK.match(text)):
+        values[0] = text[: mark.start()] + mark[1] if text[: mark.start()].strip() else text
+    is_unchanged = all(value is raw for value, raw in zip(values, given, strict=True))
+    return example if is_unchanged else replace(example, source=join_sources(names, values))
+
+
+def _check_fields(found: Mapping[str, set[str] | None], required: Mapping[str, Sequence[str]]) -> None:
+    for source, fields in required.items():
+        if (present := found[source]) is None:
+            raise CondgenError(f"the source '{source}' is blank, and no training row left it so. Fill it in.")
+        if missing := [field for field in fields if field not in present]:
+            similar = difflib.get_close_matches(missing[0], [name[:80] for name in present - set(fields)], 1)
+            raise CondgenError(
+                f"the input has no value for {', '.join(map(repr, missing[:10]))}, which every training row had. "
+                + (f"Is {similar[0]!r} misspelt?" if similar else "Fill it in, or train on rows that lack it too.")
+            )
+
+
+def _recased(value: Any, case: str, depth: int = 64) -> Any:
+    """`value` with its texts, but not its keys, in the case "lower" or "upper"; the same object if none changes."""
+    if isinstance(value, str):
+        return value if (changed := getattr(value, case)()) == value else changed
+    if not (isinstance(value, Mapping | list | tuple) and depth):
+        return value
+    items = list(value.values() if isinstance(value, Mapping) else value)
+    recased = [_recased(item, case, depth - 1) for item in items]
+    if all(new is old for new, old in zip(recased, items, strict=True)):
+        return value
+    return dict(zip(value, recased, strict=True)) if isinstance(value, Mapping) else recased
+
+
+def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool | str | None) -> Iterator[Example]:
+    """The example in pieces like the training sources, such as sentences; or else the example itself.
+
+    By default it is split if the task is piecewise. `sentences` overrides that, and may name a text's language.
+    """
+    if not (facts.piecewise if sentences is None else sentences):
+        yield example
+        return
+    with at(example.place):
+        ((featurizer, value),) = codec.values(example)
+        pieces: Iterable[Any]
+        if _is_text(codec, example) and (sentences or len(value) <= MAX_CHARACTERS):
+            split = split_sentences(value, sentences if isinstance(sentences, str) else None)
+            groups = list(in_chunks(split, 1 if sentences else facts.sentences))
+            pieces = map("".join, groups) if len(groups) > 1 else [value]
+        else:
+            pieces = featurizer.split(value, facts.longest_source)
+        for piece in pieces:
+            yield example if piece is value else replace(example, source=piece)
+
+
+def check_splittable(codec: Codec) -> None:
+    """Refuses to split into sentences the inputs of a task that reads anything but one text."""
+    featurizers: list[Featurizer] = [source.featurizer for source in codec.sources.values()]
+    if len(featurizers) != 1 or featurizers[0].extensions or featurizers[0].form_fields():
+        raise CondgenError("Only a model that reads one text can split its inputs into sentences. Leave that out.")
+
+
+def _is_text(codec: Codec, example: Example) -> bool:
+    """Whether the example's only source is running text, and neither a file's name nor a typed table."""
+    values = codec.values(example)
+    return len(values) == 1 and isinstance(values[0][1], str) and not values[0][0].filled_fields(values[0][1])
