@@ -1,8 +1,9 @@
 """The request and response bodies of the HTTP API, with their size limits."""
 
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from condgen.options import Options
 
@@ -13,6 +14,8 @@ MAX_SENTENCES = 200  # in a text that is split
 
 Phrase = Annotated[str, Field(max_length=200)]
 Phrases = Annotated[list[Phrase], Field(max_length=8)]
+# JSON has no infinity.
+FiniteOrNull = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
 
 
 class Search(Options):
@@ -59,9 +62,9 @@ class ScoreRequest(_Request):
 
 class Output(BaseModel):
     text: str
-    log_prob: float | None
+    log_prob: FiniteOrNull
     """Null stands for minus infinity."""
-    score: float | None
+    score: FiniteOrNull
     finished: bool
     """False if it was cut off at the length limit."""
     n_best: list["Output"] = []
@@ -74,7 +77,7 @@ class GenerateResponse(BaseModel):
 
 
 class ScoreResponse(BaseModel):
-    log_probs: list[float | None]
+    log_probs: list[FiniteOrNull]
     warnings: list[str] = []
     """Left out if there are none."""
 

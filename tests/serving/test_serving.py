@@ -1,5 +1,6 @@
 import base64
 import json
+import math
 import queue
 import socket
 import threading
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import condgen
-from condgen.serving import app, batcher as batching
+from condgen.serving import app, batcher as batching, messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
 from toy import PAIRS, STORED, served
 
@@ -34,6 +35,13 @@ def test_score_health_and_openapi(client, model):
     assert answer == {"log_probs": [pytest.approx(model.score(["eins"], ["one"])[0], abs=1e-4), None]}
     assert client.get("/health").json() == {"status": "ok", "waiting": 0, "tasks": {"main": {"": []}}}
     assert set(client.get("/openapi.json").json()["paths"]) == {"/generate", "/score", "/health", "/model"}
+
+
+def test_minus_infinity_is_null_whoever_writes_the_json():
+    impossible = {"text": "", "log_prob": -math.inf, "score": -math.inf, "finished": False}
+    output = messages.Output.model_validate(impossible | {"n_best": [impossible]}).model_dump()
+    assert [output["log_prob"], output["score"], output["n_best"][0]["score"]] == [None] * 3
+    assert messages.ScoreResponse(log_probs=[-1.5, -math.inf]).model_dump()["log_probs"] == [-1.5, None]
 
 
 @pytest.mark.parametrize(
