@@ -3,8 +3,9 @@
 import asyncio
 import json
 import queue
+import re
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from functools import cache, partial
@@ -214,6 +215,21 @@ class _Route(APIRoute):
             return await handler(_Request(request.scope, request.receive))
 
         return handle
+
+
+class HostCheck:
+    """Refuses a request that calls the server by another name than one of `hosts`. That stops DNS rebinding."""
+
+    def __init__(self, app: ASGIApp, hosts: Collection[str]) -> None:
+        self.app, self.hosts = app, hosts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        respond = self.app
+        if scope["type"] == "http":
+            host = re.sub(r":\d+$", "", Request(scope).headers.get("host", "")).lower()
+            if host not in self.hosts:
+                respond = JSONResponse({"detail": f"The Host must be one of {', '.join(sorted(self.hosts))}."}, 400)
+        await respond(scope, receive, send)
 
 
 class _BodyLimit:

@@ -1,5 +1,6 @@
 """Runs the HTTP server. Imports the `serve` extra only when it is called."""
 
+import ipaddress
 import socket
 import sys
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from condgen.extras import import_extra
 if TYPE_CHECKING:
     from condgen.inference.model import Model
 
-_LOOPBACK = ["127.0.0.1", "localhost"]
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _MAX_CONNECTIONS = 512
 _SECONDS_TO_STOP = 3  # for the requests in hand
 
@@ -20,20 +21,29 @@ def serve(model: "Model", *, host: str = "127.0.0.1", port: int = 8000) -> None:
 
     The routes are POST /generate and /score, and GET /model and /health, with a page at /. Port 0 takes a free one.
     """
-    uvicorn, app = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve").make_app(model)
+    uvicorn, routes = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve")
+    app = routes.make_app(model)
     for task in model.config.tasks:
         model.generate([], task=task)  # refuses search settings that no request could use
-    if host in _LOOPBACK:  # checking the Host header stops DNS rebinding
-        hosts = import_extra("starlette.middleware.trustedhost", "serve")
-        app.add_middleware(hosts.TrustedHostMiddleware, allowed_hosts=_LOOPBACK)
+    with _listen(host.strip("[]"), port) as listener:
+        address, port = listener.getsockname()[:2]
+        if ipaddress.ip_address(address).is_loopback:
+            app.add_middleware(routes.HostCheck, hosts={*_LOOPBACK_NAMES, _in_url(host.lower()), _in_url(address)})
+        print(f"Serving on http://{_in_url(host)}:{port}/ until Ctrl-C.", file=sys.stderr, flush=True)
+        limits = {"limit_concurrency": _MAX_CONNECTIONS, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", **limits)).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise CondgenError(
             f"Port {port} of {host} cannot be used ({error}). Choose another --port or --host."
         ) from None
-    with listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        print(f"Serving on http://{host}:{listener.getsockname()[1]}/ until Ctrl-C.", file=sys.stderr, flush=True)
-        limits = {"limit_concurrency": _MAX_CONNECTIONS, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", **limits)).run([listener])
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _in_url(host: str) -> str:
+    return f"[{host.strip('[]')}]" if ":" in host else host

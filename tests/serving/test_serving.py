@@ -7,6 +7,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import uvicorn
+from fastapi.testclient import TestClient
 
 import condgen
 from condgen.serving import app, batcher as batching, messages
@@ -18,6 +20,31 @@ from toy import PAIRS, STORED, served
 def client(model):
     with served(model) as client:
         yield client
+
+
+@pytest.fixture
+def command(cli, capsys, monkeypatch):
+    """Runs `condgen serve` up to where it would block, and returns a client of the app that it built."""
+    apps = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda server, sockets: apps.append(server.config.app))
+
+    def run(*arguments):
+        cli("serve", *arguments, "--port", 0)
+        return TestClient(apps.pop(), base_url="http://localhost")
+
+    return run
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "LocalHost", "::1", "[::1]"])
+def test_a_local_server_answers_only_to_its_local_names(command, trained, host):
+    if ":" in host:
+        try:
+            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        except OSError:
+            pytest.skip("needs IPv6")
+    client = command(trained, "--host", host)
+    names = {"[::1]:8000": 200, "[::1]": 200, "localhost:8000": 200, "127.0.0.1": 200, "other.test:8000": 400, "[": 400}
+    assert {name: client.get("/model", headers={"Host": name}).status_code for name in names} == names
 
 
 def test_concurrent_clients_get_what_generate_gives_and_a_bad_one_fails_alone(client, model):
