@@ -36,7 +36,8 @@ def run(args: Namespace) -> None:
         for sample in result.samples[:_SHOWN]:
             print(f"  {one_line(sample.source)}\n    → {sample.output}")
         print(flush=True)
-    folder = args.out / "translate"
-    print(f"Try it:   echo '개가 짖었다' | condgen generate {shlex.quote(str(folder / 'model'))}")
-    print(f"See it:   condgen report {shlex.quote(str(folder / 'model'))}")
+    folder, example = (shlex.quote(str(args.out / "translate" / name)) for name in ("model", "test.ko"))
+    print(f"Try it:   echo '개가 짖었다' | condgen generate {folder}")
+    print(f"See it:   condgen report {folder}")
+    print(f"Serve it: condgen serve {folder} --example {example}")
     print("Then, for your own data:   condgen init FILE...")

@@ -5,15 +5,39 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
+from condgen.errors import CondgenError
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' or 'export' wrote")
     parser.add_argument("--host", default="127.0.0.1", help="by default only this machine can connect")
     parser.add_argument("--port", type=int, default=8000, help="by default 8000; 0 takes a free one")
+    parser.add_argument(
+        "--example",
+        action="append",
+        default=[],
+        metavar="[TASK=]FILE",
+        help="the page offers this file's first input, and every client can read it; one for each task",
+    )
     flags.add_device(parser)
     flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:
-    condgen.serve(flags.model(args), host=args.host, port=args.port)
+    model = flags.model(args)
+    examples = dict(_read_example(model, argument) for argument in args.example)
+    example = examples if len(model.config.tasks) > 1 else examples.get(model.task().name)
+    condgen.serve(model, host=args.host, port=args.port, example=example)
+
+
+def _read_example(model: "condgen.Model", argument: str) -> tuple[str, "condgen.Example"]:
+    """The task that [TASK=]FILE is for, and the file's first input."""
+    task, equals, file = argument.partition("=")
+    if not equals or task not in model.config.tasks:
+        if len(model.config.tasks) > 1:
+            raise CondgenError(f"--example {argument}: write TASK=FILE, with one of: {', '.join(model.config.tasks)}.")
+        task, file = model.task().name, argument
+    example = next(iter(model.read(file, task=task)), None)
+    if example is None:
+        raise CondgenError(f"--example {argument}: the file holds no input. Name another.")
+    return task, example

@@ -8,8 +8,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
-from functools import cache, partial
+from functools import partial
 from importlib import metadata, resources
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,19 +21,17 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from condgen.config.search import SearchOptions
+from condgen.config.search import SearchOptions, folder_and_task
+from condgen.data.codec import Codec
 from condgen.data.examples import Example
-from condgen.data.language import split_sentences
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
-from condgen.inference.base import HasCodec
 from condgen.inference.results import Generation
-from condgen.inference.sentences import PARAGRAPH, is_paragraph
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
 from condgen.serving.description import describe
-from condgen.serving.messages import MAX_BODY
+from condgen.serving.messages import MAX_BODY, MAX_PIECES
 from condgen.serving.uploads import as_examples
 
 if TYPE_CHECKING:
@@ -51,8 +50,9 @@ _ERRORS = {
 _RESPONSES: Any = {status: {"model": messages.Refusal, "description": about} for status, about in _ERRORS.items()}
 
 
-def make_app(model: "Model") -> FastAPI:
-    """An ASGI application for `model`."""
+def make_app(model: "Model", example: Any = None) -> FastAPI:
+    """An ASGI application for `model`. `example` is as `serve` takes it."""
+    description = describe(model, example)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -67,7 +67,7 @@ def make_app(model: "Model") -> FastAPI:
     app.router.route_class = _Route
     app.add_middleware(_BodyLimit)
     for kind in (CondgenError, RequestValidationError):
-        app.add_exception_handler(kind, _error_response)
+        app.add_exception_handler(kind, partial(_refusal, model.config.search))
 
     async def run(job: Job, connection: Request) -> Sequence[Any]:
         try:
@@ -91,15 +91,16 @@ def make_app(model: "Model") -> FastAPI:
         task, search = model.task(request.task), request.search.model_dump(exclude_none=True)
         seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
         key = object() if seeded else (task.name, request.sentences, request.search.model_dump_json())
-        steps = _search_steps(model.config.search.changed(search), model.facts[task.name].max_length)
-        with as_examples(task, request.inputs) as examples:
-            stream = partial(model.stream, task=task.name, sentences=request.sentences, **search)
-            counts = [_sentence_count(example, request.sentences) for example in examples]
-            costs = [_cost(task, example, count * steps) for example, count in zip(examples, counts, strict=True)]
+        options = model.config.search.changed(search)
+        stream = partial(model.stream, task=task.name, sentences=request.sentences, **search)
+        with as_examples(task.codec, request.inputs) as examples:
+            costs = await run_in_threadpool(_search_costs, model, task.name, examples, request.sentences, options)
             outputs = await run(Job(key, stream, examples, costs), connection)
-            is_risky = model.facts[task.name].single_sentences and not request.sentences
-            warnings = await run_in_threadpool(_warnings, task, examples, is_risky)
-        found = [asdict(each) | {"warnings": own + _faults(each)} for each, own in zip(outputs, warnings, strict=True)]
+            warnings = await run_in_threadpool(_input_warnings, task.codec, examples)
+        found = [
+            asdict(output) | {"warnings": about_input + _output_warnings(output)}
+            for output, about_input in zip(outputs, warnings, strict=True)
+        ]
         return messages.GenerateResponse.model_validate({"outputs": found})
 
     @app.post("/score", responses=_RESPONSES, response_model_exclude_defaults=True)
@@ -112,27 +113,25 @@ def make_app(model: "Model") -> FastAPI:
         def score_pairs(slices: Iterable[list[Any]]) -> Iterator[list[float]]:
             return (model.score(*zip(*pairs, strict=True), task=task.name) for pairs in slices)
 
-        with as_examples(task, inputs) as examples:
+        with as_examples(task.codec, inputs) as examples:
             pairs = list(zip(examples, targets, strict=True))
-            costs = [_cost(task, example, 1 + len(target.encode(errors="replace"))) for example, target in pairs]
+            costs = [_cost(task.codec, example, 1 + _bytes(target)) for example, target in pairs]
             log_probs = await run(Job(task.name, score_pairs, pairs, costs), connection)
-            warnings = await run_in_threadpool(_warnings, task, examples, False)
-        placed = [f"{example.place}: {text}" for example, own in zip(examples, warnings, strict=True) for text in own]
+            warnings = await run_in_threadpool(_input_warnings, task.codec, examples)
+        placed = [f"input {number}: {text}" for number, texts in enumerate(warnings, 1) for text in texts]
         return messages.ScoreResponse(log_probs=list(log_probs), warnings=placed)
 
-    described = cache(partial(describe, model))
-
     @app.get("/model")
-    def about() -> messages.ModelInfo:
-        """The model's name, and what each task takes, with an example."""
-        return described()
+    async def about() -> messages.ModelInfo:
+        """The model's name, and what each task takes."""
+        return description
 
     @app.get("/health")
     async def health() -> messages.Health:
         """Answers at once, however long the queue is."""
         tasks = {
-            name: {source: list(own.featurizer.extensions) for source, own in model.task(name).codec.sources.items()}
-            for name in model.config.tasks
+            name: {source: info.extensions for source, info in task.sources.items()}
+            for name, task in description.tasks.items()
         }
         return messages.Health(waiting=app.state.batcher.waiting, tasks=tasks)
 
@@ -143,56 +142,59 @@ def make_app(model: "Model") -> FastAPI:
     return app
 
 
-def _search_steps(options: SearchOptions, usual_limit: int) -> int:
-    """The most steps, of one hypothesis each, that a search takes for an input."""
-    phrases = len(options.require) + len(options.require_fields)
+def _search_costs(
+    model: "Model", task: str, examples: Sequence[Example], sentences: bool | str | None, options: SearchOptions
+) -> list[float]:
+    """The most work that each input's search may be."""
+    codec, costs = model.task(task).codec, []
+    hypotheses = max(options.beam, options.n_candidates) * (1 + len(options.require) + len(options.require_fields))
     forced = len(options.prefix) + sum(map(len, options.require))
-    length = options.max_length or max(usual_limit + forced, options.min_length)
-    return max(options.beam, options.n_candidates) * (1 + phrases) * length
-
-
-def _sentence_count(example: Example, sentences: bool | str) -> int:
-    if not sentences or not isinstance(example.source, str):
-        return 1
-    count = len(split_sentences(example.source, sentences if isinstance(sentences, str) else None))
-    if count > messages.MAX_SENTENCES:
-        raise CondgenError(f"{example.place}: it has over {messages.MAX_SENTENCES} sentences. Send fewer at once.")
-    return count
-
-
-def _warnings(task: HasCodec, examples: Sequence[Example], paragraphs_are_risky: bool) -> list[list[str]]:
-    """For each example, what its featurizers have to say about it."""
-    found = []
     for example in examples:
-        values = [] if task.codec.is_blank(example) else task.codec.values(example)
-        found.append([text for featurizer, value in values for text in featurizer.input_warnings(value)])
-        if paragraphs_are_risky and is_paragraph(example):
-            found[-1].append(
-                f"{PARAGRAPH} Have it do the sentences one by one, with a single output and no required words."
-            )
-    return found
+        pieces = sum(1 for _ in islice(model.split(example, task=task, sentences=sentences), MAX_PIECES + 1))
+        if pieces > MAX_PIECES:
+            raise CondgenError(f"{example.place}: it has over {MAX_PIECES} sentences or pieces. Send less at once.")
+        usual_limit = model.facts[task].output_limit(_size(codec, example) // max(pieces, 1))
+        length = options.max_length or max(usual_limit + forced, options.min_length)
+        costs.append(_cost(codec, example, pieces * hypotheses * length))
+    return costs
 
 
-def _faults(output: Generation) -> list[str]:
+def _cost(codec: Codec, example: Example, steps: int) -> float:
+    """The work for an input, in steps. Encoding a byte is about one, and attending to 400 doubles each later one."""
+    files = sum(isinstance(value, Path) for _, value in codec.values(example))
+    size = _size(codec, example) + files * _FILE_COST
+    return size + steps * (1 + size / 400)
+
+
+def _size(codec: Codec, example: Example) -> int:
+    """An estimate of an input's positions that needs no featurizing: the bytes of a text, the kilobytes of a file."""
+    values = (value for _, value in codec.values(example))
+    return sum(value.stat().st_size // 1000 if isinstance(value, Path) else _bytes(str(value)) for value in values)
+
+
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def _input_warnings(codec: Codec, examples: Sequence[Example]) -> list[list[str]]:
+    """For each example, its featurizers' warnings."""
+    values = ([] if codec.is_blank(example) else codec.values(example) for example in examples)
+    return [[text for featurizer, value in pairs for text in featurizer.input_warnings(value)] for pairs in values]
+
+
+def _output_warnings(output: Generation) -> list[str]:
     if output.finished:
         return []
     return ["The output was cut off at the length limit." if output.tokens else "No output keeps the constraints."]
 
 
-def _cost(task: HasCodec, example: Example, steps: int) -> float:
-    """The work for an input, in steps. Encoding a byte is about one, and attending to 400 doubles each later one."""
-    size = sum(
-        _FILE_COST + value.stat().st_size // 1000
-        if isinstance(value, Path)
-        else len(str(value).encode(errors="replace"))
-        for _, value in task.codec.values(example)
-    )
-    return size + steps * (1 + size / 400)
-
-
-def _error_response(request: Request, error: Exception) -> Response:
+def _refusal(search: SearchOptions, request: Request, error: Exception) -> Response:
+    """The response to bad input. It calls the models that `search` names by their names, and not by their paths."""
     faults = error.errors()[:5] if isinstance(error, RequestValidationError) else []
     detail = " ".join(f"{dotted(fault['loc'][1:]) or 'The body'}: {fault['msg']}." for fault in faults) or str(error)
+    for other in filter(None, [*search.ensemble, search.fusion, search.reverse]):
+        folder, _ = folder_and_task(other)
+        detail = detail.replace(str(folder), folder.name)
     return Response(json.dumps({"detail": detail[:2000]}), 422, media_type="application/json")
 
 

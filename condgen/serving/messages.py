@@ -10,7 +10,7 @@ from condgen.options import Options
 MAX_BODY = 10_000_000
 MAX_INPUTS = 64
 MAX_TEXT = 10_000
-MAX_SENTENCES = 200  # in a text that is split
+MAX_PIECES = 200  # of an input that the model splits
 
 Phrase = Annotated[str, Field(max_length=200)]
 Phrases = Annotated[list[Phrase], Field(max_length=8)]
@@ -51,8 +51,9 @@ class _Request(Options):
 
 class GenerateRequest(_Request):
     search: Search = Search()
-    sentences: bool | Annotated[str, Field(max_length=20)] = False
-    """Split each input into sentences, and join their outputs: true, or the inputs' language, such as "de"."""
+    sentences: bool | Annotated[str, Field(max_length=20)] | None = None
+    """Whether to split long inputs and join their outputs: true, false, or the inputs' language, such as "de".
+    By default the model decides."""
 
 
 class ScoreRequest(_Request):
@@ -88,13 +89,11 @@ class SourceInfo(BaseModel):
     fields: list[str]
     """Its keys, if it is an object of plain values."""
     example: Any = None
-    """From the model's data, if that can be read, in the form of an input."""
+    """The one that the server was started with, if any, in the form of an input."""
 
 
 class TaskInfo(BaseModel):
     sources: dict[str, SourceInfo]
-    single_sentences: bool
-    """Whether it was trained on texts of one sentence."""
 
 
 class ModelInfo(BaseModel):

@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
@@ -16,13 +16,15 @@ _MAX_CONNECTIONS = 512
 _SECONDS_TO_STOP = 3  # for the requests in hand
 
 
-def serve(model: "Model", *, host: str = "127.0.0.1", port: int = 8000) -> None:
+def serve(model: "Model", *, host: str = "127.0.0.1", port: int = 8000, example: Any = None) -> None:
     """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
 
     The routes are POST /generate and /score, and GET /model and /health, with a page at /. Port 0 takes a free one.
+    `example` is an input, as `generate` takes it, that the page offers and every client can read. For a model with
+    several tasks, it is a dict of inputs by task.
     """
     uvicorn, routes = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve")
-    app = routes.make_app(model)
+    app = routes.make_app(model, example)
     for task in model.config.tasks:
         model.generate([], task=task)  # refuses search settings that no request could use
     with _listen(host.strip("[]"), port) as listener:

@@ -2,27 +2,27 @@
 
 import base64
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from condgen.data.codec import source_values
+from condgen.data.codec import Codec, source_values
 from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
-from condgen.inference.base import HasCodec
 from condgen.serving.messages import MAX_TEXT
 
 
 @contextmanager
-def as_examples(task: HasCodec, inputs: Sequence[Any]) -> Iterator[list[Example]]:
+def as_examples(codec: Codec, inputs: Sequence[Any]) -> Iterator[list[Example]]:
     """The inputs as examples. Uploaded files are kept in a temporary folder until the context ends."""
-    sources, examples = task.codec.sources, []
+    sources, examples = codec.sources, []
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if task.codec.extensions else None
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if codec.extensions else None
         try:
             for number, input in enumerate(inputs, 1):
                 with at(f"input {number}"):
@@ -35,7 +35,7 @@ def as_examples(task: HasCodec, inputs: Sequence[Any]) -> Iterator[list[Example]
                 examples.append(Example(join_sources(list(sources), values), place=f"input {number}"))
             yield examples
         except CondgenError as error:
-            raise CondgenError(str(error).replace(f"{folder}/", "")) from None
+            raise CondgenError(str(error).replace(f"{folder}{os.sep}", "") if folder else str(error)) from None
 
 
 def _store(upload: Any, stem: Path, extensions: Sequence[str]) -> Path:

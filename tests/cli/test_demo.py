@@ -1,10 +1,11 @@
 import re
+import shlex
 
 import condgen
 from condgen.demo import write_job
 
 
-def test_demo_model_ranks_a_pair_it_never_saw(cli, here):
+def test_demo_model_ranks_a_pair_it_never_saw(cli, here, monkeypatch):
     shown = cli("demo", "--out", "demo")
     assert "the dog barked" in shown
     matches = [float(score) for score in re.findall(r"exact_match ([\d.]+)", shown)]
@@ -13,6 +14,10 @@ def test_demo_model_ranks_a_pair_it_never_saw(cli, here):
     targets = ["the dog barked", "the cat barked", "dog the barked", "oqc shgwqw#w 1g0"]
     scores = condgen.load("demo/translate/model").score(["개가 짖었다"] * 4, targets)
     assert scores[0] > scores[1] > scores[2] > scores[3]
+    examples = []
+    monkeypatch.setattr(condgen, "serve", lambda model, host, port, example: examples.append(example.source))
+    cli(*shlex.split(re.search(r"condgen (serve .*)", shown)[1]))
+    assert examples == ["개가 짖었다"]
 
 
 def test_demo_never_replaces_an_edited_file(cli, here):

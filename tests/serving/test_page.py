@@ -2,19 +2,23 @@
 
 import os
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 import condgen
+import toy
+from condgen.serving.app import make_app
 from toy import ATTACK, PAIRS, STORED, served, tiny_config, tone, two_tasks
 
 
 @pytest.fixture
-def opened(browser):
+def opened(browser, monkeypatch):
     @contextmanager
-    def open_page(model):
+    def open_page(model, example=None):
+        monkeypatch.setattr(toy, "make_app", partial(make_app, example=example))
         with served(model) as client, browser.new_page(viewport={"width": 500, "height": 900}) as page:
             page.set_default_timeout(20_000)
             page.goto(str(client.base_url))
@@ -36,16 +40,19 @@ def texts(model, inputs, **search):
     return [each.text for each in model.generate(inputs, **search)]
 
 
-def test_page_names_the_model_and_gives_each_line_and_sentence_an_output(opened, model, trained):
-    with opened(model) as page:
-        assert page.inner_text("h1") == f"{trained.parent.name}/model"
+def test_page_names_the_model_and_gives_each_line_and_sentence_an_output(opened, model):
+    with opened(model, PAIRS[0][0]) as page:
+        assert page.inner_text("h1") == "model"
         page.click("#example")
         assert (page.input_value("textarea"), generate(page)) == (PAIRS[0][0], texts(model, [PAIRS[0][0]]))
         page.fill("textarea", "eins zwei\n\ndrei vier! fünf sechs")
         first, *sentences = texts(model, ["eins zwei", "drei vier!", "fünf sechs"])
         assert generate(page) == [first, " ".join(sentences)]
-        page.uncheck("#sentences")
-        assert "several sentences" in generate(page, "warning")[0]
+        page.select_option("#sentences", "never")
+        assert generate(page) == texts(model, ["eins zwei", "drei vier! fünf sechs"], sentences=False)
+        page.select_option("#sentences", "always")
+        page.fill("#language", "?")
+        assert "no language's code" in generate(page, "refused")[0]
 
 
 def test_controls_reach_the_search(opened, model):
@@ -66,6 +73,7 @@ def test_controls_reach_the_search(opened, model):
 
 def test_page_is_busy_clears_a_stale_answer_and_says_what_is_wrong(opened, model):
     with opened(model) as page:
+        expect(page.locator("#example")).to_be_hidden()
         assert generate(page, "refused") == ["Type an input first."]
         page.fill("textarea", "eins zwei")
         generate(page)
@@ -99,16 +107,17 @@ def test_table_has_a_form_and_rows_and_a_mistyped_field_is_named(opened):
         page.fill("[name=rating]", "3")
         page.click("#add")
         page.fill(".row:last-child [name=name]", "Zed")
+        page.fill(".row:last-child [name=rating]", "4")
         shown = generate(page)
         assert (shown, "<script>" in shown[0]) == (
-            texts(model, [{"name": ATTACK, "rating": "3"}, {"name": "Zed"}]),
+            texts(model, [{"name": ATTACK, "rating": "3"}, {"name": "Zed", "rating": "4"}]),
             True,
         )
         page.click("summary")
-        page.fill("textarea", '{"name": "Al",\n "ratin": 3}')
+        page.fill("textarea", '{"name": "Al", "rating": 3,\n "ratin": 3}')
         assert "Did you mean 'rating'" in generate(page, "warning")[0]
-        page.fill("textarea", '[{"name": "Al"},\n {"name": "Bo"}]')
-        assert generate(page)[1:3] == texts(model, [{"name": "Al"}, {"name": "Bo"}])
+        page.fill("textarea", '[{"name": "Al", "rating": 1},\n {"name": "Bo", "rating": 2}]')
+        assert generate(page)[1:3] == texts(model, [{"name": "Al", "rating": 1}, {"name": "Bo", "rating": 2}])
 
 
 def test_pictures_are_uploaded_and_fit_and_bad_ones_are_named(opened, here):
@@ -146,7 +155,7 @@ def test_several_sources_of_which_one_is_a_sound(opened, here):
     rows = [{"hint": source, "clip": str(tone(here / "a.wav")), "target": target} for source, target in PAIRS[:4]]
     encoder = {"sources": {"hint": {"type": "text", "hidden": 8}, "clip": {"type": "audio", "hidden": 8}}}
     model = condgen.prepare(tiny_config(data={"train": rows[1:], "dev": rows[:1]}) | {"encoder": encoder}).model
-    with opened(model) as page:
+    with opened(model, rows[0]) as page:
         page.fill("[name=hint]", "eins")
         assert "1 for hint and 0 for clip" in generate(page, "refused")[0]
         page.click("#example")

@@ -2,6 +2,7 @@ import base64
 import json
 import math
 import queue
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from fastapi.testclient import TestClient
 import condgen
 from condgen.serving import app, batcher as batching, messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
-from toy import PAIRS, STORED, served
+from toy import PAIRS, STORED, served, two_tasks, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def client(model):
 
 
 @pytest.fixture
-def command(cli, capsys, monkeypatch):
+def command(cli, monkeypatch):
     """Runs `condgen serve` up to where it would block, and returns a client of the app that it built."""
     apps = []
     monkeypatch.setattr(uvicorn.Server, "run", lambda server, sockets: apps.append(server.config.app))
@@ -45,6 +46,48 @@ def test_a_local_server_answers_only_to_its_local_names(command, trained, host):
     client = command(trained, "--host", host)
     names = {"[::1]:8000": 200, "[::1]": 200, "localhost:8000": 200, "127.0.0.1": 200, "other.test:8000": 400, "[": 400}
     assert {name: client.get("/model", headers={"Host": name}).status_code for name in names} == names
+
+
+def example_of(client, task="main"):
+    return client.get("/model").json()["tasks"][task]["sources"][""]["example"]
+
+
+def test_a_client_gets_no_data_and_no_path(command, trained):
+    client = command(trained)
+    assert (example_of(client), client.get("/model").json()["name"]) == (None, "model")
+
+
+def test_a_refusal_holds_no_path_of_another_model(command, trained, tmp_path):
+    partner = shutil.copytree(trained, tmp_path / "partner")
+    with command(trained, "--set", f"search.ensemble=['{partner}']") as client:
+        shutil.rmtree(partner)
+        assert client.post("/generate", json={"inputs": ["eins"]}).json()["detail"].startswith("partner is not a model")
+
+
+def test_the_example_is_the_first_input_of_the_file_that_the_owner_names(command, cli, trained, here):
+    assert example_of(command(trained, "--example", write_lines(here / "a=b.txt", ["drei", "vier"]))) == "drei"
+    picture = example_of(command(STORED / "image", "--example", f"main={STORED / 'red.png'}"))
+    assert base64.b64decode(picture["base64"]) == (STORED / "red.png").read_bytes()
+    long = write_lines(here / "long.txt", ["eins " * 3000])
+    assert "The example: it has 15,000 characters" in cli("serve", trained, "--example", long, status=2)
+
+
+def test_each_task_has_its_own_example():
+    model = condgen.prepare(two_tasks()).model
+    client = TestClient(app.make_app(model, {"first": "eins"}))
+    assert (example_of(client, "first"), example_of(client, "whole")) == ("eins", None)
+    with pytest.raises(condgen.CondgenError, match="several tasks"):
+        app.make_app(model, "eins")
+
+
+def test_a_paragraph_is_split_unless_the_client_says_otherwise(client, model):
+    def text(**settings):
+        return client.post("/generate", json={"inputs": ["eins zwei! drei vier"], **settings}).json()["outputs"][0][
+            "text"
+        ]
+
+    assert text() == " ".join(output.text for output in model.generate(["eins zwei!", "drei vier"]))
+    assert text(sentences=False) == model.generate(["eins zwei! drei vier"], sentences=False)[0].text
 
 
 def test_concurrent_clients_get_what_generate_gives_and_a_bad_one_fails_alone(client, model):
@@ -76,6 +119,7 @@ def test_minus_infinity_is_null_whoever_writes_the_json():
     [
         ({"inputs": ["a"] * 65}, 422, "at most 64"),
         ({"inputs": ["a" * 10_001]}, 422, "limit of 10,000"),
+        ({"inputs": ["Eins zwei! " * 201]}, 422, "input 1: it has over 200 sentences"),
         ({"inputs": ["a" * 10_000_000]}, 413, "limit of 10,000,000 bytes"),
         ({"inputs": ["a"], "search": {"beam": 21}}, 422, "search.beam: Input should be less than or equal to 20"),
         ({"inputs": ["a"], "search": {"ensemble": ["model"]}}, 422, "search.ensemble"),
@@ -190,12 +234,11 @@ def test_a_picture_is_uploaded_and_never_named():
 
 
 def test_warnings_reach_the_caller(client):
-    body = {"inputs": ["eins zwei! drei vier", "eins zwei"], "search": {"max_length": 1}}
-    first, second = (each["warnings"] for each in client.post("/generate", json=body).json()["outputs"])
-    assert ("several sentences" in first[0], first[1:], "cut off" in second[0]) == (True, second, True)
+    body = {"inputs": ["eins zwei"], "search": {"max_length": 1}}
+    assert "cut off" in client.post("/generate", json=body).json()["outputs"][0]["warnings"][0]
     with served(condgen.load(STORED / "table")) as table:
         for _ in range(2):  # each caller, and not only the first
-            body = {"inputs": [{"name": "Zed", "ratin": 3}]}
+            body = {"inputs": [{"name": "Zed", "rating": 3, "ratin": 3}]}
             (warning,) = table.post("/generate", json=body).json()["outputs"][0]["warnings"]
             assert ("'ratin' is ignored" in warning, "Did you mean 'rating'" in warning) == (True, True)
         assert table.post("/score", json=body | {"targets": ["a"]}).json()["warnings"] == [f"input 1: {warning}"]
