@@ -39,9 +39,16 @@ def load_config(
         document = Document.from_file(Path(source))
     document.override(overrides or {})
     registry.load_plugins(plugins)
-    if document.values.get("from") is not None:
-        inherit_model(document)
-    return _Resolver(document).config()
+    if document.values.get("from") is None:
+        return _Resolver(document).config()
+    inherit_model(document)
+    config = _Resolver(document).config()
+    if not any(module.origin for _, _, module in config.modules()):
+        raise CondgenError(
+            f"{document.describe(('from',))}: nothing would be taken from this model, since a module that is given a "
+            "type starts from scratch. Remove the 'encoder' or 'decoder' that you want to keep, or remove 'from'."
+        )
+    return config
 
 
 class _Resolver:

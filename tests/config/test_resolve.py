@@ -1,6 +1,7 @@
 import pytest
 
 import condgen
+from toy import STORED
 
 HEAD = "data: {path: pairs.csv}\nencoder: text\n"
 
@@ -49,6 +50,14 @@ def test_paths_are_relative_to_the_file_and_read_the_environment(here, monkeypat
     data = load(here / "elsewhere", text, overrides={"data.test": "c.csv"}).tasks["main"].data
     assert [data.train.path, data.dev.path] == [here / "elsewhere/corpus/a.csv", here / "elsewhere/other/b.csv"]
     assert data.test.path == here / "c.csv"
+
+
+@pytest.mark.parametrize("decoder", ["lstm", "{type: lstm}"])
+def test_fine_tuning_that_would_keep_nothing_is_refused(tmp_path, decoder):
+    start = f"from: '{STORED / 'text'}'\n{HEAD}"
+    assert load(tmp_path, start).decoders["main"].origin == STORED / "text"
+    with pytest.raises(condgen.CondgenError, match=r"task.yaml:1: from: nothing would be taken"):
+        load(tmp_path, f"{start}decoder: {decoder}")
 
 
 def test_override_reaches_into_a_bare_name_and_a_resolved_config_resolves_to_itself(tmp_path):
