@@ -19,7 +19,6 @@ class Offer:
     Attributes:
         component: The class; or "module:Class", which is imported only when someone uses it.
         summary: One line, for `condgen plugins`.
-        fallback: Whether it gives way to another plugin's component of the same name, in place of an error.
     """
 
     kind: Kind

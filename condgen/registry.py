@@ -8,7 +8,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,16 +41,20 @@ class Entry:
 
 
 class Registry:
-    """Every component on offer. Installed plugins are looked up on first use."""
+    """Every component on offer. Installed plugins are looked up on first use.
+
+    A user's component replaces a built-in one of the same name. Two users' components may not share a name.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[tuple[Kind, str], dict[str, Entry]] = {}
         self._failures: dict[str, str] = {}
+        self._built_in: set[str] = set()  # the origins that come with condgen
         self._discovered = False
 
     def entries(self) -> list[Entry]:
         self._discover()
-        return [entry for _, rivals in sorted(self._entries.items()) for entry in _preferred(rivals.values())]
+        return [entry for kind, name in sorted(self._entries) for entry in self._winners(kind, name)]
 
     def failures(self) -> dict[str, str]:
         """Why each installed plugin that could not be loaded failed."""
@@ -67,10 +71,9 @@ class Registry:
                 yield name, self.find(kind, name).load()
 
     def find(self, kind: Kind, name: str) -> Entry:
-        self._discover()
-        rivals = _preferred(self._entries.get((kind, name), {}).values())
+        rivals = self._winners(kind, name)
         if not rivals:
-            broken = "".join(f" The plugin {p} failed to load: {why}" for p, why in self._failures.items())
+            broken = "".join(f" The plugin {plugin} failed to load: {why}" for plugin, why in self._failures.items())
             raise CondgenError(f"There is no {kind} '{name}'. {suggest(name, self.names(kind))}{broken}")
         if len(rivals) > 1:
             raise _clash(rivals[0], rivals[1])
@@ -81,19 +84,28 @@ class Registry:
         spellings = component, f"{component.__module__}:{component.__qualname__}"
         return next((entry for entry in self.entries() if entry.offer.component in spellings), None)
 
+    def replacement(self, kind: Kind, name: str) -> str | None:
+        """The module or file name of the user's plugin that replaces this built-in component, if any does."""
+        winners = self._winners(kind, name)
+        is_replaced = len(winners) < len(self._entries.get((kind, name), {}))
+        return Path(winners[0].origin).name if is_replaced else None
+
     def require(self, kind: Kind, name: str, origin: str) -> None:
-        """Raises unless a stored model's component is on offer. A fallback and its namesake are not each other."""
-        self._discover()
-        rivals = self._entries.get((kind, name), {})
-        was_fallback = origin in rivals and rivals[origin].offer.fallback
-        if not rivals or (self.find(kind, name).offer.fallback and not was_fallback):
+        """Raises unless the component that a stored model got from `origin` is on offer.
+
+        A user's plugin may have moved to another file or package, but it and a built-in one never stand in for each
+        other.
+        """
+        winners = self._winners(kind, name)
+        was_built_in = origin in self._built_in
+        if was_built_in and (plugin := self.replacement(kind, name)):
+            raise CondgenError(
+                f"this needs the built-in {kind} '{name}', which {plugin} replaces. Leave that plugin out."
+            )
+        if not winners or (winners[0].origin in self._built_in and not was_built_in):
             raise CondgenError(
                 f"this needs the {kind} '{name}', which came from {origin}. Install that package, "
                 "or pass the module or file as --plugin (in Python, plugins=[...])."
-            )
-        if was_fallback and (other := self.find(kind, name).origin) != origin:
-            raise CondgenError(
-                f"this needs the built-in {kind} '{name}', which {other} replaces. Leave that plugin out."
             )
 
     def add(self, entry: Entry) -> None:
@@ -101,7 +113,7 @@ class Registry:
         self._discover()
         rivals = self._entries.setdefault((entry.offer.kind, entry.offer.name), {})
         for rival in rivals.values():
-            if rival.origin != entry.origin and rival.offer.fallback == entry.offer.fallback:
+            if rival.origin != entry.origin and self._built_in.isdisjoint([rival.origin, entry.origin]):
                 raise _clash(rival, entry)
         rivals[entry.origin] = entry
 
@@ -118,12 +130,20 @@ class Registry:
             except Exception as error:
                 raise CondgenError(f"The plugin {plugin} failed to load: {_cause(error)}") from error
 
+    def _winners(self, kind: Kind, name: str) -> list[Entry]:
+        """The users' components of this name, or else the built-in one."""
+        self._discover()
+        rivals = list(self._entries.get((kind, name), {}).values())
+        return [entry for entry in rivals if entry.origin not in self._built_in] or rivals
+
     def _discover(self) -> None:
         if self._discovered:
             return
         self._discovered = True
         # pluggy's own loader stops at the first broken plugin, and hides a name that is taken.
         for point in sorted(importlib.metadata.entry_points(group="condgen"), key=lambda point: point.value):
+            if point.dist is not None and point.dist.name == "condgen":
+                self._built_in.add(_origin(point.module))
             try:
                 for entry in _hooked_entries(point.load()):
                     self._entries.setdefault((entry.offer.kind, entry.offer.name), {})[entry.origin] = entry
@@ -154,10 +174,6 @@ def register(name: str) -> Callable[[ComponentT], ComponentT]:
         return component
 
     return decorate
-
-
-def _preferred(rivals: Collection[Entry]) -> list[Entry]:
-    return [entry for entry in rivals if not entry.offer.fallback] or list(rivals)
 
 
 def _hooked_entries(plugin: ModuleType) -> list[Entry]:

@@ -10,11 +10,8 @@ from toy import PAIRS, tiny_config
 
 BAG = """
 import torch
-import copy
 
 import condgen
-from condgen_text.encoder import TextEncoder
-from toy import tiny_config
 
 @condgen.register("bag")
 class Bag(condgen.Encoder):
@@ -28,11 +25,7 @@ class Bag(condgen.Encoder):
         return condgen.Memory(self.embedding(batch["tokens"]), batch.mask)
 """
 OFFER = """
-import copy
-
 import condgen
-from condgen_text.encoder import TextEncoder
-from toy import tiny_config
 
 @condgen.hookimpl
 def condgen_components():
@@ -78,7 +71,7 @@ def test_two_plugins_with_one_name_are_both_named(install):
         registry.find("metric", "twin")
 
 
-def test_registering_again_from_one_origin_replaces_but_a_built_in_is_kept():
+def test_registering_again_from_one_origin_replaces():
     for value in (1, 2):
 
         @condgen.register("constant")
@@ -87,8 +80,14 @@ def test_registering_again_from_one_origin_replaces_but_a_built_in_is_kept():
                 return [(value, 100)]
 
     assert condgen.compute_metrics(["a"], ["a"], ["constant"]) == {"constant": 2}
-    with pytest.raises(condgen.CondgenError, match="Both condgen and"):
-        condgen.register("bleu")(Constant)
+
+
+def test_a_users_component_replaces_any_built_in_but_not_another_users(install, here):
+    install("installed_plugin", OFFER.format("bleu"))
+    assert condgen.compute_metrics(["a b c d e", "f"], ["a b c d e", "g"], ["bleu"]) == {"bleu": 50}
+    (here / "mine.py").write_text(OFFER.format("bleu"))
+    with pytest.raises(condgen.CondgenError, match=r"Both installed_plugin and .*mine.py"):
+        registry.load_plugins(["mine.py"])
 
 
 def test_decoder_that_defines_only_forward_trains_and_searches(tmp_path):
@@ -122,14 +121,19 @@ def test_a_featurizer_that_was_edited_is_the_one_that_runs(here):
         assert set(batch.sources[0].mask.sum(1).tolist()) == {length + 1}
 
 
-def test_a_users_component_wins_over_a_newer_built_in_and_neither_opens_the_others_models(here):
-    config = tiny_config(encoder={"type": "transformer"}, steps=0)
-    condgen.train(config, "built_in", progress=False)
+def test_a_built_in_and_its_replacement_neither_open_nor_fine_tune_each_others_models(here):
+    def refused(folder, message):
+        with pytest.raises(condgen.CondgenError, match=message):
+            condgen.load(folder)
+        with pytest.raises(condgen.CondgenError, match=message):
+            condgen.load_config({"from": folder, "data": config["data"]})
+
+    config = tiny_config()
+    condgen.prepare(config).model.save("built_in")
     before = copy.deepcopy(vars(registry))
-    theirs = condgen.register("transformer")(type("Theirs", (TextEncoder,), {"__module__": __name__}))
-    assert type(condgen.train(config, "theirs", progress=False).task().encoders[0]) is theirs
-    with pytest.raises(condgen.CondgenError, match="needs the built-in encoder 'transformer'"):
-        condgen.load("built_in")
+    theirs = condgen.register("text")(type("Theirs", (TextEncoder,), {"__module__": __name__}))
+    condgen.prepare(config).model.save("theirs")
+    assert type(condgen.load("theirs").task().encoders[0]) is theirs
+    refused("built_in", "needs the built-in encoder 'text'")
     vars(registry).update(before)
-    with pytest.raises(condgen.CondgenError, match="needs the encoder 'transformer', which came from"):
-        condgen.load("theirs")
+    refused("theirs", "needs the encoder 'text', which came from")

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from condgen.config.document import Document
-from condgen.config.manifest import read_manifest
-from condgen.config.schema import Config, Module, TaskConfig
+from condgen.config.manifest import Manifest, read_manifest
+from condgen.config.schema import Module, TaskConfig
 from condgen.errors import CondgenError, at, suggest
 from condgen.hookspecs import Kind
 from condgen.options import KeyPath
@@ -19,18 +19,15 @@ logger = logging.getLogger("condgen")
 def inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
     """A module that has `from`, with the type and options of the saved one."""
     folder, saved = _saved(document, raw["from"], (*path, "from"))
-    modules: dict[str, Module] = getattr(saved, f"{kind}s")
+    modules: dict[str, Module] = getattr(saved.config, f"{kind}s")
     chosen = str(raw.get("from_module") or (next(iter(modules)) if len(modules) == 1 else name))
     if chosen not in modules:
         raise CondgenError(
             f"{document.describe(path)}: {folder} has no {kind} '{chosen}'. Set 'from_module'. "
             + suggest(chosen, modules)
         )
-    if modules[chosen].type not in registry.names(kind):
-        raise CondgenError(
-            f"{document.describe(path)}: {folder} needs the {kind} '{modules[chosen].type}'. Name its plugin under "
-            "'plugins', or with --plugin."
-        )
+    with at(f"{document.describe(path)}: {folder}"):
+        registry.require(kind, modules[chosen].type, saved.origins[f"{kind}.{chosen}"])
     options = modules[chosen].model_extra or {}
     return {"type": modules[chosen].type, **options, **raw, "from": folder, "from_module": chosen}
 
@@ -49,7 +46,8 @@ def check_inherited(document: Document, kind: Kind, module: Module, path: KeyPat
 def inherit_model(document: Document) -> None:
     """Applies a top-level `from`: each task inherits what it does not set from the saved model's task."""
     values = document.values = dict(document.values)
-    folder, saved = _saved(document, values.pop("from"), ("from",))
+    folder, manifest = _saved(document, values.pop("from"), ("from",))
+    saved = manifest.config
     values["search"] = saved.search.model_dump() | _mapping(values.get("search"))
     tasks = {name: _mapping(task) for name, task in _mapping(values.get("tasks")).items()}
     if tasks:
@@ -101,7 +99,7 @@ def _mapping(value: Any) -> Any:
     return dict(value or {})
 
 
-def _saved(document: Document, folder: object, path: KeyPath) -> tuple[Path, Config]:
+def _saved(document: Document, folder: object, path: KeyPath) -> tuple[Path, Manifest]:
     located = document.locate(path, str(folder))
     with at(document.describe(path)):
-        return located, read_manifest(located).config
+        return located, read_manifest(located)
