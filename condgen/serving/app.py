@@ -30,18 +30,16 @@ from condgen.inference.results import Generation
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
-from condgen.serving.description import describe
-from condgen.serving.messages import MAX_BODY, MAX_PIECES
-from condgen.serving.uploads import as_examples
+from condgen.serving.messages import MAX_BODY, MAX_PIECES, as_examples, describe
 
 if TYPE_CHECKING:
     from condgen.inference.model import Model
 
 _FILE_COST = 1000  # a picture is about as much work as a text of so many bytes
-BODY_PAUSE = 10  # the most seconds between two parts of a body
-BODY_SECONDS = 120  # and for all of it
+BODY_PAUSE = 10  # the longest pause within a body, in seconds
+BODY_SECONDS = 120  # for a whole body
 _ERRORS = {
-    400: "Not JSON",
+    400: "The body is not JSON",
     408: "The body stalled",
     413: "The body is too large",
     422: "Bad input",

@@ -38,10 +38,15 @@ class Job:
 
     def finish(self, result: Sequence[Any] | Exception) -> None:
         with suppress(InvalidStateError):  # it was cancelled
-            self.future.set_exception(result) if isinstance(result, Exception) else self.future.set_result(result)
+            if isinstance(result, Exception):
+                self.future.set_exception(result)
+            else:
+                self.future.set_result(result)
 
 
 class Batcher:
+    """Two queues of jobs, for short and for long ones, each with a thread that runs them."""
+
     def __init__(self) -> None:
         self._short: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._long: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -88,8 +93,8 @@ class Batcher:
         self._leave_a_core()
         while None not in (jobs := _take_all(self._long, wait=not self._begun)):
             self._begun += map(_SlicedJob, filter(None, jobs))
-            min(self._begun, key=lambda each: each.seconds).advance()
-            self._begun = [each for each in self._begun if not each.job.future.done()]
+            min(self._begun, key=lambda sliced: sliced.seconds).advance()
+            self._begun = [sliced for sliced in self._begun if not sliced.job.future.done()]
 
     def _leave_a_core(self) -> None:
         if self._torch:
@@ -97,6 +102,8 @@ class Batcher:
 
 
 class _SlicedJob:
+    """A long job in progress, with the seconds that it has had."""
+
     def __init__(self, job: Job) -> None:
         self.job, self.seconds = job, 0.0
         self._results: list[Any] = []

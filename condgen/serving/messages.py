@@ -1,16 +1,34 @@
-"""The request and response bodies of the HTTP API, with their size limits."""
+"""The bodies of the HTTP API: their shapes and limits, and how they become examples and describe a model."""
 
+import base64
+import json
 import math
-from typing import Annotated, Any, Literal
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from condgen.config.manifest import is_exported
+from condgen.data.codec import Codec, source_values
+from condgen.data.examples import Example
+from condgen.data.readers.reading import join_sources
+from condgen.data.readers.structured import parse_json
+from condgen.errors import CondgenError, at
+from condgen.interfaces.featurizer import Featurizer
 from condgen.options import Options
+
+if TYPE_CHECKING:
+    from condgen.inference.model import Model
 
 MAX_BODY = 10_000_000
 MAX_INPUTS = 64
 MAX_TEXT = 10_000
 MAX_PIECES = 200  # of an input that the model splits
+_MAX_FIELDS = 40  # more make no usable form
 
 Phrase = Annotated[str, Field(max_length=200)]
 Phrases = Annotated[list[Phrase], Field(max_length=8)]
@@ -116,3 +134,103 @@ class Health(BaseModel):
 
 class Refusal(BaseModel):
     detail: str
+
+
+@contextmanager
+def as_examples(codec: Codec, inputs: Sequence[Any]) -> Iterator[list[Example]]:
+    """A client's inputs as examples. Uploads are kept in a temporary folder until the context ends.
+
+    A client's text is never used as a path.
+    """
+    sources, examples = codec.sources, []
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if codec.extensions else None
+        try:
+            for number, input in enumerate(inputs, 1):
+                with at(f"input {number}"):
+                    values = source_values(Example(input), list(sources))
+                    for index, source in enumerate(sources.values()):
+                        if folder and (extensions := source.featurizer.extensions):
+                            values[index] = _store(values[index], folder / f"upload-{number}-{index}", extensions)
+                        else:
+                            _check_size(values[index])
+                examples.append(Example(join_sources(list(sources), values), place=f"input {number}"))
+            yield examples
+        except CondgenError as error:
+            raise CondgenError(str(error).replace(f"{folder}{os.sep}", "") if folder else str(error)) from None
+
+
+def _store(upload: Any, stem: Path, extensions: Sequence[str]) -> Path:
+    if not isinstance(upload, Mapping) or not isinstance(upload.get("base64"), str):
+        raise CondgenError('send the file itself, as {"base64": "..."}. The server opens no path or address.')
+    if (extension := upload.get("extension", extensions[0])) not in extensions:
+        raise CondgenError(f"'extension' must be one of {', '.join(extensions)}.")
+    try:
+        data = base64.b64decode(upload["base64"])
+    except ValueError as error:
+        raise CondgenError(f"'base64' is not base64 ({error}).") from None
+    path = stem.with_suffix(extension)
+    path.write_bytes(data)
+    return path
+
+
+def _check_size(value: Any) -> None:
+    text, limit = (value, MAX_TEXT) if isinstance(value, str) else (json.dumps(value), 10 * MAX_TEXT)
+    if len(text) > limit:
+        raise CondgenError(f"it has {len(text):,} characters, over this server's limit of {limit:,}. Split it.")
+    if not isinstance(value, str):
+        parse_json(text, "its JSON")  # refuses deep nesting
+
+
+def describe(model: "Model", example: Any) -> ModelInfo:
+    """What any client may know of the model. It reads none of the model's data; `example` is as `serve` takes it."""
+    names = list(model.config.tasks)
+    examples = {names[0]: example} if len(names) == 1 else example or {}
+    if not isinstance(examples, Mapping) or examples.keys() - set(names):
+        raise CondgenError(f"This model has several tasks. Give each example under one's name: {', '.join(names)}.")
+    return ModelInfo(
+        name=model.folder.name if model.folder else "model",
+        tasks={name: _describe_task(model.task(name).codec, examples.get(name)) for name in names},
+        beam=model.config.search.beam,
+        is_exported=model.folder is not None and is_exported(model.folder),
+    )
+
+
+def _describe_task(codec: Codec, example: Any) -> TaskInfo:
+    values = [None] * len(codec.sources)
+    with at("The example"):
+        if example is not None:
+            example = example if isinstance(example, Example) else Example(example)
+            codec.encode([example])  # refuses what the model cannot take
+            values = [value for _, value in codec.values(example)]
+        pairs = zip(codec.sources.items(), values, strict=True)
+        return TaskInfo(sources={name: _describe_source(source.featurizer, value) for (name, source), value in pairs})
+
+
+def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
+    fields, example = list(featurizer.form_fields()), None if value is None else _as_input(featurizer, value)
+    if fields and example is not None:
+        cells = [(*label.cell, label.text) for label in featurizer.labels(value) if label.cell]
+        if len({row for row, _, _ in cells}) > 1:  # several records
+            fields = []
+        else:
+            example = {name: "".join(text for _, column, text in cells if column == name).strip() for name in fields}
+    elif isinstance(example, dict) and not featurizer.extensions:
+        fields = list(example) if all(isinstance(cell, str | int | float) for cell in example.values()) else []
+    fields = fields if len(fields) <= _MAX_FIELDS else []
+    return SourceInfo(extensions=list(featurizer.extensions), fields=fields, example=example)
+
+
+def _as_input(featurizer: Featurizer, value: Any) -> Any:
+    """The value as a client would send it."""
+    if not featurizer.extensions:
+        try:
+            _check_size(value)
+            return json.loads(json.dumps(value, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise CondgenError(f"a client could not send it as JSON ({error}). Choose another.") from None
+    if not isinstance(value, Path) or value.suffix.lower() not in featurizer.extensions:
+        raise CondgenError(f"a client would send a file. Name one that ends in {', '.join(featurizer.extensions)}.")
+    if value.stat().st_size > MAX_BODY // 4:
+        raise CondgenError(f"{value} is over the limit of {MAX_BODY // 4:,} bytes. Choose a smaller file.")
+    return {"base64": base64.b64encode(value.read_bytes()).decode(), "extension": value.suffix.lower()}
