@@ -88,7 +88,8 @@ def _written_path(location: KeyPath, raw: object) -> KeyPath:
 def _model_at(model: type[pydantic.BaseModel], path: KeyPath) -> type[pydantic.BaseModel]:
     for key in path:
         if field := model.model_fields.get(str(key)):
-            nested = (t for t in _types_in(field.annotation) if isinstance(t, type) and issubclass(t, Options))
+            types = _types_in(field.annotation)
+            nested = (inner for inner in types if isinstance(inner, type) and issubclass(inner, Options))
             model = next(nested, model)
     return model
 

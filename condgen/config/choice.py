@@ -49,12 +49,14 @@ MODULE_KEYS = [field.alias or name for name, field in Module.model_fields.items(
 
 
 def options_of(component: Any) -> type[Options]:
-    """A component's options, if a configuration can set them."""
+    """A component's `Options` class. Raises if a configuration could not set them."""
     options = component.Options
     if not (isinstance(options, type) and issubclass(options, Options)):
         raise CondgenError(f"{component.__name__}.Options must derive from condgen.Options.")
     by_kind = {"encoder": MODULE_KEYS, "decoder": MODULE_KEYS, "tokenizer": []}
     reserved = by_kind.get(getattr(component, "kind", ""), ["type"])
-    for name in {field.alias or name for name, field in options.model_fields.items()} & set(reserved):
-        raise CondgenError(f"{component.__name__} has an option '{name}', a key that condgen reads itself. Rename it.")
+    if taken := {field.alias or name for name, field in options.model_fields.items()} & set(reserved):
+        raise CondgenError(
+            f"{component.__name__} has an option '{min(taken)}', a key that condgen reads itself. Rename it."
+        )
     return options

@@ -41,7 +41,7 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
             | _keys(DataConfig, skip="train dev test")
             | {name: {"anyOf": [_TEXT, _object(split), *[parts] * (name == "train")]} for name in SPLITS}
         ),
-        "encoder": {"anyOf": [encoder, _object({"sources": _each(encoder)})]},
+        "encoder": {"anyOf": [encoder, _object({"sources": _mapping_of(encoder)})]},
         "decoder": decoder,
         "metrics": {"anyOf": [metric, {"type": "array", "items": metric}]},
     }
@@ -50,9 +50,9 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
         "from": _TEXT | {"description": "A saved model to go on from."},
         "preset": {"enum": registry.names("preset")},
         "plugins": {"type": ["array", "string"], "items": _TEXT},
-        "encoders": _each(encoder),
-        "decoders": _each(decoder),
-        "tasks": _each(_object(task)),
+        "encoders": _mapping_of(encoder),
+        "decoders": _mapping_of(decoder),
+        "tasks": _mapping_of(_object(task)),
         "train": _object(_keys(TrainOptions) | {kind: _component(kind, Choice) for kind in ("optimizer", "objective")}),
         "search": _object(_keys(SearchOptions) | {"mbr": metric}),
     }
@@ -87,6 +87,7 @@ def _option_keys(kind: Kind, name: str) -> Schema:
 
 
 def _keys(options: type[Options], skip: str = "") -> Schema:
+    """The schema of each field but those in `skip`, with references written out and short forms allowed."""
     options.model_rebuild()
     fields: Any = {
         name: (field.annotation, field) for name, field in options.model_fields.items() if name not in skip.split()
@@ -98,15 +99,16 @@ def _keys(options: type[Options], skip: str = "") -> Schema:
             return list(map(inline, node))
         if not isinstance(node, dict):
             return node
-        own = {key: inline(value) for key, value in node.items() if key != "$ref"}
+        inlined = {key: inline(value) for key, value in node.items() if key != "$ref"}
         if "$ref" not in node:
-            return {"anyOf": [own, own.get("items", {})]} if own.get("type") == "array" and "default" in own else own
+            takes_single_item = inlined.get("type") == "array" and "default" in inlined
+            return {"anyOf": [inlined, inlined.get("items", {})]} if takes_single_item else inlined
         target = inline(whole["$defs"][node["$ref"].rpartition("/")[2]])
-        if node["$ref"].endswith("TokenizerOptions"):  # a plugin's tokenizer has keys of its own
-            for name in registry.names("tokenizer") if not issubclass(options, TokenizerOptions) else ():
+        if node["$ref"].endswith("TokenizerOptions") and not issubclass(options, TokenizerOptions):
+            for name in registry.names("tokenizer"):  # a plugin's tokenizer has keys of its own
                 target["properties"] = _option_keys("tokenizer", name) | target["properties"]
         bare = target.get("properties", {}).get("type")  # a bare name is short for {type: name}
-        return own | {"anyOf": [target, *filter(None, [bare])]}
+        return inlined | {"anyOf": [target, *filter(None, [bare])]}
 
     return inline(whole["properties"])
 
@@ -115,5 +117,5 @@ def _object(keys: Schema) -> Schema:
     return {"type": "object", "properties": keys, "additionalProperties": False}
 
 
-def _each(value: Schema) -> Schema:
+def _mapping_of(value: Schema) -> Schema:
     return {"type": "object", "additionalProperties": value}

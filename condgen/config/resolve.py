@@ -1,5 +1,6 @@
-"""Turns the short forms that users write into a complete `Config`, checked against the registry."""
+"""Turns what a user writes into a complete `Config`: short forms, defaults, and what `from` inherits."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from condgen.config.choice import MODULE_KEYS, options_of
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
-from condgen.config.inheritance import check_inherited, inherit_model, inherit_module
+from condgen.config.manifest import Manifest, read_manifest
 from condgen.config.schema import Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
 from condgen.errors import CondgenError, at, suggest
 from condgen.hookspecs import Kind
@@ -18,6 +19,7 @@ from condgen.registry import registry
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 ONLY_TASK = "main"
+logger = logging.getLogger("condgen")
 
 
 def load_config(
@@ -41,7 +43,7 @@ def load_config(
     registry.load_plugins(plugins)
     if document.values.get("from") is None:
         return _Resolver(document).config()
-    inherit_model(document)
+    _inherit_model(document)
     config = _Resolver(document).config()
     if not any(module.origin for _, _, module in config.modules()):
         raise CondgenError(
@@ -52,6 +54,8 @@ def load_config(
 
 
 class _Resolver:
+    """Resolves a document section by section, and collects the modules that its tasks use."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.preset = Preset()
@@ -67,8 +71,8 @@ class _Resolver:
                 self.preset = registry.find("preset", str(raw["preset"])).load()()
         tasks = self._tasks(raw)
         for kind, used in self.modules.items():
-            for name in self._declared(kind).keys() - used.keys():
-                raise CondgenError(f"{self.document.describe((kind + 's', name))} is not used by any task.")
+            if unused := [name for name in self._declared(kind) if name not in used]:
+                raise CondgenError(f"{self.document.describe((kind + 's', unused[0]))} is not used by any task.")
         values = {
             "seed": raw.get("seed", Config.model_fields["seed"].default),
             "plugins": plugins,
@@ -87,7 +91,8 @@ class _Resolver:
         train = self._with_defaults(TrainOptions, "train", defaults | dict(self.preset.train))
         kinds: tuple[Kind, ...] = ("optimizer", "objective")
         choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
-        return train.model_copy(update={kind: own if own.model_extra else own.type for kind, own in choices.items()})
+        short_forms = {kind: choice if choice.model_extra else choice.type for kind, choice in choices.items()}
+        return train.model_copy(update=short_forms)
 
     def _search(self) -> SearchOptions:
         search = self._with_defaults(SearchOptions, "search", self.preset.search)
@@ -116,7 +121,7 @@ class _Resolver:
         inline = {key: raw[key] for key in TaskConfig.model_fields if key in raw}
         if "tasks" not in raw:
             return {ONLY_TASK: self._task(ONLY_TASK, inline, ())}
-        for key in inline:
+        if key := next(iter(inline), None):
             raise CondgenError(f"{self.document.describe((key,))} cannot stand beside 'tasks'. Move it into one.")
         tasks = self._section(raw["tasks"], ("tasks",))
         return {name: self._task(name, task, ("tasks", name)) for name, task in tasks.items()}
@@ -172,7 +177,7 @@ class _Resolver:
 
     def _new_module(self, kind: Kind, name: str, raw: Any, path: KeyPath, decoder: Choice | None) -> Module:
         if isinstance(raw, Mapping) and raw.get("from") is not None:
-            raw = inherit_module(self.document, kind, name, raw, path)
+            raw = _inherit_module(self.document, kind, name, raw, path)
         module = self._validate(Module, raw, path)
         if module.origin and module.vectors:
             raise CondgenError(f"{self.document.describe(path)} has both 'from' and 'vectors'. Keep one.")
@@ -180,7 +185,7 @@ class _Resolver:
         vectors = module.vectors and self.document.locate((*path, "vectors"), module.vectors)
         module = Module.model_validate(module.model_dump() | choice.model_dump() | {"vectors": vectors})
         if module.origin:
-            check_inherited(self.document, kind, module, path)
+            _check_inherited(self.document, kind, module, path)
         return module
 
     def _choice(self, kind: Kind, raw: Any, path: KeyPath, decoder: Choice | None) -> Choice:
@@ -249,3 +254,92 @@ class _Resolver:
         return validate(
             model, raw, owner=owner, siblings=siblings, describe=lambda inner: self.document.describe(path + inner)
         )
+
+
+def _inherit_model(document: Document) -> None:
+    """Applies a top-level `from`: each task inherits what it does not set from the saved model's task."""
+    values = document.values = dict(document.values)
+    folder, manifest = _read_saved(document, values.pop("from"), ("from",))
+    saved = manifest.config
+    values["search"] = saved.search.model_dump() | _mapping(values.get("search"))
+    tasks = {name: _mapping(task) for name, task in _mapping(values.get("tasks")).items()}
+    if tasks:
+        values["tasks"] = tasks
+    elif len(saved.tasks) > 1:
+        raise CondgenError(
+            f"{folder} has several tasks: {', '.join(saved.tasks)}. Put the new data under 'tasks', by those names."
+        )
+    for name, task in (tasks or {"main": values}).items():
+        if name in saved.tasks or len(saved.tasks) == 1:
+            _inherit_task(values, task, saved.tasks.get(name) or next(iter(saved.tasks.values())), folder)
+
+
+def _inherit_task(values: dict[str, Any], task: dict[str, Any], old: TaskConfig, folder: Path) -> None:
+    task.setdefault("metrics", [metric.model_dump() for metric in old.metrics])
+    task.setdefault("lexicon", old.lexicon)
+    inherits_all = True
+    for kind, names in (("encoder", old.encoders), ("decoder", {"": old.decoder})):
+        given = task.get(kind)
+        if given is None:
+            task[kind] = old.model_dump()[kind]
+            declared = values[f"{kind}s"] = _mapping(values.get(f"{kind}s"))
+            for module in names.values():
+                declared[module] = {"from": folder, "from_module": module} | _mapping(declared.get(module))
+        elif names and _only_adjusts(given):
+            shared = {key: value for key, value in given.items() if key != "sources"}
+            by_source = _mapping(given.get("sources"))
+            modules = {source: {"from": folder, "from_module": module, **shared} for source, module in names.items()}
+            modules |= {source: modules.get(source, {}) | changes for source, changes in by_source.items()}
+            task[kind] = modules[""] if modules.keys() == {""} else {"sources": modules}
+        else:
+            inherits_all = False
+            if isinstance(given, Mapping) and "type" in given and "from" not in given:
+                logger.warning(f"The {kind} has a 'type', so it starts afresh. To keep the saved one, leave that out.")
+    if inherits_all:
+        task["losses"] = old.losses | _mapping(task.get("losses"))
+
+
+def _only_adjusts(given: Any) -> bool:
+    """Whether keys such as `freeze` are given, and no module of its own."""
+    if not isinstance(given, Mapping) or given.keys() & {"type", "from"}:
+        return False
+    return all(map(_only_adjusts, _mapping(given.get("sources")).values()))
+
+
+def _inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str, Any], path: KeyPath) -> dict[str, Any]:
+    """A module that has `from`, with the type and options of the saved one."""
+    folder, saved = _read_saved(document, raw["from"], (*path, "from"))
+    modules: dict[str, Module] = getattr(saved.config, f"{kind}s")
+    chosen = str(raw.get("from_module") or (next(iter(modules)) if len(modules) == 1 else name))
+    if chosen not in modules:
+        raise CondgenError(
+            f"{document.describe(path)}: {folder} has no {kind} '{chosen}'. Set 'from_module'. "
+            + suggest(chosen, modules)
+        )
+    with at(f"{document.describe(path)}: {folder}"):
+        registry.require(kind, modules[chosen].type, saved.origins[f"{kind}.{chosen}"])
+    options = modules[chosen].model_extra or {}
+    return {"type": modules[chosen].type, **options, **raw, "from": folder, "from_module": chosen}
+
+
+def _check_inherited(document: Document, kind: Kind, module: Module, path: KeyPath) -> None:
+    assert module.origin is not None
+    saved = getattr(read_manifest(module.origin).config, f"{kind}s")[module.from_module]
+    for key, value in {"type": saved.type, **saved.model_extra}.items():
+        if key != "dropout" and module.model_dump().get(key) != value:
+            raise CondgenError(
+                f"{document.describe((*path, key))} is {value} in {module.origin}. A module that starts from a "
+                "saved one may change only its dropout."
+            )
+
+
+def _mapping(value: Any) -> Any:
+    if value is not None and not isinstance(value, Mapping):
+        raise CondgenError(f"Beside 'from', expected keys and values, not {value!r:.60}.")
+    return dict(value or {})
+
+
+def _read_saved(document: Document, folder: object, path: KeyPath) -> tuple[Path, Manifest]:
+    located = document.locate(path, str(folder))
+    with at(document.describe(path)):
+        return located, read_manifest(located)
