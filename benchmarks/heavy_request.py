@@ -15,6 +15,7 @@ from processes import serving
 SHORT = {"inputs": ["Ein Hund bellt."]}
 HEAVY = {
     "inputs": [("Ein Hund bellt. " * 625)[:10_000]] * 64,
+    "sentences": False,
     "search": {"beam": 20, "min_length": 500, "max_length": 500},
 }
 
