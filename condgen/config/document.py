@@ -99,7 +99,10 @@ class _Loader(yaml.BaseLoader):
 
 
 class _Builder:
-    """Builds values from YAML's syntax tree. PyYAML's own rules would read `no` as false and `1e-3` as text."""
+    """Builds values from YAML's syntax tree. It notes the line of each, and expands variables.
+
+    PyYAML's own constructor would read `no` as false and `1e-3` as text, and let a repeated key win silently.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -115,7 +118,7 @@ class _Builder:
                 f"{self.name}:{line}: not valid YAML: {error.problem}. Indent with spaces, and quote a value "
                 'that begins with * or holds ": ", or ${...} inside braces.'
             ) from None
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two for an escape past Unicode's end
             raise CondgenError(f"{self.name}: not valid YAML: {error}") from None
         except RecursionError:
             raise CondgenError(f"{self.name}: nested more than {MAX_DEPTH} deep.") from None

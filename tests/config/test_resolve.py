@@ -25,6 +25,7 @@ def load(folder, text, **arguments):
         ("decoder: lstm\ntrain: {minutes: nan}", r"task.yaml:4: train.minutes"),
         ("decoder: lstm\nsearch: {beam: 2, n_best: 3}", "Widen the beam"),
         ("decoder: lstm\n\tseed: 1", r"task.yaml:4: not valid YAML"),
+        ('decoder: "\\UFFFFFFFF"', r"task.yaml: not valid YAML"),
         ("decoder: ${NO_SUCH_VARIABLE}", r"task.yaml:3: .*NO_SUCH_VARIABLE is not set"),
         ("decoder: &loop [*loop]", "nested more than"),
         ("", "decoder is missing"),
@@ -41,6 +42,11 @@ def test_numbers_are_numbers_and_names_are_text(tmp_path):
     files = config.tasks["on"].data.train
     assert (list(config.tasks), files.source, files.target) == (["on", "2016"], "no", "2016")
     assert config.train.learning_rate == 0.001
+
+
+def test_a_bracket_may_follow_a_colon_without_a_space(tmp_path):
+    config = load(tmp_path, HEAD + "decoder: {type: lstm, tokenizer:{type: words}}\nsearch: {ban:[no]}")
+    assert (config.decoders["main"].tokenizer["type"], config.search.ban) == ("words", ["no"])
 
 
 def test_paths_are_relative_to_the_file_and_read_the_environment(here, monkeypatch):
