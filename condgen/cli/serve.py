@@ -26,7 +26,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     model = flags.model(args)
     examples = dict(_read_example(model, argument) for argument in args.example)
-    example = examples if len(model.config.tasks) > 1 else examples.get(model.task().name)
+    example = examples if len(model.config.tasks) > 1 else examples.get(model.task_name())
     condgen.serve(model, host=args.host, port=args.port, example=example)
 
 
@@ -36,7 +36,7 @@ def _read_example(model: "condgen.Model", argument: str) -> tuple[str, "condgen.
     if not equals or task not in model.config.tasks:
         if len(model.config.tasks) > 1:
             raise CondgenError(f"--example {argument}: write TASK=FILE, with one of: {', '.join(model.config.tasks)}.")
-        task, file = model.task().name, argument
+        task, file = model.task_name(), argument
     example = next(iter(model.read(file, task=task)), None)
     if example is None:
         raise CondgenError(f"--example {argument}: the file holds no input. Name another.")

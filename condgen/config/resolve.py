@@ -91,7 +91,7 @@ class _Resolver:
         train = self._with_defaults(TrainOptions, "train", defaults | dict(self.preset.train))
         kinds: tuple[Kind, ...] = ("optimizer", "objective")
         choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
-        short_forms = {kind: choice if choice.model_extra else choice.type for kind, choice in choices.items()}
+        short_forms: dict[str, Any] = {kind: full if full.model_extra else full.type for kind, full in choices.items()}
         return train.model_copy(update=short_forms)
 
     def _search(self) -> SearchOptions:

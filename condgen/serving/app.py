@@ -24,6 +24,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from condgen.config.search import SearchOptions, folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.examples import Example
+from condgen.data.facts import pieces_of
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
 from condgen.inference.results import Generation
@@ -86,15 +87,16 @@ def make_app(model: "Model", example: Any = None) -> FastAPI:
     @app.post("/generate", responses=_RESPONSES)
     async def generate(request: messages.GenerateRequest, connection: Request) -> messages.GenerateResponse:
         """One output for each input, as `condgen generate` gives it."""
-        task, search = model.task(request.task), request.search.model_dump(exclude_none=True)
+        task, codec = model.task_name(request.task), model.codec(request.task)
+        search = request.search.model_dump(exclude_none=True)
         seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
-        key = object() if seeded else (task.name, request.sentences, request.search.model_dump_json())
+        key = object() if seeded else (task, request.sentences, request.search.model_dump_json())
         options = model.config.search.changed(search)
-        stream = partial(model.stream, task=task.name, sentences=request.sentences, **search)
-        with as_examples(task.codec, request.inputs) as examples:
-            costs = await run_in_threadpool(_search_costs, model, task.name, examples, request.sentences, options)
+        stream = partial(model.stream, task=task, sentences=request.sentences, **search)
+        with as_examples(codec, request.inputs) as examples:
+            costs = await run_in_threadpool(_search_costs, model, task, examples, request.sentences, options)
             outputs = await run(Job(key, stream, examples, costs), connection)
-            warnings = await run_in_threadpool(_input_warnings, task.codec, examples)
+            warnings = await run_in_threadpool(_input_warnings, codec, examples)
         found = [
             asdict(output) | {"warnings": about_input + _output_warnings(output)}
             for output, about_input in zip(outputs, warnings, strict=True)
@@ -104,18 +106,19 @@ def make_app(model: "Model", example: Any = None) -> FastAPI:
     @app.post("/score", responses=_RESPONSES, response_model_exclude_defaults=True)
     async def score(request: messages.ScoreRequest, connection: Request) -> messages.ScoreResponse:
         """The natural log of each target's probability, given its input."""
-        task, inputs, targets = model.task(request.task), request.inputs, request.targets
+        task, codec = model.task_name(request.task), model.codec(request.task)
+        inputs, targets = request.inputs, request.targets
         if len(inputs) != len(targets):
             raise CondgenError(f"There are {len(inputs)} inputs but {len(targets)} targets. They must match.")
 
         def score_pairs(slices: Iterable[list[Any]]) -> Iterator[list[float]]:
-            return (model.score(*zip(*pairs, strict=True), task=task.name) for pairs in slices)
+            return (model.score(*zip(*pairs, strict=True), task=task) for pairs in slices)
 
-        with as_examples(task.codec, inputs) as examples:
+        with as_examples(codec, inputs) as examples:
             pairs = list(zip(examples, targets, strict=True))
-            costs = [_cost(task.codec, example, 1 + _bytes(target)) for example, target in pairs]
-            log_probs = await run(Job(task.name, score_pairs, pairs, costs), connection)
-            warnings = await run_in_threadpool(_input_warnings, task.codec, examples)
+            costs = [_cost(codec, example, 1 + _bytes(target)) for example, target in pairs]
+            log_probs = await run(Job(task, score_pairs, pairs, costs), connection)
+            warnings = await run_in_threadpool(_input_warnings, codec, examples)
         placed = [f"input {number}: {text}" for number, texts in enumerate(warnings, 1) for text in texts]
         return messages.ScoreResponse(log_probs=list(log_probs), warnings=placed)
 
@@ -144,14 +147,14 @@ def _search_costs(
     model: "Model", task: str, examples: Sequence[Example], sentences: bool | str | None, options: SearchOptions
 ) -> list[float]:
     """The most work that each input's search may be."""
-    codec, costs = model.task(task).codec, []
+    codec, facts, costs = model.codec(task), model.facts[task], []
     hypotheses = max(options.beam, options.n_candidates) * (1 + len(options.require) + len(options.require_fields))
     forced = len(options.prefix) + sum(map(len, options.require))
     for example in examples:
-        pieces = sum(1 for _ in islice(model.split(example, task=task, sentences=sentences), MAX_PIECES + 1))
+        pieces = sum(1 for _ in islice(pieces_of(example, codec, facts, sentences), MAX_PIECES + 1))
         if pieces > MAX_PIECES:
             raise CondgenError(f"{example.place}: it has over {MAX_PIECES} sentences or pieces. Send less at once.")
-        usual_limit = model.facts[task].output_limit(_size(codec, example) // max(pieces, 1))
+        usual_limit = facts.output_limit(_size(codec, example) // max(pieces, 1))
         length = options.max_length or max(usual_limit + forced, options.min_length)
         costs.append(_cost(codec, example, pieces * hypotheses * length))
     return costs

@@ -190,7 +190,7 @@ def describe(model: "Model", example: Any) -> ModelInfo:
         raise CondgenError(f"This model has several tasks. Give each example under one's name: {', '.join(names)}.")
     return ModelInfo(
         name=model.folder.name if model.folder else "model",
-        tasks={name: _describe_task(model.task(name).codec, examples.get(name)) for name in names},
+        tasks={name: _describe_task(model.codec(name), examples.get(name)) for name in names},
         beam=model.config.search.beam,
         is_exported=model.folder is not None and is_exported(model.folder),
     )
