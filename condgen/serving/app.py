@@ -24,7 +24,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from condgen.config.search import SearchOptions, folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.examples import Example
-from condgen.data.facts import pieces_of
+from condgen.data.facts import check_splittable, pieces_of
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError
 from condgen.inference.results import Generation
@@ -148,6 +148,8 @@ def _search_costs(
 ) -> list[float]:
     """The most work that each input's search may be."""
     codec, facts, costs = model.codec(task), model.facts[task], []
+    if sentences:
+        check_splittable(codec)
     hypotheses = max(options.beam, options.n_candidates) * (1 + len(options.require) + len(options.require_fields))
     forced = len(options.prefix) + sum(map(len, options.require))
     for example in examples:

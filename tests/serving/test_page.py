@@ -9,7 +9,6 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import condgen
-import toy
 from condgen.serving.app import make_app
 from toy import ATTACK, PAIRS, STORED, served, tiny_config, tone, two_tasks
 
@@ -18,7 +17,7 @@ from toy import ATTACK, PAIRS, STORED, served, tiny_config, tone, two_tasks
 def opened(browser, monkeypatch):
     @contextmanager
     def open_page(model, example=None):
-        monkeypatch.setattr(toy, "make_app", partial(make_app, example=example))
+        monkeypatch.setattr("condgen.serving.app.make_app", partial(make_app, example=example))
         with served(model) as client, browser.new_page(viewport={"width": 500, "height": 900}) as page:
             page.set_default_timeout(20_000)
             page.goto(str(client.base_url))

@@ -14,7 +14,7 @@ from fastapi.testclient import TestClient
 import condgen
 from condgen.serving import app, batcher as batching, messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
-from toy import PAIRS, STORED, served, two_tasks, write_lines
+from toy import PAIRS, STORED, served, tiny_config, two_tasks, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +88,14 @@ def test_a_paragraph_is_split_unless_the_client_says_otherwise(client, model):
 
     assert text() == " ".join(output.text for output in model.generate(["eins zwei!", "drei vier"]))
     assert text(sentences=False) == model.generate(["eins zwei! drei vier"], sentences=False)[0].text
+
+
+def test_several_sources_cannot_be_split():
+    rows = [{"a": source, "b": source, "target": target} for source, target in PAIRS[:4]]
+    encoder = {"sources": {name: {"type": "text", "hidden": 8} for name in "ab"}}
+    model = condgen.prepare(tiny_config(data={"train": rows[1:], "dev": rows[:1]}) | {"encoder": encoder}).model
+    answer = TestClient(app.make_app(model)).post("/generate", json={"inputs": rows[:1], "sentences": True})
+    assert (answer.status_code, "reads one text" in answer.text) == (422, True)
 
 
 def test_concurrent_clients_get_what_generate_gives_and_a_bad_one_fails_alone(client, model):
