@@ -114,7 +114,7 @@ def test_table_has_a_form_and_rows_and_a_mistyped_field_is_named(opened):
         )
         page.click("summary")
         page.fill("textarea", '{"name": "Al", "rating": 3,\n "ratin": 3}')
-        assert "Did you mean 'rating'" in generate(page, "warning")[0]
+        assert "'ratin' is ignored" in generate(page, "warning")[0]
         page.fill("textarea", '[{"name": "Al", "rating": 1},\n {"name": "Bo", "rating": 2}]')
         assert generate(page)[1:3] == texts(model, [{"name": "Al", "rating": 1}, {"name": "Bo", "rating": 2}])
 

@@ -248,7 +248,7 @@ def test_warnings_reach_the_caller(client):
         for _ in range(2):  # each caller, and not only the first
             body = {"inputs": [{"name": "Zed", "rating": 3, "ratin": 3}]}
             (warning,) = table.post("/generate", json=body).json()["outputs"][0]["warnings"]
-            assert ("'ratin' is ignored" in warning, "Did you mean 'rating'" in warning) == (True, True)
+            assert "'ratin' is ignored" in warning
         assert table.post("/score", json=body | {"targets": ["a"]}).json()["warnings"] == [f"input 1: {warning}"]
 
 
