@@ -1,6 +1,7 @@
 import pytest
 
 import condgen
+from toy import STORED
 
 HEAD = "data: {path: pairs.csv}\nencoder: text\n"
 
@@ -24,6 +25,7 @@ def load(folder, text, **arguments):
         ("decoder: lstm\ntrain: {minutes: nan}", r"task.yaml:4: train.minutes"),
         ("decoder: lstm\nsearch: {beam: 2, n_best: 3}", "Widen the beam"),
         ("decoder: lstm\n\tseed: 1", r"task.yaml:4: not valid YAML"),
+        ('decoder: "\\UFFFFFFFF"', r"task.yaml: not valid YAML"),
         ("decoder: ${NO_SUCH_VARIABLE}", r"task.yaml:3: .*NO_SUCH_VARIABLE is not set"),
         ("decoder: &loop [*loop]", "nested more than"),
         ("", "decoder is missing"),
@@ -42,6 +44,11 @@ def test_numbers_are_numbers_and_names_are_text(tmp_path):
     assert config.train.learning_rate == 0.001
 
 
+def test_a_bracket_may_follow_a_colon_without_a_space(tmp_path):
+    config = load(tmp_path, HEAD + "decoder: {type: lstm, tokenizer:{type: words}}\nsearch: {ban:[no]}")
+    assert (config.decoders["main"].tokenizer["type"], config.search.ban) == ("words", ["no"])
+
+
 def test_paths_are_relative_to_the_file_and_read_the_environment(here, monkeypatch):
     monkeypatch.setenv("CORPUS", "corpus")
     (here / "elsewhere").mkdir()
@@ -49,6 +56,14 @@ def test_paths_are_relative_to_the_file_and_read_the_environment(here, monkeypat
     data = load(here / "elsewhere", text, overrides={"data.test": "c.csv"}).tasks["main"].data
     assert [data.train.path, data.dev.path] == [here / "elsewhere/corpus/a.csv", here / "elsewhere/other/b.csv"]
     assert data.test.path == here / "c.csv"
+
+
+@pytest.mark.parametrize("decoder", ["lstm", "{type: lstm}"])
+def test_fine_tuning_that_would_keep_nothing_is_refused(tmp_path, decoder):
+    start = f"from: '{STORED / 'text'}'\n{HEAD}"
+    assert load(tmp_path, start).decoders["main"].origin == STORED / "text"
+    with pytest.raises(condgen.CondgenError, match=r"task.yaml:1: from: nothing would be taken"):
+        load(tmp_path, f"{start}decoder: {decoder}")
 
 
 def test_override_reaches_into_a_bare_name_and_a_resolved_config_resolves_to_itself(tmp_path):
