@@ -4,6 +4,7 @@ import json
 import pytest
 
 import condgen
+from condgen.data.tokenizers.words import WordTokenizer
 from condgen.registry import registry
 from condgen_text.encoder import TextEncoder
 from toy import PAIRS, tiny_config
@@ -137,3 +138,23 @@ def test_a_built_in_and_its_replacement_neither_open_nor_fine_tune_each_others_m
     refused("built_in", "needs the built-in encoder 'text'")
     vars(registry).update(before)
     refused("theirs", "needs the encoder 'text', which came from")
+
+
+def test_a_tokenizer_and_its_replacement_never_open_each_others_models(here):
+    condgen.prepare(tiny_config()).model.save("built_in")
+    before = copy.deepcopy(vars(registry))
+    theirs = condgen.register("words")(type("Theirs", (WordTokenizer,), {"__module__": __name__}))
+    condgen.prepare(tiny_config()).model.save("theirs")
+    assert type(condgen.load("theirs").task().codec.tokenizer) is theirs
+    with pytest.raises(condgen.CondgenError, match="needs the built-in tokenizer 'words'"):
+        condgen.load("built_in")
+    vars(registry).update(before)
+    with pytest.raises(condgen.CondgenError, match="needs the tokenizer 'words', which came from"):
+        condgen.load("theirs")
+
+
+def test_a_run_does_not_resume_with_a_replacement(here):
+    condgen.train(tiny_config(steps=1), "run", progress=False)
+    condgen.register("text")(type("Theirs", (TextEncoder,), {"__module__": __name__}))
+    with pytest.raises(condgen.CondgenError, match="needs the built-in encoder 'text'"):
+        condgen.train(tiny_config(steps=2), "run", resume=True, progress=False)

@@ -21,6 +21,7 @@ from condgen.registry import registry
 
 _RARE = 0.01
 _TRUECASE = "truecase"  # an empty file that turns it on
+_REPLACEMENT = "replacement"  # a file that names the plugin whose tokenizer replaced the built-in one
 
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
@@ -93,10 +94,16 @@ class TextFeaturizer(Featurizer):
         return pad_arrays(batch, 4)  # a CPU compiles and keeps bf16 kernels for each shape, so there should be few
 
     def save(self) -> Mapping[str, bytes]:
-        return {**self.tokenizer.save(), **({_TRUECASE: b""} if self._truecases else {})}
+        files = {**self.tokenizer.save(), **({_TRUECASE: b""} if self._truecases else {})}
+        if plugin := registry.replacement("tokenizer", getattr(self.tokenizer.options, "type", "")):
+            files[_REPLACEMENT] = plugin.encode()
+        return files
 
     def load(self, files: Mapping[str, bytes]) -> None:
-        self.tokenizer.load({name: data for name, data in files.items() if name != _TRUECASE})
+        chosen = getattr(self.tokenizer.options, "type", "")
+        if _REPLACEMENT in files or registry.replacement("tokenizer", chosen):
+            registry.require("tokenizer", chosen, files.get(_REPLACEMENT, b"condgen").decode())
+        self.tokenizer.load({name: data for name, data in files.items() if name not in (_TRUECASE, _REPLACEMENT)})
         self._truecases = _TRUECASE in files
 
     def _text(self, value: Any) -> str:
