@@ -187,7 +187,7 @@ def _resolve_split(
     if files.line_aligned:
         if (
             (files.target is None and "target" not in written)
-            or files.format is not None
+            or files.format not in (None, "lines")
             or isinstance(files.source, list)
         ):
             raise CondgenError(

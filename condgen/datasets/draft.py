@@ -57,11 +57,12 @@ def draft_config(
     registry.load_plugins(plugins)
     if not paths:
         raise CondgenError("Name at least one file.")
-    format = keys.pop("format", None) or _detect_format(paths, keys.get("encoding", "utf-8"))
+    format = keys.get("format") or _detect_format(paths, keys.get("encoding", "utf-8"))
     unused: list[str] = []
     if format == "lines":
         splits: dict[str, Any] = _line_splits(paths)
     else:
+        keys.pop("format", None)
         keys = ({} if format == guess_format(paths[0]) else {"format": format}) | _guess_fields(paths[0], format, keys)
         unused = _unused_fields(paths[0], format, keys)
         splits = {name: path for name, (path,) in _assign_splits([[path] for path in paths]).items()}
@@ -246,8 +247,10 @@ def _as_yaml(value: Any, folder: Path) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_as_yaml(item, folder)}" for key, item in value.items()) + "}"
     if isinstance(value, Path):
-        relative = os.path.relpath(value, folder)
-        value = (value.absolute() if relative.startswith("..") else Path(relative)).as_posix()
+        relative = os.pardir
+        with suppress(ValueError):  # on Windows, no relative path leads to another drive
+            relative = os.path.relpath(value, folder)
+        value = (value.absolute() if relative.startswith(os.pardir) else Path(relative)).as_posix()
     return _printable(value).replace("${", "$${")
 
 

@@ -50,7 +50,7 @@ class WebNlgReader(condgen.Reader):
 
 def _parse(triple: Any, file: Path) -> dict[str, str]:
     """Writes `Aarhus_Airport | cityServed | "Aarhus"` as a text would: Aarhus Airport, city served, Aarhus."""
-    parts = re.split(r"\s+\|\s+", triple.text or "", maxsplit=2)
+    parts = re.split(r"(?<!\s)\s+\|\s+", triple.text or "", maxsplit=2)
     if len(parts) < 3:
         raise condgen.CondgenError(f"{file}:{triple.sourceline}: expected subject | predicate | object. Mend it.")
     parts[1] = re.sub(r"(?<=[a-z\d])[A-Z](?![A-Z])", lambda capital: " " + capital[0].lower(), parts[1])

@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 import condgen
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Splits
-from toy import tiny_config, write_lines
+from toy import tiny_config
 
 PAIRS = [("Hallo, du", "Hello, you"), ("NA", "null"), ("007", "1.50")]
 
@@ -46,7 +46,7 @@ def test_parquet(tmp_path):
 
 
 def test_quotes_typed_into_a_tsv_are_text_and_no_rows_merge(tmp_path):
-    text = '"Go\tVa\textra\nHe said "no"\tNon"\n"Yes," he said\tOui\n'
+    text = '"Go\tVa\nHe said "no"\tNon"\n"Yes," he said\tOui\n'
     rows = read(tmp_path, "a.txt", text, format="tsv", header=False, source=2, target=1)
     assert rows == [("Va", '"Go'), ('Non"', 'He said "no"'), ("Oui", '"Yes," he said')]
 
@@ -101,7 +101,7 @@ def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, deli
             {},
             [("Yes, sir.", "Ja, Herr."), ("No", "Nein")],
         ),
-        ("a.tsv", '"a\tb\tnote\nc"\td\n', {"header": False, "source": 1, "target": 2}, [('"a', "b"), ('c"', "d")]),
+        ("a.tsv", '"a\tb\tnote\nc"\td\t\n', {"header": False, "source": 1, "target": 2}, [('"a', "b"), ('c"', "d")]),
         ("a.csv", "My,title,\nid,q,a\n1,x,y\n", {"header": True, "source": 2, "target": 3}, [("x", "y")]),
         ("a.csv", "source\ttarget\nx,z\ty\n", {"delimiter": r"\t"}, [("x,z", "y")]),
     ],
@@ -137,10 +137,14 @@ def test_a_nested_target_is_no_part_of_the_source():
     }
 
 
-def test_a_row_with_a_cell_too_many_is_announced_without_a_header(here, caplog):
-    path = write_lines(here / "a.csv", ["a,b", "Hallo, Tom,Hello Tom", "c,d"])
-    assert len(list(condgen.read_records(path, "csv", ["1", "2"], header=False))) == 3
-    assert "a.csv:2: 3 cells, where most rows have 2" in caplog.text
+@pytest.mark.parametrize(
+    "lines",
+    [["a,b", "Hallo, Tom,Hello", "c,d"], ["a,b", "Ja, gut,Yes", "So, so,Well"], ["a\tb", "c\td\te", "f\tg"]],
+    ids=["one row", "most rows", "tab"],
+)
+def test_a_row_with_a_cell_too_many_is_refused_without_a_header(lines, here):
+    with pytest.raises(condgen.CondgenError, match=r"a\.csv:2: 3 cells, where other rows have 2"):
+        read(here, "a.csv", "\n".join(lines), header=False, source=1, target=2)
 
 
 @pytest.mark.parametrize(

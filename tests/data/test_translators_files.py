@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 import condgen
-from toy import write_lines
+from condgen.data.splits import Splits
+from toy import tiny_config, write_lines
 
 
 def pairs(path, format, source="source", target="target"):
@@ -25,7 +26,7 @@ def tmx(path, *units, source="en", head="", encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_tmx_gives_pairs_without_inline_codes(encoding, here, caplog):
-    coded = 'Press <bpt i="1">&lt;b&gt;</bpt>OK<ept i="1">&lt;/b&gt;</ept> <ph>{img}</ph> <hi>now</hi> &amp; go'
+    coded = 'Press <bpt i="1">&lt;b&gt;</bpt>OK<ept i="1">&lt;/b&gt;</ept> <ph>&lt;img/&gt;</ph> <hi>now</hi> &amp; go'
     units = {"de-DE": "Drücke OK", "EN-us": coded}, {"en": "Alone"}, {"en-GB": "Colour", "de_AT": "Farbe"}
     path = tmx(here / "a.tmx", *units, head='<!DOCTYPE tmx SYSTEM "tmx14.dtd">', encoding=encoding)
     expected = [("Press OK now & go", "Drücke OK"), ("Colour", "Farbe")]
@@ -86,6 +87,84 @@ def test_xliff_gives_finished_translations(text, skipped, here, caplog):
     path = write_lines(here / "a.xlf", [text])
     assert pairs(path, "xliff") == pairs(path, "xliff", "en", "de") == [("Save all %s", "Speichere %s")]
     assert skipped in caplog.text
+
+
+def xliff(path, source, target="b", *, before="", attributes=""):
+    unit = f"<trans-unit><source {attributes}>{source}</source><target>{target}</target></trans-unit>"
+    return write_lines(path, [f'<xliff><file source-language="en" target-language="de">{before}{unit}</file></xliff>'])
+
+
+@pytest.mark.parametrize(
+    ("code", "before", "text"),
+    [
+        ("<ph>{0}</ph>", "", "{0} "),
+        ("<ph>{line}</ph>", "", "{line} "),
+        ('<ph>&lt;xliff:g id="n"&gt;%d&lt;/xliff:g&gt;</ph>', "", "%d "),
+        ('<ph>&lt;mq:rxt displaytext="n" val="%1$s" /&gt;</ph>', "", "%1$s "),
+        ('<ph id="1" dataRef="d"/>', '<originalData><data id="d">{n}</data></originalData>', "{n} "),
+        ('<x id="5"/>', '<header><tag-defs><tag id="5"><ph name="n">%s</ph></tag></tag-defs></header>', "%s "),
+        ('<ph>&lt;img alt="<sub>A cat</sub>"/&gt;</ph>', "", ""),
+        (r"<ph>{\b}</ph>", "", ""),
+    ],
+)
+def test_a_variable_is_kept_wherever_its_text_is_stated(code, before, text, here):
+    expected = [(f"Delete {text}files", "b")]
+    assert pairs(xliff(here / "a.xlf", f"Delete {code} files", before=before), "xliff") == expected
+    assert before or pairs(tmx(here / "a.tmx", {"en": f"Delete {code} files", "de": "b"}), "tmx") == expected
+
+
+def test_every_unit_is_an_input(model, here):
+    path = tmx(here / "a.tmx", {"en": "a"}, {"en": '<ph x="1"/>'}, {"de": "b"}, {"en": "<ph>{0}</ph>"})
+    assert [example.source for example in model.read(path)] == ["a", "", "", "{0}"]
+
+
+def test_trados_file_with_tracked_changes_and_its_original_embedded(here):
+    target = 'Der <mrk mtype="x-sdl-deleted">Kater</mrk><mrk mtype="x-sdl-added">Hund</mrk>'
+    original = f"<header><internal-file>{'A' * 10_500_000}</internal-file></header>"
+    assert pairs(xliff(here / "a.sdlxliff", "The dog", target, before=original), "xliff") == [("The dog", "Der Hund")]
+
+
+def test_each_side_says_whether_its_line_breaks_count(here):
+    path = xliff(here / "a.xlf", "a\nb", "c\n  d", attributes='xml:space="preserve"')
+    assert pairs(path, "xliff") == [("a\nb", "c d")]
+
+
+def test_a_tmx_unit_may_name_its_own_source(here):
+    path = tmx(here / "a.tmx", {"en": "dog", "de": "Hund"}, {"en": "cat", "de": "Katze"}, source="*all*")
+    text = path.read_text()
+    path.write_text(text.replace("<tu>", '<tu srclang="de">'))
+    assert pairs(path, "tmx") == [("Hund", "dog"), ("Katze", "cat")]
+    path.write_text(text.replace("<tu>", '<tu srclang="de">', 1))
+    with pytest.raises(condgen.CondgenError, match="'source' could be any of de, en"):
+        pairs(path, "tmx")
+    assert pairs(path, "tmx", source="en") == [("dog", "Hund"), ("cat", "Katze")]
+
+
+def test_long_runs_of_spaces_are_read(here):
+    """In quadratic time, this would take hours."""
+    text = f"a{' ' * 1_000_000}b"
+    assert pairs(xliff(here / "a.xlf", text), "xliff") == [(text, "b")]
+    entry = f"<entry><modifiedtripleset><mtriple>{text} | c | d</mtriple></modifiedtripleset></entry>"
+    (row,) = condgen.read_records(write_lines(here / "a.xml", [entry]), "webnlg")
+    assert row.fields["triples"] == [{"subject": "a b", "predicate": "c", "object": "d"}]
+
+
+def test_deeply_nested_tags_are_refused(here):
+    with pytest.raises(condgen.CondgenError, match=r"a\.xlf:1: "):
+        pairs(xliff(here / "a.xlf", "<g>" * 1500 + "</g>" * 1500), "xliff")
+
+
+@pytest.mark.parametrize("saved_as", ["koi8-r", "utf-8"])
+def test_po_is_read_in_its_own_charset(saved_as, here):
+    text = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=KOI8-R\\n"\n\nmsgid "Yes"\nmsgstr "Да"\n'
+    (here / "a.po").write_bytes(text.encode(saved_as))
+    assert pairs(here / "a.po", "po") == [("Yes", "Да")]
+
+
+@pytest.mark.parametrize("line", ['"more"', "# more"])
+def test_an_endless_po_entry_is_refused(line, here):
+    with pytest.raises(condgen.CondgenError, match="over the limit of 10,000 lines"):
+        pairs(write_lines(here / "a.po", ['msgid "a"', 'msgstr "b"', *[line] * 20_000]), "po")
 
 
 PO = r"""msgid ""
@@ -167,17 +246,43 @@ def test_sgml_files_are_a_source_and_a_target(model, here):
     assert yaml.safe_load(condgen.draft_config([sources, targets]))["data"]["train"]["target"] == "ref.sgm"
 
 
+def documents(path, *texts):
+    """An SGML file with a document for each (id, text)."""
+    return write_lines(path, ["<srcset>", *(f'<doc docid="{id}"><seg id="1">{text}</seg></doc>' for id, text in texts)])
+
+
+def test_test_sets_are_joined_on_their_ids(model, here):
+    sources = documents(here / "a.sgm", ("x", "eins"), ("y", "zwei"))
+    targets = documents(here / "b.sgm", ("y", "two"), ("x", "one"))
+    task = condgen.load_config(tiny_config(data={"source": sources, "target": targets, "dev": {}})).tasks["main"]
+    for rows in (model.read(sources, references=[targets]), Splits(task).train()):
+        assert [(row.source, *row.references) for row in rows] == [("eins", "one"), ("zwei", "two")]
+    with pytest.raises(condgen.CondgenError, match="do not hold the same segments: 'y 1'"):
+        list(model.read(sources, references=[documents(here / "c.sgm", ("x", "one"), ("z", "two"))]))
+    with pytest.raises(condgen.CondgenError, match=r"d\.sgm:3: another segment has the id 'x 1'"):
+        list(model.read(documents(here / "d.sgm", ("x", "eins"), ("x", "zwei"))))
+
+
 @pytest.mark.parametrize(
-    ("text", "name"),
+    ("file", "text", "name"),
     [
-        ("1\n00:00:01,000 --> 00:00:02,000\nHello", "SRT"),
-        ("WEBVTT\n\n00:01.000 --> 00:02.000", "WebVTT"),
-        ("<!DOCTYPE html>\n<p>Hello", "HTML"),
-        ('<?xml version="1.0"?>\n<notes/>', "XML"),
-        ("<2de> Hello\n<2fr> Hello", None),
-        ("<s> one </s>\n<s> two </s>", None),
+        ("a.txt", "1\n00:00:01,000 --> 00:00:02,000\nHello", "SRT"),
+        ("a.txt", "WEBVTT\n\n00:01.000 --> 00:02.000", "WebVTT"),
+        ("a.txt", "<!DOCTYPE html>\n<p>Hello", "HTML"),
+        ("a.html", "Hello <b>you</b>", "HTML"),
+        ("a.txt", '<?xml version="1.0"?>\n<notes/>', "XML"),
     ],
 )
-def test_markup_that_is_read_as_lines_is_named(text, name, model, here, caplog):
-    list(model.read(write_lines(here / "a.txt", [text])))
-    assert f"looks like {name}" in caplog.text if name else not caplog.text
+def test_markup_is_refused_unless_lines_are_asked_for(file, text, name, model, here):
+    path = write_lines(here / file, [text])
+    for attempt in (lambda: list(model.read(path)), lambda: condgen.draft_config([path, path])):
+        with pytest.raises(condgen.CondgenError, match=f"looks like {name}.*--format lines"):
+            attempt()
+    for references in (False, [path]):
+        assert [row.source for row in model.read(path, references=references, format="lines")] == text.split("\n")
+    assert yaml.safe_load(condgen.draft_config([path, path], format="lines"))["data"]["format"] == "lines"
+
+
+@pytest.mark.parametrize("lines", [["<2de> Hello", "<2fr> Hello"], ["<s> a </s>"] * 2, ["<p>a</p>", "<p>b</p>"]])
+def test_lines_with_tags_are_no_markup(lines, model, here):
+    assert [row.source for row in model.read(write_lines(here / "a.txt", lines))] == lines

@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import http.server
 import json
+import ntpath
 import os
 import shutil
 import tempfile
@@ -192,6 +193,12 @@ def test_init_finds_the_fields(name, text, keys, here):
     data = yaml.safe_load(condgen.draft_config([write_lines(here / name, text.splitlines())]))["data"]
     assert keys.items() <= data.items()
     assert "header" not in data
+
+
+def test_init_names_data_on_another_drive_in_full(here, monkeypatch):
+    path = write_lines(here / "a.csv", ["source,target", "a,b"])
+    monkeypatch.setattr("os.path.relpath", lambda *_: ntpath.relpath("D:/a.csv", "C:/work"))
+    assert yaml.safe_load(condgen.draft_config([path]))["data"]["train"] == path.as_posix()
 
 
 def test_init_announces_a_doubtful_header(here, caplog):

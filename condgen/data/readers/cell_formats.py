@@ -64,25 +64,32 @@ def _literal(part: str) -> str:
 
 def _show_number(value: float, parts: list[str]) -> str:
     general, patterns = f"{value:.15g}".upper(), [part for part in parts if re.match(r"\.?[#0?]", part)]
-    if len(patterns) > 1 and set("".join(patterns)) <= {"0", "#"} and "/" not in parts:
-        return _in_groups(round(value), parts, patterns)
-    if len(patterns) > 1:  # a fraction
+    if len(patterns) > 1 and "/" in parts:  # a fraction
         return general
     number = Decimal(general) * 100 ** parts.count("%")
-    shown = {"general": general, "@": general} | {pattern.lower(): _digits(number, pattern) for pattern in patterns}
-    return "".join(shown.get(part.lower(), _literal(part)) for part in parts).strip()
+    groups = _in_groups(_digits(number, "".join(patterns)), patterns) if patterns else []
+    shown = (
+        groups.pop(0) if part in patterns else general if part.lower() in ("general", "@") else _literal(part)
+        for part in parts
+    )
+    return "".join(shown).strip()
 
 
-def _in_groups(number: int, parts: list[str], patterns: list[str]) -> str:
-    """For a format such as (###) ###-####, which is filled from the right."""
-    digits, pieces = f"{number:0{''.join(patterns).count('0')}}", []
-    first = parts.index(patterns[0])
-    for index, part in reversed(list(enumerate(parts))):
-        if part in patterns:
-            cut = 0 if index == first else max(len(digits) - len(part), 0)
-            digits, part = digits[:cut], digits[cut:]
-        pieces.append(_literal(part) if part else "")
-    return "".join(reversed(pieces))
+def _in_groups(digits: str, patterns: list[str]) -> list[str]:
+    """The digits for each pattern of a format such as (###) ###-#### or # ##0.00. They fill it from the point."""
+    if len(patterns) == 1:
+        return [digits]
+    whole, point, decimals = digits.partition(".")
+    last = next((index for index, pattern in enumerate(patterns) if "." in pattern), len(patterns) - 1)
+    groups = [""] * len(patterns)
+    for index in range(last, -1, -1):
+        cut = max(len(whole) - len(patterns[index].partition(".")[0].rstrip(",")), 0) if index else 0
+        whole, groups[index] = whole[:cut], whole[cut:]
+    groups[last] += point
+    for index in range(last, len(patterns)):
+        cut = len(patterns[index].rpartition(".")[2]) if index < len(patterns) - 1 else len(decimals)
+        groups[index], decimals = groups[index] + decimals[:cut], decimals[cut:]
+    return groups
 
 
 def _digits(number: Decimal, pattern: str) -> str:

@@ -26,7 +26,7 @@ class _Layout:
     delimiter: str
     quoted: bool
     header: Row | None
-    width: int  # of most of the first rows
+    width: int  # the most cells that a row may fill, if there is no header
 
 
 class CsvReader(Reader):
@@ -49,7 +49,6 @@ class CsvReader(Reader):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._layouts: dict[Path, _Layout] = {}
-        self._ragged: set[Path] = set()
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
@@ -57,16 +56,15 @@ class CsvReader(Reader):
             self._layouts[path] = self._find_layout(path, wanted)
         layout = self._layouts[path]
         rows = self._rows(path, layout.delimiter, layout.quoted)
+        remedy = f"Put double quotes around a cell that holds {layout.delimiter!r}."
         if layout.header:
-            remedy = f"Put double quotes around a cell that holds {layout.delimiter!r}."
             yield from named(path, rows, layout.header, wanted, remedy)
             return
         for line, cells in rows:
-            if path not in self._ragged and any(cell.strip() for cell in cells[layout.width :]):
-                self._ragged.add(path)
-                logger.warning(
-                    f"{path}:{line}: {len(cells)} cells, where most rows have {layout.width}. If a text holds "
-                    f"{layout.delimiter!r}, it is cut there: put double quotes around it, here and in later rows."
+            if wanted and any(cell.strip() for cell in cells[layout.width :]):
+                raise CondgenError(
+                    f"{path}:{line}: {len(cells)} cells, where other rows have {layout.width}. {remedy} "
+                    "If the last columns are optional, add a header that names them."
                 )
             yield numbered((line, cells))
 
@@ -100,7 +98,9 @@ class CsvReader(Reader):
         if quoted is None:
             quoted = delimiter != "\t" or self._tabs_are_quoted(path)
         rows = first_rows(delimiter, quoted)
-        width = min(multimode(len(cells) for _, cells in rows), default=0)
+        needed = max((int(name) for name in wanted if name.isdecimal()), default=1)
+        lengths = [len(cells) for _, cells in rows if len(cells) >= needed]
+        width = min(multimode(lengths) if delimiter == "\t" else lengths, default=needed)  # most texts may hold commas
         return _Layout(delimiter, quoted, find_header(path, rows, wanted, self.options.header), width)
 
     def _tabs_are_quoted(self, path: Path) -> bool:

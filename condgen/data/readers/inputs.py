@@ -24,6 +24,10 @@ def read_inputs(
     if path is None and sources:
         raise CondgenError("This model has an encoder, so it needs sources (--source).")
     files = None if path is None else describe_inputs(task, path, options)
+    format = "lines" if options.get("format") == "lines" else None
+    has_ids = files and not isinstance(targets, bool) and files.format == guess_format(files.path or "") == "sgml"
+    if has_ids and files and files.source in (None, "source") and options.keys() <= {"encoding", "format", "root"}:
+        files = None  # it is read beside its references, to be joined with them
     if files is not None:
         rows = read_examples(files, sources, targets=targets is True)
         return rows if isinstance(targets, bool) else _with_references(list(rows), targets, encoding)
@@ -31,12 +35,13 @@ def read_inputs(
         raise CondgenError(f"{path} is read as lines, since its extension tells no format. For records, pass --format.")
     folder = Path(options["root"]) if "root" in options else path.parent if path else None
     if path is not None and targets is False:
-        lines = enumerate(plain_lines(path, encoding), 1)
+        lines = enumerate(plain_lines(path, encoding, format), 1)
         return (Example(line, place=f"{path}:{number}", folder=folder) for number, line in lines)
     if targets is True and sources:
         raise CondgenError(f"{path} is read as lines, which hold no targets. Name its --format, or give --target.")
     paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
-    return (replace(row, folder=folder) for row in _aligned(paths, path is not None and targets is not True, encoding))
+    rows = _aligned(paths, path is not None and targets is not True, encoding, format)
+    return (replace(row, folder=folder) for row in rows)
 
 
 def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
@@ -65,8 +70,8 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
     return describe_file(path, options, fields, trained)
 
 
-def _aligned(paths: Sequence[Path], has_source: bool, encoding: str) -> Iterator[Example]:
-    for number, lines in enumerate(aligned_lines(paths, encoding, has_source), 1):
+def _aligned(paths: Sequence[Path], has_source: bool, encoding: str, format: str | None = None) -> Iterator[Example]:
+    for number, lines in enumerate(aligned_lines(paths, encoding, has_source, format), 1):
         references = tuple(filter(None, map(str.strip, lines[has_source:])))
         yield Example(lines[0] if has_source else None, references, place=f"{paths[0]}:{number}")
 

@@ -11,6 +11,8 @@ from condgen.errors import CondgenError
 from condgen.textfile import extension, open_bytes
 
 _SAFE: Any = {"resolve_entities": "internal", "no_network": True, "remove_comments": True, "remove_pis": True}
+# Trados embeds the whole original file as one text. Before 2.11, allowing that also unbounds libxml2's entities.
+_SAFE["huge_tree"] = etree.LIBXML_VERSION >= (2, 11)
 
 
 def root_tag(path: Path) -> str | None:

@@ -88,14 +88,14 @@ class _FilteredExamples:
 
 class _LineExamples:
     def __init__(self, files: SplitFiles, sources: Sequence[str]) -> None:
-        self.sources = sources
+        self.sources, self.format = sources, files.format
         self.paths = [Path(str(name)) for name in [*_source_fields(files, sources, ""), *_as_list(files.target)]]
         self.encoding = Reader.Options.model_validate(files.model_extra).encoding
         self.folder = files.root or self.paths[0].parent
 
     def __iter__(self) -> Iterator[Example]:
         count, name = len(self.sources), str(self.paths[0])
-        for number, lines in enumerate(aligned_lines(self.paths, self.encoding, count), 1):
+        for number, lines in enumerate(aligned_lines(self.paths, self.encoding, count, self.format), 1):
             references = tuple(filter(None, map(str.strip, lines[count:])))
             source = join_sources(self.sources, lines[:count])
             yield Example(source, references, place=f"{name}:{number}", folder=self.folder)

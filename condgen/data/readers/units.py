@@ -1,6 +1,7 @@
 """Readers for translators' files: TMX, XLIFF and PO. They give `source`, `target`, and a field for each language."""
 
 import gettext
+import html
 import logging
 import re
 import tempfile
@@ -16,12 +17,18 @@ import polib
 from condgen.data.readers.markup import local_name, read_xml, root_tag
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Reader, Record
-from condgen.textfile import extension, read_text
+from condgen.textfile import extension, open_bytes, read_text
 
 logger = logging.getLogger("condgen")
 MAX_PO = 200_000_000  # bytes; such a file is parsed whole
+MAX_PO_LINES = 10_000  # of one text or comment, which polib joins in quadratic time
+MAX_NESTING = 256  # of the elements in a segment
 _XML = "{http://www.w3.org/XML/1998/namespace}"
-_INLINE_CODES = {"bpt", "ept", "it", "ph", "ut", "x", "bx", "ex", "sc", "ec"}  # what they hold is not the text's
+_PLACEHOLDERS = {"ph", "ut", "x"}  # inline codes that may stand for a variable
+_INLINE_CODES = {"bpt", "ept", "it", "bx", "ex", "sc", "ec", *_PLACEHOLDERS}
+_FORMATTING = re.compile(r"<[^<>]*>|\A\s*\{?\\.*", re.DOTALL)  # in a code's original: a tag, or RTF
+_MEMOQ_VALUE = re.compile(r'<mq:(?:rxt|rxt-req|ch)\b[^<>]*?\bval="([^"]*)"[^<>]*>')
+_WRAP = re.compile(r"(?<![ \t])[ \t]*\n\s*")
 _BREAK = re.compile(r"\b(br|lb|pb|par|line|tab)\b|\\n", re.IGNORECASE)  # in a code that stands between words
 _UNTRANSLATED = "untranslated"
 
@@ -39,13 +46,15 @@ class _UnitReader(Reader):
     def __init__(self, options: Reader.Options) -> None:
         super().__init__(options)
         self._inline_codes = 0
+        self._originals: dict[tuple[str, str], str] = {}  # codes' texts that stand elsewhere, by tag and id
         self._reported: set[Path] = set()
 
     @abstractmethod
     def _units(self, path: Path) -> Iterator[_Unit]: ...
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
-        """A unit that lacks a wanted side is skipped. If only the source is wanted, its translation may be flawed."""
+        """A unit that lacks a wanted side is skipped; but inputs alone give a row for each, even if it is empty."""
+        is_input = len(wanted) == 1 and "target" not in wanted
         skipped: Counter[str] = Counter()
         chosen, languages, count, self._inline_codes = _Choices(path), set[str](), 0, 0
         previous = None
@@ -54,47 +63,67 @@ class _UnitReader(Reader):
             sides = chosen.languages(wanted or ("source", "target"), unit)
             fields = {name: unit.texts.get(language, "") for name, language in sides.items()}
             needs_translation = any(language != unit.source for language in sides.values())
-            if not all(map(str.strip, fields.values())):
+            is_whole = all(map(str.strip, fields.values()))
+            if not (is_whole or is_input):
                 skipped[unit.flaw or _UNTRANSLATED] += 1
             elif unit.flaw == "obsolete" or (unit.flaw and needs_translation):
                 skipped[unit.flaw] += 1
             elif not (unit.is_alternative and fields == previous):  # it may differ only in a side that is not wanted
-                count, previous = count + 1, fields
+                count, previous = count + is_whole, fields
                 yield Record(fields | {key: text for key, text in unit.texts.items() if key not in fields}, unit.line)
         counts = ", ".join(f"{number:,} {reason}" for reason, number in skipped.items())
         if not count:
-            found = f"Skipped: {counts}. Its languages are: {', '.join(sorted(languages))}." if skipped else ""
-            raise CondgenError(f"{path} has no unit with {' and '.join(wanted) or 'a translation'}. {found}".strip())
+            causes = [f"{path} has no unit with {' and '.join(wanted) or 'a translation'}."]
+            causes += [f"Skipped: {counts}."] if skipped else []
+            causes += [f"Its languages are: {', '.join(sorted(languages))}."] if languages else []
+            raise CondgenError(" ".join(causes))
         if path not in self._reported:
             self._reported.add(path)
             if skipped:
                 logger.warning(f"{path}: these units are skipped: {counts}. That leaves {count:,}.")
             if self._inline_codes:
                 logger.warning(
-                    f"{path}: inline codes, such as formatting, are left out: {self._inline_codes:,} in all."
+                    f"{path}: codes for formatting or with no text are left out: {self._inline_codes:,} in all."
                 )
             chosen.warn_of_variants()
 
     def _text(self, segment: Any) -> str:
-        """An XML segment's text. An inline code is left out, unless it states an equivalent in plain text."""
-        text = ""
+        """An XML segment's text, with its variables, and without formatting and tracked deletions."""
+        pieces = [""]
         for piece in self._pieces(segment) if segment is not None else ():
-            text += piece.lstrip(" ") if text.endswith(" ") else piece
-        return text
+            if piece := piece.lstrip(" ") if pieces[-1].endswith(" ") else piece:
+                pieces.append(piece)
+        return "".join(pieces)
 
-    def _pieces(self, element: Any) -> Iterator[str]:
+    def _pieces(self, element: Any, depth: int = 0) -> Iterator[str]:
+        if depth > MAX_NESTING:
+            raise CondgenError(f"{element.base}:{element.sourceline}: tags are nested too deeply. Remove some.")
         yield element.text or ""
         for child in element:
             if (tag := local_name(child)) == "cp":
                 yield chr(int(code, 16)) if re.fullmatch("[0-9A-Fa-f]{1,5}", code := child.get("hex", "")) else ""
-            elif tag not in _INLINE_CODES:
-                yield from self._pieces(child)
-            elif equivalent := child.get("equiv-text") or child.get("equiv"):
-                yield equivalent
-            else:
-                self._inline_codes += 1
-                yield " " * bool(_BREAK.search(" ".join([child.text or "", *child.attrib.values()])))
+            elif tag in _INLINE_CODES:
+                yield self._code(child, tag)
+            elif child.get("mtype") != "x-sdl-deleted" and child.get("{MQXliff}tctype") != "del":
+                yield from self._pieces(child, depth + 1)
             yield child.tail or ""
+
+    def _code(self, code: Any, tag: str) -> str:
+        """What an inline code leaves in the text: a variable, a space for a break, or nothing."""
+        if equivalent := code.get("equiv-text") or code.get("equiv"):
+            return equivalent
+        key = ("tag", code.get("id")) if tag == "x" else ("data", code.get("dataRef"))
+        original = _outside_children(code) or self._originals.get(key) or code.get("disp", "")
+        text = _MEMOQ_VALUE.sub(lambda match: html.unescape(match[1]), original)
+        if tag in _PLACEHOLDERS and (variable := _FORMATTING.sub("", text)).strip():
+            return html.unescape(variable) if re.fullmatch(r"&#?\w+;", variable) else variable
+        self._inline_codes += 1
+        return " " * bool(text.isspace() or _BREAK.search(" ".join([original, *code.attrib.values()])))
+
+
+def _outside_children(element: Any) -> str:
+    """An element's text without that of its children, such as a footnote in a code."""
+    return "".join(filter(None, [element.text, *(child.tail for child in element)]))
 
 
 class _Choices:
@@ -150,7 +179,7 @@ def _pair(line: int, languages: tuple[str | None, str | None], texts: tuple[str,
 
 
 class TmxReader(_UnitReader):
-    """A unit may have any number of languages. The source is the one that the file names, or else its first."""
+    """A unit may have any number of languages. The source is the one that it or the file names, or else the first."""
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
@@ -169,7 +198,8 @@ class TmxReader(_UnitReader):
                 text = self._text(variant.find("{*}seg"))
                 others += [{language: text}] if texts.setdefault(language, text) != text else []
             source = source or next(iter(texts), "")
-            own = [*_variants(source, texts), *_variants(_base(source), texts), source][0]
+            stated = _normalize(element.get("srclang", "")).replace("*all*", "") or source
+            own = [*_variants(stated, texts), *_variants(_base(stated), texts), stated][0]
             for other in [{}, *others]:
                 yield _Unit(element.sourceline, texts | other, own, is_alternative=bool(other))
 
@@ -182,16 +212,21 @@ class XliffReader(_UnitReader):
         return extension(path) in ("xlf", "sdlxliff", "mqxliff") or root_tag(path) == "xliff"
 
     def _units(self, path: Path) -> Iterator[_Unit]:
-        for unit in read_xml(path, "trans-unit", "segment"):
+        for unit in read_xml(path, "trans-unit", "segment", "data", "tag"):
+            if (tag := local_name(unit)) in ("data", "tag"):  # a code's original, in XLIFF 2 and in Trados' header
+                self._originals[tag, unit.get("id")] = unit.findtext("{*}ph") or _outside_children(unit)
+                continue
             source, target = unit.find("{*}source"), unit.find("{*}target")
             languages = (
                 _inherited(source if source is not None else unit, f"{_XML}lang", "source-language", "srcLang"),
                 _inherited(target if target is not None else unit, f"{_XML}lang", "target-language", "trgLang"),
             )
-            texts = self._text(source), self._text(target)
-            if _inherited(unit, f"{_XML}space") != "preserve":  # so line breaks only wrap the XML
-                texts = re.sub(r"[ \t]*\n\s*", " ", texts[0]), re.sub(r"[ \t]*\n\s*", " ", texts[1])
-            yield _pair(unit.sourceline, languages, texts, _xliff_flaw(unit, target))
+            yield _pair(unit.sourceline, languages, (self._side(source), self._side(target)), _xliff_flaw(unit, target))
+
+    def _side(self, side: Any) -> str:
+        """Unless white space is to be preserved, line breaks only wrap the XML."""
+        text = self._text(side)
+        return text if not text or _inherited(side, f"{_XML}space") == "preserve" else _WRAP.sub(" ", text)
 
 
 def _xliff_flaw(unit: Any, target: Any) -> str | None:
@@ -221,7 +256,8 @@ class PoReader(_UnitReader):
         return extension(path) == "pot"
 
     def _units(self, path: Path) -> Iterator[_Unit]:
-        text = read_text(path, self.options.encoding, limit=MAX_PO, advice="Split it.")
+        text = self._decode(path)
+        _check_lengths(text, path)
         with tempfile.TemporaryDirectory() as scratch:  # given a text, polib would also end its lines at U+2028
             (copy := Path(scratch, "file")).write_bytes(text.encode())
             try:
@@ -239,6 +275,27 @@ class PoReader(_UnitReader):
             ]
             for number, pair in enumerate(dict.fromkeys(pairs)):
                 yield replace(_pair(max(entry.linenum, 1), languages, pair, flaw), is_alternative=number > 0)
+
+    def _decode(self, path: Path) -> str:
+        """The header's charset comes second, since an editor that saves a file as UTF-8 leaves the header as it is."""
+        try:
+            return read_text(path, self.options.encoding, limit=MAX_PO, advice="Split it.")
+        except CondgenError:
+            with open_bytes(path) as stream:
+                charset = polib.detect_encoding(stream.read(100_000))
+            if self.options.encoding != "utf-8" or charset.lower() == "utf-8":
+                raise
+            return read_text(path, charset, limit=MAX_PO, advice="Split it.")
+
+
+def _check_lengths(catalogue: str, path: Path) -> None:
+    run = 0
+    for number, line in enumerate(catalogue.split("\n"), 1):
+        run = 0 if line.lstrip("#~ \t").startswith("msg") else run + (not line.startswith("#:"))
+        if run > MAX_PO_LINES:
+            raise CondgenError(
+                f"{path}:{number}: a text or comment is over the limit of {MAX_PO_LINES:,} lines. Split it."
+            )
 
 
 def _form_for_one(plural_forms: str) -> int:

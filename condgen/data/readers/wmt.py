@@ -12,6 +12,7 @@ from condgen.interfaces.reader import Reader, Record
 from condgen.textfile import extension, read_text
 
 MAX_SGML = 200_000_000  # bytes
+_SOURCE_SET = re.compile(r"<srcset\b", re.I)
 _DOC_OR_SEGMENT = re.compile(r"<doc\b([^<>]*)>|<seg\b([^<>]*)>((?:(?!<seg\b).)*?)(</seg>|(?=<seg\b)|\Z)", re.I | re.S)
 
 
@@ -37,14 +38,22 @@ class WmtReader(Reader):
         text = read_text(path, self.options.encoding, limit=MAX_SGML, advice="Split it.")
         segments: dict[tuple[str, str], tuple[int, list[str]]] = {}
         document, line, counted = "", 1, 0
+        taken: set[tuple[str, str]] = set()  # ids that may not come again
+        is_source = bool(_SOURCE_SET.search(text))
         for match in _DOC_OR_SEGMENT.finditer(text):
             line, counted = line + text.count("\n", counted, match.start()), match.start()
             if match[1] is not None:
                 document = _attribute(match[1], "docid") or f"#{len(segments)}"
+                taken = taken if is_source else set()
             elif not match[4]:
                 raise CondgenError(f"{path}:{line}: the segment has no </seg>. Add it.")
             else:
                 key = document, _attribute(match[2], "id") or f"#{len(segments)}"
+                if key in taken:
+                    raise CondgenError(
+                        f"{path}:{line}: another segment has the id '{' '.join(key)}'. Give each its own."
+                    )
+                taken.add(key)
                 own = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), " ".join(match[3].split()))
                 segments.setdefault(key, (line, []))[1].append(own)
         if not segments:
@@ -59,7 +68,9 @@ def _attribute(attributes: str, name: str) -> str | None:
 
 
 def _read_xml(path: Path) -> Iterator[Record]:
+    count = 0
     for document in read_xml(path, "doc"):
+        name = document.get("id") or f"#{count}"
         if len(languages := sorted({side.get("lang", "") for side in document.iterfind("{*}ref")})) > 1:
             raise CondgenError(f"{path}:{document.sourceline}: the references are in {languages}. Keep one language.")
         texts: dict[tuple[str, str], list[str]] = {}  # by side and segment
@@ -68,5 +79,10 @@ def _read_xml(path: Path) -> Iterator[Record]:
                 texts.setdefault((local_name(side), segment.get("id")), []).append("".join(segment.itertext()).strip())
         for segment in document.iterfind("{*}src//{*}seg"):
             sources, references, outputs = (texts.get((side, segment.get("id")), []) for side in ("src", "ref", "hyp"))
-            fields = {"source": sources[0], "target": References(references)}
+            count, id = count + 1, f"{name} {segment.get('id')}"
+            if len(sources) > 1:
+                raise CondgenError(
+                    f"{path}:{segment.sourceline}: another segment has the id '{id}'. Give each its own."
+                )
+            fields = {"source": sources[0], "target": References(references), "id": id}
             yield Record(fields | ({"hyp": References(outputs)} if outputs else {}), segment.sourceline)
