@@ -3,6 +3,7 @@
 from condgen.hookspecs import Kind, Offer, hookimpl
 
 _READERS = {
+    "lines": ("lines:LinesReader", "An example on each line."),
     "csv": ("delimited:CsvReader", "Values separated by commas, semicolons or another delimiter."),
     "tsv": ("delimited:TsvReader", "Values separated by tabs, quoted or not."),
     "json": ("structured:JsonReader", "A JSON array of objects."),
@@ -12,7 +13,7 @@ _READERS = {
     "tmx": ("units:TmxReader", "A translation memory."),
     "xliff": ("units:XliffReader", "XLIFF 1.2 or 2."),
     "po": ("units:PoReader", "A gettext catalogue."),
-    "sgml": ("wmt:WmtReader", "WMT's test sets, as .sgm or XML."),
+    "sgml": ("lines:WmtReader", "WMT's test sets, as .sgm or XML."),
 }
 _FEATURIZERS = {
     "text": ("TextFeaturizer", "Text to token ids."),
@@ -45,7 +46,7 @@ _METRICS = {
     "cer": ("metrics:CharacterErrorRate", "Character error rate."),
     "perplexity": ("metrics:Perplexity", "The model's perplexity on the references, per token."),
 }
-_GIVE_WAY = {"xlsx", "tmx", "xliff", "po", "sgml", "rougeLsum"}  # users' plugins may have had these names first
+_GIVE_WAY = {"lines", "xlsx", "tmx", "xliff", "po", "sgml", "rougeLsum"}  # to users' plugins of these names
 
 
 @hookimpl

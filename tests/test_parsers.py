@@ -38,7 +38,7 @@ def test_any_name_that_init_writes_stays_that_text(text):
     assert parse_value(_as_yaml(text, None), "") == text
 
 
-@pytest.mark.parametrize("format", ["csv", "tsv", "json", "jsonl", "flickr", "coco", "rotowire"])
+@pytest.mark.parametrize("format", ["lines", "csv", "tsv", "json", "jsonl", "flickr", "coco", "rotowire"])
 @given(text=noise | values.map(json.dumps))
 def test_a_reader_gives_numbered_records_or_a_clear_error(format, text, file):
     file.write_bytes(text.encode())

@@ -22,8 +22,10 @@ def run(args: Namespace) -> None:
     if args.out.exists():
         raise CondgenError(f"{args.out} exists. Move it, or choose another --out.")
     keys = flags.reading(args)
-    for key in keys.keys() & {"files", "folder", "plugins"}:
-        raise CondgenError(f"--read {key}: no reader has that option. 'condgen plugins csv' lists one's options.")
+    if taken := keys.keys() & {"files", "folder", "plugins"}:
+        raise CondgenError(
+            f"--read {min(taken)}: no reader has that option. 'condgen plugins csv' lists one's options."
+        )
     draft = condgen.draft_config(args.files, args.out.parent, plugins=args.plugin, **keys)
     write_atomically(args.out, draft.encode())
     command = f"condgen train {shlex.quote(str(args.out))} --out model"

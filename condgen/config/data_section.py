@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from condgen.config.document import Document
 from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Part, Parts, Rows, SplitFiles, Teacher
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError, at
-from condgen.interfaces.reader import Reader
+from condgen.interfaces.reader import Reader, normalize_name
 from condgen.options import KeyPath, OptionsT, validate
 from condgen.registry import registry
-from condgen.textfile import extension
+from condgen.textfile import extension, read_lines
 
-_OWN_KEYS = [key for key in DataConfig.model_fields if key not in SPLITS]
+_SAMPLE = 50  # lines that a guess looks at
+_DATA_KEYS = [key for key in DataConfig.model_fields if key not in SPLITS]
 
 
 def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
@@ -26,15 +28,15 @@ def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
         )
     raw = _with_own_splits(document, raw, path)
     shared = {key: value for key, value in raw.items() if key not in DataConfig.model_fields}
-    values = {key: raw[key] for key in _OWN_KEYS if key in raw}
+    values = {key: raw[key] for key in _DATA_KEYS if key in raw}
     for name in SPLITS:
-        own = _long_form(raw.get(name))
-        if name == "train" and own.keys() & {"targets_from", "sources_from"} and "parts" not in own:
-            values[name] = Parts(parts=[_resolve_split(document, shared, own, path, (name,), Part)])
-        elif name == "train" and "parts" in own:
-            values[name] = _resolve_parts(document, shared, own, path)
+        section = _long_form(raw.get(name))
+        if name == "train" and section.keys() & {"targets_from", "sources_from"} and "parts" not in section:
+            values[name] = Parts(parts=[_resolve_split(document, shared, section, path, (name,), Part)])
+        elif name == "train" and "parts" in section:
+            values[name] = _resolve_parts(document, shared, section, path)
         elif raw.get(name) is not None or name == "train":
-            values[name] = _resolve_split(document, shared, own, path, (name,))
+            values[name] = _resolve_split(document, shared, section, path, (name,))
     data = validate(DataConfig, values, describe=lambda inner: document.describe(path + inner))
     if data.dev is None and all(part.teacher for part in data.parts):
         raise CondgenError(f"{document.describe(path)} has only pairs that a model writes. Give real ones as 'dev'.")
@@ -59,8 +61,8 @@ def describe_file(
         if "format" not in options and (same_file or (format and format == guess_format(trained.path))):
             format = trained.format
         if format == trained.format:
-            own_splits = registry.find("reader", str(format)).load().split_options.get("train", {})
-            not_inherited = {*own_splits, *([] if same_file else ["encoding", "sheet"])}
+            split_keys = registry.find("reader", str(format)).load().split_options.get("train", {})
+            not_inherited = {*split_keys, *([] if same_file else ["encoding", "sheet"])}
             inherited = {key: value for key, value in (trained.model_extra or {}).items() if key not in not_inherited}
         if same_file:
             inherited["group_by"] = trained.group_by
@@ -72,15 +74,32 @@ def describe_file(
     return _resolve_split(Document({}), values, {}, (), ())
 
 
-def guess_format(path: str | os.PathLike[str]) -> str | None:
-    """The reader that a file's extension names, or else one that recognizes the file."""
+def guess_format(path: str | os.PathLike[str], *, by_content: bool = False, encoding: str = "utf-8") -> str | None:
+    """The reader that a file's extension names, or else one that recognizes the file. None for plain lines.
+
+    `by_content` is for a draft that the user will see. A reader whose own default fields the file has then comes
+    first, and tsv last, if every line has a tab.
+    """
+    path = Path(path)
+    for name, reader in registry.loadable("reader") if by_content else ():
+        with suppress(CondgenError):
+            if reader.target != Reader.target and _has_default_fields(path, reader, encoding):
+                return name
     if (name := extension(path)) in registry.names("reader"):
         return name
     for name, reader in registry.loadable("reader"):
         with suppress(CondgenError):  # the file's own fault is reported once it is read
-            if reader.recognizes(Path(path)):
+            if reader.recognizes(path):
                 return name
-    return None
+    lines = islice(read_lines(path, encoding), _SAMPLE) if by_content else ()
+    return "tsv" if {"\t" in line for line in lines if line.strip()} == {True} else None
+
+
+def _has_default_fields(path: Path, reader: type[Reader], encoding: str) -> bool:
+    wanted = [*([reader.source] if isinstance(reader.source, str) else reader.source), reader.target]
+    first = next(iter(reader(validate(reader.Options, {"encoding": encoding})).read(path, wanted)), None)
+    found = set(map(normalize_name, first.fields if first else ()))
+    return all({normalize_name(name), normalize_name(name.partition(".")[0])} & found for name in wanted)
 
 
 def _with_own_splits(document: Document, raw: Mapping[str, Any], path: KeyPath) -> Mapping[str, Any]:
@@ -109,15 +128,17 @@ def _long_form(split: Any) -> Mapping[str, Any]:
     return {"path": split} if isinstance(split, str | os.PathLike) else {"records": split}
 
 
-def _resolve_parts(document: Document, shared: Mapping[str, Any], own: Mapping[str, Any], data_path: KeyPath) -> Parts:
-    if len(own) > 1 or not isinstance(own["parts"], list | tuple) or not own["parts"]:
+def _resolve_parts(
+    document: Document, shared: Mapping[str, Any], section: Mapping[str, Any], data_path: KeyPath
+) -> Parts:
+    if len(section) > 1 or not isinstance(section["parts"], list | tuple) or not section["parts"]:
         raise CondgenError(
             f"{document.describe((*data_path, 'train'))} must hold only 'parts', a list of splits. "
             "Keys that they share go under 'data'."
         )
     parts = [
         _resolve_split(document, shared, _long_form(part), data_path, ("train", "parts", index), Part)
-        for index, part in enumerate(own["parts"])
+        for index, part in enumerate(section["parts"])
     ]
     return Parts(parts=parts)
 
@@ -131,19 +152,19 @@ def _resolve_teacher(document: Document, teacher: Teacher, path: KeyPath) -> Tea
 def _resolve_split(
     document: Document,
     shared: Mapping[str, Any],
-    own: Mapping[str, Any],
+    section: Mapping[str, Any],
     data_path: KeyPath,
     name: KeyPath,
     kind: type[OptionsT] = SplitFiles,  # type: ignore[assignment]
 ) -> OptionsT:
     def written_at(inner: KeyPath) -> KeyPath:
-        inherited = not own if not inner else inner[0] in shared and inner[0] not in own
+        inherited = not section if not inner else inner[0] in shared and inner[0] not in section
         return (*data_path, *inner) if inherited else (*data_path, *name, *inner)
 
     def describe(inner: KeyPath) -> str:
         return document.describe(written_at(inner)) or "the file"
 
-    values = {key: _paths_as_text(key, value) for key, value in {**shared, **own}.items() if value is not None}
+    values = {key: _paths_as_text(key, value) for key, value in {**shared, **section}.items() if value is not None}
     if "records" in values:
         rows = values["records"]
         if isinstance(rows, str) or not (isinstance(rows, Rows) or hasattr(rows, "__iter__")):
@@ -158,7 +179,7 @@ def _resolve_split(
         raise CondgenError(f"{describe(())} has both targets_from and sources_from. Keep one.")
     for side, key in written.items():
         values[key] = _resolve_teacher(document, getattr(files, key), written_at((key,)))
-        if files.line_aligned and own.get(side) is not None:
+        if files.line_aligned and section.get(side) is not None:
             raise CondgenError(f"{describe((side,))} is given, and also written by {key}. Keep one.")
         if files.line_aligned:
             values.pop(side, None)
@@ -194,7 +215,7 @@ def _resolve_split(
                 f"{describe(())} needs either 'path', for a record file, or one 'source' file and a "
                 "'target' file with one example on each line."
             )
-        if files.group_by and "group_by" in own:
+        if files.group_by and "group_by" in section:
             raise CondgenError(f"{describe(('group_by',))} names a field, and files of lines have none. Leave it out.")
         for side in ("source", "target"):
             values[side] = _map_names(getattr(files, side), lambda f, s=side: document.locate(written_at((s,)), f))

@@ -18,14 +18,14 @@ from condgen.config.data_section import guess_format
 from condgen.config.resolve import load_config
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
 from condgen.data.examples import Example
-from condgen.data.readers.fields import find_key, has, normalize_name
+from condgen.data.readers.fields import find_key
+from condgen.data.readers.lines import side_reader
 from condgen.data.readers.reading import read_examples, read_records
 from condgen.data.splits import NO_EXAMPLES, why_no_pairs
 from condgen.errors import CondgenError
-from condgen.interfaces.reader import Record
+from condgen.interfaces.reader import Record, normalize_name
 from condgen.interfaces.tokens import UNSPACED
 from condgen.registry import registry
-from condgen.textfile import extension, read_lines
 
 logger = logging.getLogger("condgen")
 SAMPLE = 50  # rows that the guesses look at
@@ -57,7 +57,7 @@ def draft_config(
     registry.load_plugins(plugins)
     if not paths:
         raise CondgenError("Name at least one file.")
-    format = keys.get("format") or _detect_format(paths, keys.get("encoding", "utf-8"))
+    format = keys.get("format") or _record_format(paths, keys.get("encoding", "utf-8")) or "lines"
     unused: list[str] = []
     if format == "lines":
         splits: dict[str, Any] = _line_splits(paths)
@@ -70,10 +70,10 @@ def draft_config(
     config = load_config({"data": keys | splits, "encoder": "none" if is_plain else "text", "decoder": "lstm"})
     task = config.tasks["main"]
     rows = list(islice(read_examples(task.data.parts[0], list(task.encoders)), SMALL_DATA))
-    examples = [each for each in rows[:SAMPLE] if each.references]
+    examples = [row for row in rows[:SAMPLE] if row.references]
     if not examples:
         raise CondgenError(why_no_pairs(task.data.parts[0], rows[:SAMPLE], "training"))
-    sources = [each.source for each in examples]
+    sources = [example.source for example in examples]
     lines = [
         "# The first example, as it is read. If it is wrong, mend 'source' and 'target' below.",
         f"#   source: {_printable(examples[0].source):.200}",
@@ -95,20 +95,14 @@ def draft_config(
     return "\n".join(lines) + "\n"
 
 
-def _detect_format(paths: Sequence[Path], encoding: str) -> str:
-    """The reader whose default fields the file has; else the extension's; else tsv or lines, by tabs."""
-    guess = guess_format(paths[0])
-    if guess == "sgml" and extension(paths[0]) != "xml":  # each holds one side, as files of lines do
-        return "lines"
-    for name, reader in registry.loadable("reader"):
-        own = [*([reader.source] if isinstance(reader.source, str) else reader.source), reader.target]
-        with suppress(CondgenError):
-            records = read_records(paths[0], name, own, encoding=encoding) if reader.target != "target" else iter(())
-            if any(all(has(record.fields, field) for field in own) for record in islice(records, 1)):
-                return name
-    heads = (islice(read_lines(path, encoding), SAMPLE) for path in paths)
-    tabbed = ("\t" in line for head in heads for line in head if line.strip())
-    return guess or ("tsv" if set(tabbed) == {True} else "lines")
+def _record_format(paths: Sequence[Path], encoding: str) -> str | None:
+    """The format of the first file, or None if the files are line-aligned."""
+    guesses = (guess_format(path, by_content=True, encoding=encoding) for path in paths)
+    format = next(guesses)
+    if not guess_format(paths[0]) and None in guesses:  # only one side has tabs
+        return None
+    reader = side_reader(format)
+    return None if reader and reader.holds_one_side(paths[0]) else format
 
 
 def _line_splits(paths: list[Path]) -> dict[str, Any]:
@@ -202,9 +196,9 @@ def guess_encoder(sources: Sequence[Any]) -> str:
 def should_copy(examples: Sequence[Example]) -> bool:
     """Whether to turn on the copy mechanism: for tables, or if a fifth of the target words occur in the source."""
     shared: list[bool] = []
-    for each in examples:
-        in_source = set(_WORD.findall(str(each.source)))
-        shared += [word in in_source for word in _WORD.findall(each.references[0])]
+    for example in examples:
+        in_source = set(_WORD.findall(str(example.source)))
+        shared += [word in in_source for word in _WORD.findall(example.references[0])]
     return isinstance(examples[0].source, Mapping) or sum(shared) > len(shared) / 5
 
 
@@ -238,9 +232,8 @@ def _named(names: Sequence[str], likely: Sequence[str]) -> str | None:
 
 
 def _names_file(value: Any) -> bool:
-    return any(
-        each.featurizer.extensions and each.featurizer.recognizes(value) for _, each in registry.loadable("encoder")
-    )
+    featurizers = (encoder.featurizer for _, encoder in registry.loadable("encoder"))
+    return any(featurizer.extensions and featurizer.recognizes(value) for featurizer in featurizers)
 
 
 def _as_yaml(value: Any, folder: Path) -> str:

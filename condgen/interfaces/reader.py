@@ -1,5 +1,7 @@
 """A reader turns one file format into records. It knows no modality."""
 
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,11 @@ class Record:
 
     fields: Mapping[str, Any]
     line: int
+
+
+def normalize_name(name: object) -> str:
+    """A field's name as it is matched: as text, in lower case, with single spaces for spaces and underscores."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", str(name))).strip().casefold()
 
 
 class Reader(ABC):

@@ -32,8 +32,8 @@ class CocoReader(_CaptionReader):
                 f"{path} is not a COCO captions file, which has 'images' with id and file_name, and "
                 "'annotations' with image_id and caption. For other JSON, use 'format: json'."
             ) from None
-        for image in (image for image in whole["images"] if names[str(image["id"])] != image["file_name"]):
-            raise condgen.CondgenError(f"{path}: two images have the id {image['id']}. Give each its own.")
+        if repeated := [image["id"] for image in whole["images"] if names[str(image["id"])] != image["file_name"]]:
+            raise condgen.CondgenError(f"{path}: two images have the id {repeated[0]}. Give each its own.")
         for number, (id, caption) in enumerate(rows, 1):
             if str(id) not in names:
                 raise condgen.CondgenError(
@@ -97,9 +97,9 @@ class KarpathyReader(_CaptionReader):
         whole, subsets = condgen.read_json(path, self.options.encoding), self.options.subsets
         try:
             rows = [
-                (str(PurePosixPath(each.get("filepath") or "", each["filename"])), each["split"], sentence["raw"])
-                for each in whole["images"]
-                for sentence in each["sentences"]
+                (str(PurePosixPath(image.get("filepath") or "", image["filename"])), image["split"], sentence["raw"])
+                for image in whole["images"]
+                for sentence in image["sentences"]
             ]
         except (KeyError, TypeError, AttributeError):
             raise condgen.CondgenError(

@@ -41,8 +41,8 @@ class WebNlgReader(condgen.Reader):
         triples = [_parse(triple, file) for triple in entry.iterfind("modifiedtripleset/mtriple")]
         if not triples:
             raise condgen.CondgenError(f"{file}:{entry.sourceline}: the entry has no <mtriple>. Add its triples.")
-        own = (lex for lex in entry.iterfind("lex") if lex.get("lang", "") in ("", self.options.language))
-        texts = [" ".join((lex.findtext("text") or lex.text or "").split()) for lex in own]  # <text>, if enriched
+        lexes = (lex for lex in entry.iterfind("lex") if lex.get("lang", "") in ("", self.options.language))
+        texts = [" ".join((lex.findtext("text") or lex.text or "").split()) for lex in lexes]  # <text>, if enriched
         category = entry.get("category", "")
         domain = "unseen" if category in self.options.unseen else "seen"
         return {"triples": triples, "texts": list(filter(None, texts)), "category": category, "domain": domain}

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from condgen import CondgenError, read_lines
-from condgen.data.readers.reading import aligned_lines
+from condgen.data.readers.lines import aligned_lines
 
 LINES = ["Où est l'été ?", "", "개가 짖었다"]
 CLEAN = "\n".join(LINES) + "\n"

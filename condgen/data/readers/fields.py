@@ -1,20 +1,14 @@
 """Finds the field that a user names in a record."""
 
-import re
-import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
 from condgen.errors import CondgenError
+from condgen.interfaces.reader import normalize_name
 
 
 class References(list[str]):
     """A field's value that is known to be several references, and not the words of one."""
-
-
-def normalize_name(name: object) -> str:
-    """A field's name as it is matched: as text, in lower case, with single spaces for spaces and underscores."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", str(name))).strip().casefold()
 
 
 def find_key(fields: Mapping[Any, Any], name: str) -> Any | None:

@@ -1,7 +1,7 @@
 """Reads files that are given to a trained model, in the way that its training data was read."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,39 +9,40 @@ from typing import Any
 from condgen.config.data_section import describe_file, guess_format
 from condgen.config.schema import SplitFiles, TaskConfig
 from condgen.data.examples import Example
-from condgen.data.readers.lines import aligned_lines, plain_lines
+from condgen.data.readers.lines import read_side, side_reader
 from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError
 
 logger = logging.getLogger("condgen")
+_LINE_OPTIONS = {"encoding", "format", "root"}
 
 
 def read_inputs(
     task: TaskConfig, path: Path | None, targets: bool | Sequence[Path], options: Mapping[str, Any]
 ) -> Iterable[Example]:
     """The rows of `path`. Their references come from the line files `targets`; or, if it is True, from `path`."""
-    sources, encoding = list(task.encoders), options.get("encoding", "utf-8")
+    sources = list(task.encoders)
     if path is None and sources:
         raise CondgenError("This model has an encoder, so it needs sources (--source).")
-    files = None if path is None else describe_inputs(task, path, options)
-    format = "lines" if options.get("format") == "lines" else None
-    has_ids = files and not isinstance(targets, bool) and files.format == guess_format(files.path or "") == "sgml"
-    if has_ids and files and files.source in (None, "source") and options.keys() <= {"encoding", "format", "root"}:
-        files = None  # it is read beside its references, to be joined with them
-    if files is not None:
-        rows = read_examples(files, sources, targets=targets is True)
-        return rows if isinstance(targets, bool) else _with_references(list(rows), targets, encoding)
-    if options.keys() - {"encoding", "format", "root"}:
+    files = describe_inputs(task, path, options) if path else None
+    if files and isinstance(targets, bool):
+        return read_examples(files, sources, targets=targets)
+    target_files = [] if isinstance(targets, bool) else targets
+    if files and not _is_side(files, options):
+        rows = list(read_examples(files, sources, targets=False))
+        return _with_references(rows, target_files, options.get("encoding", "utf-8"))
+
+    if options.keys() - _LINE_OPTIONS:
         raise CondgenError(f"{path} is read as lines, since its extension tells no format. For records, pass --format.")
-    folder = Path(options["root"]) if "root" in options else path.parent if path else None
-    if path is not None and targets is False:
-        lines = enumerate(plain_lines(path, encoding, format), 1)
-        return (Example(line, place=f"{path}:{number}", folder=folder) for number, line in lines)
+    if path and targets is False:  # even a blank line at the end gets an output
+        records = read_side(path, options.get("encoding", "utf-8"), options.get("format"))
+        folder = Path(options.get("root", path.parent))
+        return (Example(record.fields["source"], place=f"{path}:{record.line}", folder=folder) for record in records)
     if targets is True and sources:
         raise CondgenError(f"{path} is read as lines, which hold no targets. Name its --format, or give --target.")
-    paths = [*filter(None, [path]), *([] if isinstance(targets, bool) else targets)]
-    rows = _aligned(paths, path is not None and targets is not True, encoding, format)
-    return (replace(row, folder=folder) for row in rows)
+    return (
+        _read_aligned(None, [path], options) if path and targets is True else _read_aligned(path, target_files, options)
+    )
 
 
 def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
@@ -61,7 +62,7 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
     splits = [files for files in task.data.split_files if not files.line_aligned]
     trained = next((files for files in splits if files.path == path.absolute()), splits[0] if splits else None)
     fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
-    if guess_format(path) == "sgml" and trained and trained.format != "sgml":  # it has its own fields
+    if trained and side_reader(format := guess_format(path)) and format != trained.format:  # it has its own fields
         fields = {}
     if len(task.encoders) > 1 and isinstance(options.get("source"), list):
         if len(options["source"]) != len(task.encoders):
@@ -70,14 +71,20 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
     return describe_file(path, options, fields, trained)
 
 
-def _aligned(paths: Sequence[Path], has_source: bool, encoding: str, format: str | None = None) -> Iterator[Example]:
-    for number, lines in enumerate(aligned_lines(paths, encoding, has_source, format), 1):
-        references = tuple(filter(None, map(str.strip, lines[has_source:])))
-        yield Example(lines[0] if has_source else None, references, place=f"{paths[0]}:{number}")
+def _is_side(files: SplitFiles, options: Mapping[str, Any]) -> bool:
+    """Whether a record file can be read beside its references as a line-aligned one, and so be joined on its ids."""
+    is_as_named = files.path and files.format == guess_format(files.path) and options.keys() <= _LINE_OPTIONS
+    return bool(is_as_named and files.source in (None, "source") and side_reader(files.format))
+
+
+def _read_aligned(source: Path | None, targets: Sequence[Path], options: Mapping[str, Any]) -> Iterable[Example]:
+    values = {**options, "root": Path(options["root"])} if "root" in options else options
+    files = SplitFiles.model_construct(source=source and str(source), target=list(map(str, targets)), **values)
+    return read_examples(files, [""] if source else []) if source or targets else []
 
 
 def _with_references(rows: list[Example], paths: Sequence[Path], encoding: str) -> list[Example]:
-    lines = list(_aligned(paths, False, encoding))
+    lines = list(_read_aligned(None, paths, {"encoding": encoding}))
     if len(lines) != len(rows):
         raise CondgenError(
             f"There are {len(rows):,} sources, but {paths[0]} has {len(lines):,} lines. They must match."

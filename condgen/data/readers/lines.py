@@ -1,17 +1,25 @@
-"""Reads files with an example on each line, side by side."""
+"""Files that hold one side of the data, and are read side by side: plain lines, and WMT's test sets."""
 
+import html
 import re
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
 
-from condgen.data.examples import is_blank
-from condgen.data.readers.wmt import WmtReader
+from condgen.config.data_section import guess_format
+from condgen.data.readers.fields import References
+from condgen.data.readers.markup import local_name, read_xml, root_tag
 from condgen.errors import CondgenError
-from condgen.textfile import extension, read_lines
+from condgen.interfaces.reader import Reader, Record
+from condgen.registry import registry
+from condgen.textfile import extension, read_lines, read_text
 
+MAX_SGML = 200_000_000  # bytes
+_SOURCE_SET = re.compile(r"<srcset\b", re.I)
+_DOC_OR_SEGMENT = re.compile(r"<doc\b([^<>]*)>|<seg\b([^<>]*)>((?:(?!<seg\b).)*?)(</seg>|(?=<seg\b)|\Z)", re.I | re.S)
 _HEAD = 20  # lines in which markup would show
 _MARKUP = {
     "WebVTT subtitles": r"\AWEBVTT",
@@ -26,21 +34,125 @@ _MARKUP = {
 _MARKUP_EXTENSIONS = {"srt", "vtt", "ass", "ssa", "sbv", "ttml", "html", "htm", "xhtml", "rtf"}
 
 
-def plain_lines(path: Path, encoding: str, format: str | None = None) -> Iterator[str]:
-    """A file's lines. Markup, such as subtitles, is refused unless the `format` asks for lines."""
-    lines = read_lines(path, encoding)
-    head = list(islice(lines, _HEAD))
-    if format != "lines" and (name := _markup(path, head)):
+class SideReader(Reader):
+    """A format whose files can be the `source` or the `target` of a line-aligned split.
+
+    Each record has a `source` and a `target`, and may have an `id` on which files are joined.
+    """
+
+    @classmethod
+    def holds_one_side(cls, path: Path) -> bool:
+        """Whether the file has one text for each example, which is then both its `source` and its `target`."""
+        return True
+
+    def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+        if self.holds_one_side(path) and {"source", "target"} <= set(wanted):
+            raise CondgenError(f"{path} holds one side. Give two such files, as the 'source' and the 'target'.")
+        return self._records(path)
+
+    @abstractmethod
+    def _records(self, path: Path) -> Iterator[Record]: ...
+
+
+class LinesReader(SideReader):
+    """An example on each line."""
+
+    def _records(self, path: Path) -> Iterator[Record]:
+        for number, line in enumerate(read_lines(path, self.options.encoding), 1):
+            yield Record({"source": line, "target": line}, number)
+
+
+def side_reader(format: str | None) -> type[SideReader] | None:
+    """The reader of that name, if it is a `SideReader`."""
+    reader = registry.find("reader", format).load() if format else Reader
+    return reader if issubclass(reader, SideReader) else None
+
+
+def read_side(path: Path, encoding: str, format: str | None = None) -> Iterator[Record]:
+    """The records of one line-aligned file. Markup, such as subtitles, is refused unless `format` is "lines"."""
+    reader = LinesReader if format == "lines" else side_reader(guess_format(path)) or LinesReader
+    records = reader(reader.Options(encoding=encoding)).read(path, ())
+    head = list(islice(records, _HEAD))
+    if reader is LinesReader and format != "lines" and (name := _markup(path, head)):
         raise CondgenError(
             f"{path} looks like {name}, whose markup would be taken for text. Take its text out first; or, to read "
             "each line as it is, pass --format lines ('format: lines')."
         )
-    yield from chain(head, lines)
+    return chain(head, records)
 
 
-def _markup(path: Path, head: list[str]) -> str | None:
+def aligned_lines(
+    paths: Sequence[Path], encoding: str = "utf-8", sources: int = 0, format: str | None = None
+) -> Iterator[tuple[str, ...]]:
+    """Line N of every file, for each N. Blank lines at the end of the files do not count.
+
+    A test set of WMT gives its source if it is among the first `sources` files, and else all its references.
+    """
+
+    def columns() -> list[Iterable[Sequence[str]]]:
+        files = enumerate(_joined_on_ids(paths, encoding, format))
+        return [map(partial(_texts, is_source=index < sources), records) for index, records in files]
+
+    blanks = 0
+    for row in zip_longest(*columns(), fillvalue=()):
+        texts = tuple(chain.from_iterable(row))
+        if not any(map(str.strip, texts)):
+            blanks += 1
+            continue
+        if () in row:
+            counts = list(zip(map(_filled_length, columns()), paths, strict=True))
+            (most, longest), (least, shortest) = max(counts), counts[row.index(())]
+            raise CondgenError(
+                f"{longest} has {most:,} lines but {shortest} has {least:,}. "
+                "Line-aligned files must be the same length."
+            )
+        yield from [("",) * len(row)] * blanks
+        blanks = 0
+        yield texts
+
+
+def columns_of(path: Path, encoding: str, is_source: bool, format: str | None = None) -> list[Iterable[str]]:
+    """The file's lines; or a WMT file's source, or each of its references."""
+    rows = [_texts(record, is_source) for record in read_side(path, encoding, format)]
+    return list(zip_longest(*rows, fillvalue="")) or [()]
+
+
+def _texts(record: Record, is_source: bool) -> Sequence[str]:
+    texts = record.fields["source" if is_source else "target"]
+    return (texts,) if isinstance(texts, str) else texts or ("",)
+
+
+def _filled_length(column: Iterable[Sequence[str]]) -> int:
+    return max((number for number, texts in enumerate(column, 1) if any(map(str.strip, texts))), default=0)
+
+
+def _joined_on_ids(paths: Sequence[Path], encoding: str, format: str | None) -> Iterator[Iterable[Record]]:
+    """Each file's records. Those that have ids are put in the order of the first such file."""
+    leader, order = None, []
+    for path in paths:
+        rest = read_side(path, encoding, format)
+        first = list(islice(rest, 1))
+        if not (first and "id" in first[0].fields):
+            yield chain(first, rest)
+            continue
+        records = [*first, *rest]
+        ids = [record.fields["id"] for record in records]
+        leader, order = leader or path, order or ids
+        if ids == order:
+            yield records
+        elif unmatched := (Counter(order) - Counter(set(ids))) + (Counter(ids) - Counter(set(order))):
+            raise CondgenError(
+                f"{leader} and {path} do not hold the same segments: '{next(iter(unmatched))}' is not once in each. "
+                "Name two sides of one test set."
+            )
+        else:
+            by_id = dict(zip(ids, records, strict=True))
+            yield [by_id[id] for id in order]
+
+
+def _markup(path: Path, head: list[Record]) -> str | None:
     """The name of a file's markup. If each line is a document of its own, the file has none."""
-    starts = [line[:500] for line in head if line.strip()]
+    starts = [line[:500] for record in head if (line := record.fields["source"]).strip()]
     for name, sign in _MARKUP.items():
         search = re.compile(sign, re.I | re.M).search
         signs = {found and found[0] for found in map(search, starts)}
@@ -50,70 +162,73 @@ def _markup(path: Path, head: list[str]) -> str | None:
     return extension(path).upper() if extension(path) in _MARKUP_EXTENSIONS else None
 
 
-def aligned_lines(
-    paths: Sequence[Path], encoding: str = "utf-8", sources: int = 0, format: str | None = None
-) -> Iterator[tuple[str, ...]]:
-    """Line N of every file, for each N. Blank lines at the end of the files do not count.
+class WmtReader(SideReader):
+    """WMT's test sets, with a row for each segment: SGML until 2020, which holds one side, and XML since.
 
-    A test set of WMT gives its segments: the source if it is among the first `sources`, and else all references.
-    Several test sets are joined on their ids, in the order of the first.
+    In XML, `target` has all references and `hyp` any systems' outputs.
     """
-    test_sets = {path: _segments(path, encoding) for path in paths if _is_test_set(path, format)}
-    test_sets = {path: _in_order_of(next(iter(test_sets)), path, test_sets) for path in test_sets}
 
-    def columns() -> list[tuple[Path, Iterable[str]]]:
-        return [
-            (path, lines)
-            for n, path in enumerate(paths)
-            for lines in (
-                _sides(test_sets[path], n < sources) if path in test_sets else [plain_lines(path, encoding, format)]
-            )
-        ]
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        return extension(path) == "sgm" or (root_tag(path) == "dataset" and any(True for _ in read_xml(path, "seg")))
 
-    blanks = 0
-    for row in zip_longest(*(lines for _, lines in columns())):
-        if all(map(is_blank, row)):
-            blanks += 1
-            continue
-        if None in row:
-            counts = [(max((n for n, line in enumerate(own, 1) if line.strip()), default=0), p) for p, own in columns()]
-            (most, longest), (least, shortest) = max(counts), counts[row.index(None)]
-            raise CondgenError(
-                f"{longest} has {most:,} lines but {shortest} has {least:,}. "
-                "Line-aligned files must be the same length."
-            )
-        yield from [("",) * len(row)] * blanks
-        blanks = 0
-        yield row
+    @classmethod
+    def holds_one_side(cls, path: Path) -> bool:
+        return extension(path) != "xml"
 
+    def _records(self, path: Path) -> Iterator[Record]:
+        return self._read_sgml(path) if self.holds_one_side(path) else _read_xml(path)
 
-def columns_of(path: Path, encoding: str, is_source: bool, format: str | None = None) -> list[Iterable[str]]:
-    """The file's lines; or a WMT file's source, or each of its references."""
-    if _is_test_set(path, format):
-        return _sides(_segments(path, encoding), is_source)
-    return [plain_lines(path, encoding, format)]
-
-
-def _is_test_set(path: Path, format: str | None) -> bool:
-    return format != "lines" and (extension(path) == "sgml" or WmtReader.recognizes(path))
-
-
-def _segments(path: Path, encoding: str) -> list[Mapping[str, Any]]:
-    return [record.fields for record in WmtReader(WmtReader.Options(encoding=encoding)).read(path, ())]
+    def _read_sgml(self, path: Path) -> Iterator[Record]:
+        """It is no XML: a bare & or < is text. Several references are several documents with one id."""
+        text = read_text(path, self.options.encoding, limit=MAX_SGML, advice="Split it.")
+        segments: dict[tuple[str, str], tuple[int, list[str]]] = {}
+        document, line, counted = "", 1, 0
+        taken: set[tuple[str, str]] = set()  # ids that may not come again
+        is_source = bool(_SOURCE_SET.search(text))
+        for match in _DOC_OR_SEGMENT.finditer(text):
+            line, counted = line + text.count("\n", counted, match.start()), match.start()
+            if match[1] is not None:
+                document = _attribute(match[1], "docid") or f"#{len(segments)}"
+                taken = taken if is_source else set()
+            elif not match[4]:
+                raise CondgenError(f"{path}:{line}: the segment has no </seg>. Add it.")
+            else:
+                key = document, _attribute(match[2], "id") or f"#{len(segments)}"
+                if key in taken:
+                    raise CondgenError(
+                        f"{path}:{line}: another segment has the id '{' '.join(key)}'. Give each its own."
+                    )
+                taken.add(key)
+                segment = re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), " ".join(match[3].split()))
+                segments.setdefault(key, (line, []))[1].append(segment)
+        if not segments:
+            raise CondgenError(f"{path} has no <seg>, so it is no test set of WMT. For plain text, rename it.")
+        for key, (line, texts) in segments.items():
+            yield Record({"source": texts[0], "target": References(texts), "id": " ".join(key)}, line)
 
 
-def _sides(rows: list[Mapping[str, Any]], is_source: bool) -> list[Iterable[str]]:
-    return list(zip_longest(*([row["source"]] if is_source else row["target"] or [""] for row in rows), fillvalue=""))
+def _attribute(attributes: str, name: str) -> str | None:
+    match = re.search(rf"""\b{name}\s*=\s*("[^"]*"|'[^']*'|\S+)""", attributes, re.I)
+    return match[1].strip("\"'") if match else None
 
 
-def _in_order_of(first: Path, path: Path, test_sets: Mapping[Path, list[Mapping[str, Any]]]) -> list[Mapping[str, Any]]:
-    order, ids = ([row["id"] for row in test_sets[file]] for file in (first, path))
-    if ids == order:
-        return test_sets[path]
-    if unmatched := (Counter(order) - Counter(set(ids))) + (Counter(ids) - Counter(set(order))):
-        raise CondgenError(
-            f"{first} and {path} do not hold the same segments: '{next(iter(unmatched))}' is not once in each. "
-            "Name two sides of one test set."
-        )
-    by_id = dict(zip(ids, test_sets[path], strict=True))
-    return [by_id[id] for id in order]
+def _read_xml(path: Path) -> Iterator[Record]:
+    count = 0
+    for document in read_xml(path, "doc"):
+        name = document.get("id") or f"#{count}"
+        if len(languages := sorted({side.get("lang", "") for side in document.iterfind("{*}ref")})) > 1:
+            raise CondgenError(f"{path}:{document.sourceline}: the references are in {languages}. Keep one language.")
+        texts: dict[tuple[str, str], list[str]] = {}  # by side and segment
+        for side in document:
+            for segment in side.iter("{*}seg"):
+                texts.setdefault((local_name(side), segment.get("id")), []).append("".join(segment.itertext()).strip())
+        for segment in document.iterfind("{*}src//{*}seg"):
+            sources, references, outputs = (texts.get((side, segment.get("id")), []) for side in ("src", "ref", "hyp"))
+            count, id = count + 1, f"{name} {segment.get('id')}"
+            if len(sources) > 1:
+                raise CondgenError(
+                    f"{path}:{segment.sourceline}: another segment has the id '{id}'. Give each its own."
+                )
+            fields = {"source": sources[0], "target": References(references), "id": id}
+            yield Record(fields | ({"hyp": References(outputs)} if outputs else {}), segment.sourceline)

@@ -79,7 +79,8 @@ class _FilteredExamples:
                 unmatched.pop(name, None)
                 yield example
                 break
-        for name, number in unmatched.items():
+        if unmatched:
+            name, number = next(iter(unmatched.items()))
             raise CondgenError(
                 f"{self.path}:{number}: the data has no row for '{name:.80}' (nor for {len(unmatched) - 1:,} other "
                 "lines). List sources as the data spells them."

@@ -114,7 +114,7 @@ def _parquet_rows(batch: Any, wanted: Sequence[str]) -> Iterator[dict[str, Any]]
         try:
             columns.append(column.to_pylist())
         except (OverflowError, ValueError):
-            is_unused = column.type.num_fields and not any(has({name: 0}, each.partition(".")[0]) for each in wanted)
+            is_unused = column.type.num_fields and not any(has({name: 0}, key.partition(".")[0]) for key in wanted)
             columns.append([None] * len(column) if is_unused else column.cast("string").to_pylist())
     return (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
 

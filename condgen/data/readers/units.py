@@ -135,18 +135,20 @@ class _Choices:
     def languages(self, names: Sequence[str], unit: _Unit) -> dict[str, str]:
         """`source` and `target` take what the named languages leave. A language that the unit lacks is ""."""
         named = [_normalize(name) for name in names if name not in ("source", "target")]
-        free = [each for each in unit.texts if not any(each in _variants(code, unit.texts) for code in named)]
+        free = [
+            language for language in unit.texts if not any(language in _variants(code, unit.texts) for code in named)
+        ]
         source_is_named = any(_base(code) == _base(unit.source) for code in named) and unit.source not in free
         source = free if source_is_named else _variants(unit.source, unit.texts)
         is_reversed = named and not source_is_named and "source" not in names
-        roles = {"source": source, "target": [each for each in free if each != unit.source or is_reversed]}
+        roles = {"source": source, "target": [language for language in free if language != unit.source or is_reversed]}
         return {
             name: self._only(name, roles.get(name, _variants(_normalize(name), unit.texts)), unit) for name in names
         }
 
     def warn_of_variants(self) -> None:
         for name, variants in self.found.items():
-            if len(regional := sorted(each for each in variants if "-" in each)) > 1:
+            if len(regional := sorted(language for language in variants if "-" in language)) > 1:
                 logger.warning(f"{self.path}: '{name}' mixes {' and '.join(regional)}. To keep to one, name it.")
 
     def _only(self, name: str, candidates: list[str], unit: _Unit) -> str:
@@ -170,7 +172,7 @@ def _base(code: str) -> str:
 
 def _variants(code: str, languages: Mapping[str, str]) -> list[str]:
     """The language itself if it is there, and else those such as "pt-br" for "pt"."""
-    return [code] if code in languages else [each for each in languages if each.startswith(f"{code}-")]
+    return [code] if code in languages else [language for language in languages if language.startswith(f"{code}-")]
 
 
 def _pair(line: int, languages: tuple[str | None, str | None], texts: tuple[str, str], flaw: str | None) -> _Unit:
@@ -193,15 +195,15 @@ class TmxReader(_UnitReader):
                 continue
             texts: dict[str, str] = {}
             others: list[dict[str, str]] = []  # further translations into one language
-            for variant in element.iterfind("{*}tuv"):
-                language = _normalize(variant.get(f"{_XML}lang") or variant.get("lang") or "")
-                text = self._text(variant.find("{*}seg"))
+            for side in element.iterfind("{*}tuv"):
+                language = _normalize(side.get(f"{_XML}lang") or side.get("lang") or "")
+                text = self._text(side.find("{*}seg"))
                 others += [{language: text}] if texts.setdefault(language, text) != text else []
             source = source or next(iter(texts), "")
             stated = _normalize(element.get("srclang", "")).replace("*all*", "") or source
-            own = [*_variants(stated, texts), *_variants(_base(stated), texts), stated][0]
+            variant = [*_variants(stated, texts), *_variants(_base(stated), texts), stated][0]
             for other in [{}, *others]:
-                yield _Unit(element.sourceline, texts | other, own, is_alternative=bool(other))
+                yield _Unit(element.sourceline, texts | other, variant, is_alternative=bool(other))
 
 
 class XliffReader(_UnitReader):
@@ -244,7 +246,7 @@ def _xliff_flaw(unit: Any, target: Any) -> str | None:
 def _inherited(element: Any, *names: str) -> str | None:
     """The nearest of these attributes, from the element outwards."""
     return next(
-        (each.get(name) for each in (element, *element.iterancestors()) for name in names if each.get(name)), None
+        (node.get(name) for node in (element, *element.iterancestors()) for name in names if node.get(name)), None
     )
 
 
