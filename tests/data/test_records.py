@@ -25,6 +25,7 @@ def read(folder, name, text, **keys):
         ("a.csv", 'source,target\n"Hallo, du","Hello, you"\nNA,null\n007,1.50\n'),
         ("a.CSV", "\ufeffTarget;Source \r\nHello, you;Hallo, du\r\nnull;NA\r\n1.50;007"),
         ("a.csv", 'My pairs,\n\nsource,target\n"Hallo, du", "Hello, you"\n,\nNA,null\n\n007,1.50\n'),
+        ("a.tsv", "```tsv\nsource\ttarget\nHallo, du\tHello, you\nNA\tnull\n007\t1.50\n```\n"),
         ("a.tsv", "source\ttarget\nHallo, du\tHello, you\nNA\tnull\n007\t1.50\n"),
         ("a.tsv", 'source\ttarget\r\r\n"Hallo, du"\t"Hello, you"\r\r\n"NA"\t"null"\r\r\n"007"\t"1.50"\r\r\n'),
         ("a.jsonl", '{"source":"Hallo, du","target":"Hello, you"}\n\n{"source":"NA","target":"null"}\n'
@@ -102,6 +103,7 @@ def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, deli
             [("Yes, sir.", "Ja, Herr."), ("No", "Nein")],
         ),
         ("a.tsv", '"a\tb\tnote\nc"\td\t\n', {"header": False, "source": 1, "target": 2}, [('"a', "b"), ('c"', "d")]),
+        ("a.tsv", "text\nYes, sir\n", {"source": "text", "target": "text"}, [("Yes, sir", "Yes, sir")]),
         ("a.csv", "My,title,\nid,q,a\n1,x,y\n", {"header": True, "source": 2, "target": 3}, [("x", "y")]),
         ("a.csv", "source\ttarget\nx,z\ty\n", {"delimiter": r"\t"}, [("x,z", "y")]),
     ],

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from condgen.textfile import MAX_LINE, read_lines
 logger = logging.getLogger("condgen")
 MAX_COLUMNS = 100_000
 Row = tuple[int, list[str]]  # the first line's number, and the cells
+_FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from Markdown
 LOOKAHEAD = 50  # rows
 _NO_HEADER = "'header: false' (--read header=false)"
 
@@ -79,10 +81,13 @@ class CsvReader(Reader):
     def _rows(self, path: Path, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Row]:
         lines = read_lines(path, self.options.encoding)
         rows = _quoted_rows(lines, delimiter, path, strict) if quoted else _plain_rows(lines, delimiter)
+        is_fenced = False
         for line, cells in rows:
             if len(cells) > MAX_COLUMNS:
                 raise CondgenError(f"{path}:{line}: the row is over the limit of {MAX_COLUMNS:,} cells. Split it.")
-            if any(cell.strip() for cell in cells):
+            if (line == 1 or is_fenced) and len(cells) == 1 and _FENCE.fullmatch(cells[0]):
+                is_fenced = True
+            elif any(cell.strip() for cell in cells):
                 yield line, cells
 
     def _find_layout(self, path: Path, wanted: Sequence[str]) -> _Layout:
@@ -93,7 +98,7 @@ class CsvReader(Reader):
             rows = first_rows(delimiter, self.options.quoting is not False)
             is_named = bool(row_with_names(rows, wanted))
             widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-            if delimiter == self.delimiters[0] == "\t" and widths:  # prose has commas by chance, but no tabs
+            if delimiter == self.delimiters[0] == "\t" and (widths or is_named):  # prose has commas by chance, but no tabs
                 return is_named, 1
             return is_named, max(widths.values(), default=0) / max(len(rows), 1)
 
