@@ -283,6 +283,6 @@ def test_markup_is_refused_unless_lines_are_asked_for(file, text, name, model, h
     assert yaml.safe_load(condgen.draft_config([path, path], format="lines"))["data"]["format"] == "lines"
 
 
-@pytest.mark.parametrize("lines", [["<2de> Hello", "<2fr> Hello"], ["<s> a </s>"] * 2, ["<p>a</p>", "<p>b</p>"]])
+@pytest.mark.parametrize("lines", [["<2de> Hello", "<2fr> Hello"], ["<s> a </s>"] * 2, ["<p>a</p>", "<h1>b</h1>"]])
 def test_lines_with_tags_are_no_markup(lines, model, here):
     assert [row.source for row in model.read(write_lines(here / "a.txt", lines))] == lines

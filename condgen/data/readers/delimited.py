@@ -98,7 +98,9 @@ class CsvReader(Reader):
             rows = first_rows(delimiter, self.options.quoting is not False)
             is_named = bool(row_with_names(rows, wanted))
             widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-            if delimiter == self.delimiters[0] == "\t" and (widths or is_named):  # prose has commas by chance, but no tabs
+            if delimiter == self.delimiters[0] == "\t" and (
+                widths or is_named
+            ):  # prose has commas by chance, but no tabs
                 return is_named, 1
             return is_named, max(widths.values(), default=0) / max(len(rows), 1)
 

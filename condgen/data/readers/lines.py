@@ -5,9 +5,9 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, repeat, zip_longest
 from pathlib import Path
+from typing import Any
 
 from condgen.config.data_section import guess_format
 from condgen.data.readers.fields import References
@@ -25,7 +25,7 @@ _MARKUP = {
     "WebVTT subtitles": r"\AWEBVTT",
     "SRT subtitles": r"^\d+:\d\d:\d\d[,.]\d+ +--> ",
     "SubStation subtitles": r"\A\[Script Info\]",
-    "HTML": r"\A\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|div|p|h1|table)\b",
+    "HTML": r"\A\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)\b",
     "XML or SGML": r"\A\s*<(\?xml|!doctype|\w+set\b|doc\b|seg\b)|\A\s*<[\w:-]+( [^<>]*)?>\s*\n\s*<",
     "a PO catalogue": r'^msgid "',
     "RTF": r"\A\{\\rtf",
@@ -64,7 +64,7 @@ class LinesReader(SideReader):
 
 def side_reader(format: str | None) -> type[SideReader] | None:
     """The reader of that name, if it is a `SideReader`."""
-    reader = registry.find("reader", format).load() if format else Reader
+    reader: Any = registry.find("reader", format).load() if format else Reader
     return reader if issubclass(reader, SideReader) else None
 
 
@@ -91,7 +91,7 @@ def aligned_lines(
 
     def columns() -> list[Iterable[Sequence[str]]]:
         files = enumerate(_joined_on_ids(paths, encoding, format))
-        return [map(partial(_texts, is_source=index < sources), records) for index, records in files]
+        return [map(_texts, records, repeat(index < sources)) for index, records in files]
 
     blanks = 0
     for row in zip_longest(*columns(), fillvalue=()):
@@ -128,7 +128,7 @@ def _filled_length(column: Iterable[Sequence[str]]) -> int:
 
 def _joined_on_ids(paths: Sequence[Path], encoding: str, format: str | None) -> Iterator[Iterable[Record]]:
     """Each file's records. Those that have ids are put in the order of the first such file."""
-    leader, order = None, []
+    leader, order = None, list[str]()
     for path in paths:
         rest = read_side(path, encoding, format)
         first = list(islice(rest, 1))

@@ -120,6 +120,10 @@ def _require_value(cell: str) -> str:
     return cell
 
 
+def _openpyxl() -> Any:
+    return import_extra("openpyxl", "xlsx")
+
+
 def _open_workbook(file: Any, path: Path) -> Any:
     archive = zipfile.ZipFile(file)
     if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED:
@@ -131,7 +135,7 @@ def _open_workbook(file: Any, path: Path) -> Any:
                 if any(len(block) == MAX_CELL and b"<" not in block for block in blocks):
                     raise CondgenError(f"{path} has a cell over the limit of {MAX_CELL:,} bytes. Split it.")
     with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which are not read
-        return import_extra("openpyxl", "xlsx").load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        return _openpyxl().load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
 class _Sheet:
@@ -173,28 +177,25 @@ class _Sheet:
             yield number, cells
 
     def _text(self, cell: Any) -> str:
-        from openpyxl.utils.datetime import from_excel
-
         if cell.value is None:
             return ""
         if cell.data_type == "e":
             return _Fault(f"{self.title}!{cell.coordinate} shows the error {cell.value}. Mend the cell, or clear it.")
         if cell.data_type == "n" and cell.style_array.numFmtId in _ASIAN_DATES:
-            return str(from_excel(cell.value, self._sheet.parent.epoch)).removesuffix(" 00:00:00")
+            moment = _openpyxl().utils.datetime.from_excel(cell.value, self._sheet.parent.epoch)
+            return str(moment).removesuffix(" 00:00:00")
         return unicodedata.normalize("NFC", _as_shown(cell.value, cell.number_format))
 
     def _survey(self) -> None:
         """Finds merged ranges and uncomputed formulas, which openpyxl does not tell of when it streams a sheet."""
-        from openpyxl.utils.cell import coordinate_to_tuple
-        from openpyxl.worksheet.cell_range import CellRange
-
+        openpyxl = _openpyxl()
         # XlsxWriter, and so pandas, saves 0 for every formula and asks for them to be computed on opening.
         zero_is_a_stand_in = b'fullCalcOnLoad="1"' in self._sheet.parent._archive.read("xl/workbook.xml")
         number = 0
         with self._sheet._get_source() as xml:
             for _, element in etree.iterparse(xml, tag=["{*}row", "{*}mergeCell"], resolve_entities=False):
                 if reference := element.get("ref"):
-                    area = CellRange(reference)
+                    area = openpyxl.worksheet.cell_range.CellRange(reference)
                     self._merges[area.min_row].append(area)
                 elif (number := int(float(element.get("r", number + 1)))) > MAX_ROWS:
                     raise CondgenError(
@@ -205,7 +206,8 @@ class _Sheet:
                     value = cell.findtext("{*}v")
                     is_text = cell.get("t") == "inlineStr" or (cell.get("t") == "str" and value is not None)
                     if not is_text and (not value or (value == "0" and zero_is_a_stand_in)):
-                        column = coordinate_to_tuple(cell.get("r"))[1] if cell.get("r") else element.index(cell) + 1
+                        name = cell.get("r")
+                        column = openpyxl.utils.coordinate_to_tuple(name)[1] if name else element.index(cell) + 1
                         self._uncomputed[number].append(column)
                 element.clear()
 
