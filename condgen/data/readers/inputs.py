@@ -9,7 +9,7 @@ from typing import Any
 from condgen.config.data_section import describe_file, guess_format
 from condgen.config.schema import SplitFiles, TaskConfig
 from condgen.data.examples import Example
-from condgen.data.readers.lines import read_side, side_reader
+from condgen.data.readers.lines import open_side, side_reader
 from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError
 
@@ -35,7 +35,7 @@ def read_inputs(
     if options.keys() - _LINE_OPTIONS:
         raise CondgenError(f"{path} is read as lines, since its extension tells no format. For records, pass --format.")
     if path and targets is False:  # even a blank line at the end gets an output
-        records = read_side(path, options.get("encoding", "utf-8"), options.get("format"))
+        records = open_side(path, options.get("encoding", "utf-8"), options.get("format")).read(path, ["source"])
         folder = Path(options.get("root", path.parent))
         return (Example(record.fields["source"], place=f"{path}:{record.line}", folder=folder) for record in records)
     if targets is True and sources:

@@ -5,9 +5,9 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, repeat, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from condgen.config.data_section import guess_format
 from condgen.data.readers.fields import References
@@ -34,11 +34,15 @@ _MARKUP = {
 _MARKUP_EXTENSIONS = {"srt", "vtt", "ass", "ssa", "sbv", "ttml", "html", "htm", "xhtml", "rtf"}
 
 
-class SideReader(Reader):
-    """A format whose files can be the `source` or the `target` of a line-aligned split.
+class Column(NamedTuple):
+    """One side of a line-aligned split: the texts of each example, and the examples' ids if the file has any."""
 
-    Each record has a `source` and a `target`, and may have an `id` on which files are joined.
-    """
+    texts: Iterable[Sequence[str]]
+    ids: list[str] | None = None
+
+
+class SideReader(Reader):
+    """A format whose files can be the `source` or the `target` of a line-aligned split."""
 
     @classmethod
     def holds_one_side(cls, path: Path) -> bool:
@@ -51,15 +55,37 @@ class SideReader(Reader):
         return self._records(path)
 
     @abstractmethod
+    def column(self, path: Path, is_source: bool) -> Column: ...
+
+    @abstractmethod
     def _records(self, path: Path) -> Iterator[Record]: ...
 
 
 class LinesReader(SideReader):
     """An example on each line."""
 
+    def lines(self, path: Path) -> Iterator[str]:
+        return read_lines(path, self.options.encoding)
+
+    def column(self, path: Path, is_source: bool) -> Column:
+        return Column(zip(self.lines(path)))
+
     def _records(self, path: Path) -> Iterator[Record]:
-        for number, line in enumerate(read_lines(path, self.options.encoding), 1):
-            yield Record({"source": line, "target": line}, number)
+        return (Record({"source": line, "target": line}, number) for number, line in enumerate(self.lines(path), 1))
+
+
+class _GuessedLinesReader(LinesReader):
+    """For a file whose format nobody named. It refuses markup, such as subtitles."""
+
+    def lines(self, path: Path) -> Iterator[str]:
+        lines = super().lines(path)
+        head = list(islice(lines, _HEAD))
+        if name := _markup(path, head):
+            raise CondgenError(
+                f"{path} looks like {name}, whose markup would be taken for text. Take its text out first; or, to "
+                "read each line as it is, pass --format lines ('format: lines')."
+            )
+        return chain(head, lines)
 
 
 def side_reader(format: str | None) -> type[SideReader] | None:
@@ -68,17 +94,10 @@ def side_reader(format: str | None) -> type[SideReader] | None:
     return reader if issubclass(reader, SideReader) else None
 
 
-def read_side(path: Path, encoding: str, format: str | None = None) -> Iterator[Record]:
-    """The records of one line-aligned file. Markup, such as subtitles, is refused unless `format` is "lines"."""
-    reader = LinesReader if format == "lines" else side_reader(guess_format(path)) or LinesReader
-    records = reader(reader.Options(encoding=encoding)).read(path, ())
-    head = list(islice(records, _HEAD))
-    if reader is LinesReader and format != "lines" and (name := _markup(path, head)):
-        raise CondgenError(
-            f"{path} looks like {name}, whose markup would be taken for text. Take its text out first; or, to read "
-            "each line as it is, pass --format lines ('format: lines')."
-        )
-    return chain(head, records)
+def open_side(path: Path, encoding: str, format: str | None = None) -> SideReader:
+    """The reader for one line-aligned file: of plain lines if `format` is "lines", and else by the file's name."""
+    reader = LinesReader if format == "lines" else side_reader(guess_format(path)) or _GuessedLinesReader
+    return reader(reader.Options(encoding=encoding))
 
 
 def aligned_lines(
@@ -90,8 +109,8 @@ def aligned_lines(
     """
 
     def columns() -> list[Iterable[Sequence[str]]]:
-        files = enumerate(_joined_on_ids(paths, encoding, format))
-        return [map(_texts, records, repeat(index < sources)) for index, records in files]
+        sides = [open_side(path, encoding, format).column(path, index < sources) for index, path in enumerate(paths)]
+        return list(_joined_on_ids(paths, sides))
 
     blanks = 0
     for row in zip_longest(*columns(), fillvalue=()):
@@ -113,46 +132,33 @@ def aligned_lines(
 
 def columns_of(path: Path, encoding: str, is_source: bool, format: str | None = None) -> list[Iterable[str]]:
     """The file's lines; or a WMT file's source, or each of its references."""
-    rows = [_texts(record, is_source) for record in read_side(path, encoding, format)]
-    return list(zip_longest(*rows, fillvalue="")) or [()]
-
-
-def _texts(record: Record, is_source: bool) -> Sequence[str]:
-    texts = record.fields["source" if is_source else "target"]
-    return (texts,) if isinstance(texts, str) else texts or ("",)
+    texts = open_side(path, encoding, format).column(path, is_source).texts
+    return list(zip_longest(*texts, fillvalue="")) or [()]
 
 
 def _filled_length(column: Iterable[Sequence[str]]) -> int:
     return max((number for number, texts in enumerate(column, 1) if any(map(str.strip, texts))), default=0)
 
 
-def _joined_on_ids(paths: Sequence[Path], encoding: str, format: str | None) -> Iterator[Iterable[Record]]:
-    """Each file's records. Those that have ids are put in the order of the first such file."""
-    leader, order = None, list[str]()
-    for path in paths:
-        rest = read_side(path, encoding, format)
-        first = list(islice(rest, 1))
-        if not (first and "id" in first[0].fields):
-            yield chain(first, rest)
-            continue
-        records = [*first, *rest]
-        ids = [record.fields["id"] for record in records]
-        leader, order = leader or path, order or ids
-        if ids == order:
-            yield records
+def _joined_on_ids(paths: Sequence[Path], columns: Sequence[Column]) -> Iterator[Iterable[Sequence[str]]]:
+    """Each column's texts. Those that have ids are put in the order of the first such column."""
+    leader, order = next(((path, ids) for path, (_, ids) in zip(paths, columns, strict=True) if ids), (None, []))
+    for path, (texts, ids) in zip(paths, columns, strict=True):
+        if ids is None or ids == order:
+            yield texts
         elif unmatched := (Counter(order) - Counter(set(ids))) + (Counter(ids) - Counter(set(order))):
             raise CondgenError(
                 f"{leader} and {path} do not hold the same segments: '{next(iter(unmatched))}' is not once in each. "
                 "Name two sides of one test set."
             )
         else:
-            by_id = dict(zip(ids, records, strict=True))
+            by_id = dict(zip(ids, texts, strict=True))
             yield [by_id[id] for id in order]
 
 
-def _markup(path: Path, head: list[Record]) -> str | None:
+def _markup(path: Path, head: list[str]) -> str | None:
     """The name of a file's markup. If each line is a document of its own, the file has none."""
-    starts = [line[:500] for record in head if (line := record.fields["source"]).strip()]
+    starts = [line[:500] for line in head if line.strip()]
     for name, sign in _MARKUP.items():
         search = re.compile(sign, re.I | re.M).search
         signs = {found and found[0] for found in map(search, starts)}
@@ -175,6 +181,11 @@ class WmtReader(SideReader):
     @classmethod
     def holds_one_side(cls, path: Path) -> bool:
         return extension(path) != "xml"
+
+    def column(self, path: Path, is_source: bool) -> Column:
+        rows = [record.fields for record in self._records(path)]
+        texts = [[row["source"]] if is_source else row["target"] or [""] for row in rows]
+        return Column(texts, [row["id"] for row in rows])
 
     def _records(self, path: Path) -> Iterator[Record]:
         return self._read_sgml(path) if self.holds_one_side(path) else _read_xml(path)
