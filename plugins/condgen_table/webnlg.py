@@ -41,8 +41,8 @@ class WebNlgReader(condgen.Reader):
         triples = [_parse(triple, file) for triple in entry.iterfind("modifiedtripleset/mtriple")]
         if not triples:
             raise condgen.CondgenError(f"{file}:{entry.sourceline}: the entry has no <mtriple>. Add its triples.")
-        own = (lex for lex in entry.iterfind("lex") if lex.get("lang", "") in ("", self.options.language))
-        texts = [" ".join((lex.findtext("text") or lex.text or "").split()) for lex in own]  # <text>, if enriched
+        lexes = (lex for lex in entry.iterfind("lex") if lex.get("lang", "") in ("", self.options.language))
+        texts = [" ".join((lex.findtext("text") or lex.text or "").split()) for lex in lexes]  # <text>, if enriched
         category = entry.get("category", "")
         domain = "unseen" if category in self.options.unseen else "seen"
         return {"triples": triples, "texts": list(filter(None, texts)), "category": category, "domain": domain}
@@ -50,7 +50,7 @@ class WebNlgReader(condgen.Reader):
 
 def _parse(triple: Any, file: Path) -> dict[str, str]:
     """Writes `Aarhus_Airport | cityServed | "Aarhus"` as a text would: Aarhus Airport, city served, Aarhus."""
-    parts = re.split(r"\s+\|\s+", triple.text or "", maxsplit=2)
+    parts = re.split(r"(?<!\s)\s+\|\s+", triple.text or "", maxsplit=2)
     if len(parts) < 3:
         raise condgen.CondgenError(f"{file}:{triple.sourceline}: expected subject | predicate | object. Mend it.")
     parts[1] = re.sub(r"(?<=[a-z\d])[A-Z](?![A-Z])", lambda capital: " " + capital[0].lower(), parts[1])

@@ -1,7 +1,8 @@
-"""Readers for CSV and TSV files as people and spreadsheets save them."""
+"""CSV and TSV files as people and spreadsheets save them, and how any rows of cells become records."""
 
 import csv
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,13 +13,22 @@ from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from condgen.data.readers.headers import LOOKAHEAD, HeaderOptions, Row, find_header, named, numbered, row_with_names
+from condgen.data.readers.fields import has
 from condgen.errors import CondgenError
-from condgen.interfaces.reader import Reader, Record
+from condgen.interfaces.reader import Reader, Record, normalize_name
 from condgen.textfile import MAX_LINE, read_lines
 
 logger = logging.getLogger("condgen")
 MAX_COLUMNS = 100_000
+Row = tuple[int, list[str]]  # the first line's number, and the cells
+_FENCE = re.compile(r"```\w*\s*")  # around a table that was copied from Markdown
+LOOKAHEAD = 50  # rows
+_NO_HEADER = "'header: false' (--read header=false)"
+
+
+class HeaderOptions(Reader.Options):
+    header: bool | None = None
+    """Whether a row names the columns. By default true, unless all fields are given by number."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,7 @@ class _Layout:
     delimiter: str
     quoted: bool
     header: Row | None
-    width: int  # of most of the first rows
+    width: int  # the most cells that a row may fill, if there is no header
 
 
 class CsvReader(Reader):
@@ -49,7 +59,6 @@ class CsvReader(Reader):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._layouts: dict[Path, _Layout] = {}
-        self._ragged: set[Path] = set()
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
@@ -57,26 +66,28 @@ class CsvReader(Reader):
             self._layouts[path] = self._find_layout(path, wanted)
         layout = self._layouts[path]
         rows = self._rows(path, layout.delimiter, layout.quoted)
+        remedy = f"Put double quotes around a cell that holds {layout.delimiter!r}."
         if layout.header:
-            remedy = f"Put double quotes around a cell that holds {layout.delimiter!r}."
             yield from named(path, rows, layout.header, wanted, remedy)
             return
         for line, cells in rows:
-            if path not in self._ragged and any(cell.strip() for cell in cells[layout.width :]):
-                self._ragged.add(path)
-                logger.warning(
-                    f"{path}:{line}: {len(cells)} cells, where most rows have {layout.width}. If a text holds "
-                    f"{layout.delimiter!r}, it is cut there: put double quotes around it, here and in later rows."
+            if wanted and any(cell.strip() for cell in cells[layout.width :]):
+                raise CondgenError(
+                    f"{path}:{line}: {len(cells)} cells, where other rows have {layout.width}. {remedy} "
+                    "If the last columns are optional, add a header that names them."
                 )
             yield numbered((line, cells))
 
     def _rows(self, path: Path, delimiter: str, quoted: bool, *, strict: bool = True) -> Iterator[Row]:
         lines = read_lines(path, self.options.encoding)
         rows = _quoted_rows(lines, delimiter, path, strict) if quoted else _plain_rows(lines, delimiter)
+        is_fenced = False
         for line, cells in rows:
             if len(cells) > MAX_COLUMNS:
                 raise CondgenError(f"{path}:{line}: the row is over the limit of {MAX_COLUMNS:,} cells. Split it.")
-            if any(cell.strip() for cell in cells):
+            if (line == 1 or is_fenced) and len(cells) == 1 and _FENCE.fullmatch(cells[0]):
+                is_fenced = True
+            elif any(cell.strip() for cell in cells):
                 yield line, cells
 
     def _find_layout(self, path: Path, wanted: Sequence[str]) -> _Layout:
@@ -87,7 +98,9 @@ class CsvReader(Reader):
             rows = first_rows(delimiter, self.options.quoting is not False)
             is_named = bool(row_with_names(rows, wanted))
             widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
-            if delimiter == self.delimiters[0] == "\t" and widths:  # prose has commas by chance, but no tabs
+            if delimiter == self.delimiters[0] == "\t" and (
+                widths or is_named
+            ):  # prose has commas by chance, but no tabs
                 return is_named, 1
             return is_named, max(widths.values(), default=0) / max(len(rows), 1)
 
@@ -100,7 +113,9 @@ class CsvReader(Reader):
         if quoted is None:
             quoted = delimiter != "\t" or self._tabs_are_quoted(path)
         rows = first_rows(delimiter, quoted)
-        width = min(multimode(len(cells) for _, cells in rows), default=0)
+        needed = max((int(name) for name in wanted if name.isdecimal()), default=1)
+        lengths = [len(cells) for _, cells in rows if len(cells) >= needed]
+        width = min(multimode(lengths) if delimiter == "\t" else lengths, default=needed)  # most texts may hold commas
         return _Layout(delimiter, quoted, find_header(path, rows, wanted, self.options.header), width)
 
     def _tabs_are_quoted(self, path: Path) -> bool:
@@ -171,3 +186,54 @@ def _quoted_rows(lines: Iterable[str], delimiter: str, path: Path, strict: bool)
             f"{path}:{line}: a quoted cell is not closed properly ({error}). Double the quotes inside it, "
             "or set 'quoting: false' if quotes are text."
         ) from None
+
+
+def find_header(path: Path, rows: Sequence[Row], wanted: Sequence[str], has_header: bool | None) -> Row | None:
+    """Among a file's first rows."""
+    if has_header is False or not rows:
+        return None
+    numbers = bool(wanted) and all(name.isdecimal() for name in wanted)
+    by_position = numbers and all(int(name) <= max(len(cells) for _, cells in rows) for name in wanted)
+    if by_position and has_header is None:
+        logger.warning(f"{path}: fields are given by number, so line 1 is read as data. 'header' settles this.")
+        return None
+    if not by_position and (named := row_with_names(rows, wanted)):
+        return named
+    least = max([2, *map(int, wanted)]) if by_position else 2  # a title fills fewer cells than that
+    return next((row for row in rows if sum(bool(cell.strip()) for cell in row[1]) >= least), rows[0])
+
+
+def row_with_names(rows: Sequence[Row], wanted: Sequence[str]) -> Row | None:
+    names = {normalize_name(name) for name in wanted}
+    return next((row for row in rows if names and names <= set(map(normalize_name, row[1]))), None)
+
+
+def numbered(row: Row) -> Record:
+    return Record({str(number): cell for number, cell in enumerate(row[1], 1)}, row[0])
+
+
+def named(path: Path, rows: Iterable[Row], header: Row, wanted: Sequence[str], remedy: str) -> Iterator[Record]:
+    """The rows under `header`. `remedy` is for one with too many cells."""
+    names, is_empty = _column_names(header[1], f"{path}:{header[0]}"), True
+    for line, cells in rows:
+        if line <= header[0] or (cells == header[1] and len(names) > 1):  # joined files repeat their header
+            continue
+        is_empty = False
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise CondgenError(
+                f"{path}:{line}: {len(cells)} cells, but the header on line {header[0]} has {len(names)}. {remedy}"
+            )
+        yield Record(dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False)), line)
+    if is_empty and wanted and not any(has(dict.fromkeys(names), name) for name in wanted):
+        raise CondgenError(
+            f"{path}:{header[0]}: the only row is read as the header, and has no field '{wanted[0]}'. "
+            f"Add a header, or set {_NO_HEADER} and give the fields by number."
+        )
+
+
+def _column_names(header: Sequence[str], place: str) -> list[str]:
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise CondgenError(f"{place}: {count} columns are called '{name}'. Rename them, or set {_NO_HEADER}.")
+    return names
