@@ -1,15 +1,14 @@
 """Runs an encoder's frozen first stage, and keeps what it gives in a cache on disk."""
 
 import hashlib
+import io
 import os
-import tempfile
+import zipfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 import torch
 
 from condgen.atomic import writing
@@ -68,18 +67,17 @@ def _digest(arrays: Arrays, salt: str = "") -> str:
 
 
 def _read(path: Path) -> Arrays | None:
+    """None for an entry that is absent or damaged, and so is computed again."""
     try:
-        stored = safetensors.numpy.load(path.read_bytes())
-    except (OSError, safetensors.SafetensorError):  # absent or damaged: it is computed again
+        with np.load(io.BytesIO(path.read_bytes())) as stored:
+            return dict(stored)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return None
-    return {key.partition(" ")[2]: stored[key] for key in sorted(stored)}
 
 
 def _write(path: Path, arrays: Arrays) -> None:
-    numbered = {f"{index:03} {name}": array for index, (name, array) in enumerate(arrays.items())}  # keeps their order
+    """An entry is a zip file, with checksums. So it needs no temporary file, though runs share the cache."""
     with writing(path.parent, "Set CONDGEN_CACHE to another folder."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # runs may share the cache
-            partial = Path(scratch, path.name)
-            partial.write_bytes(safetensors.numpy.save(numbered))
-            partial.replace(path)
+        with path.open("wb") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
