@@ -42,8 +42,6 @@ def stamp() -> int:
 kills = during_saves = 0
 while kills < 50 or during_saves < 10:
     before, saved, in_a_save = step(), stamp(), during_saves < 10 and kills % 3 == 0
-    for stale in folder.glob(".*.partial"):  # of an earlier kill, and no sign of a save
-        stale.unlink()
     if not (child := os.fork()):  # forking spares each run the import of torch
         condgen.train(config, folder, overrides=SETTINGS, resume=True, progress=False)
         os._exit(0)
@@ -61,6 +59,7 @@ condgen.train(config, folder, overrides=SETTINGS, resume=True, progress=False)
 ours, theirs = (
     read_checkpoint(work / name / "checkpoint.safetensors")[1]["weights"] for name in ("killed", "unbroken")
 )
+print("Temporary files left:", len(list(folder.glob(".*"))))
 print("Equal final weights:", all(torch.equal(ours[name], theirs[name]) for name in theirs))
 print(
     "Equal best weights:",

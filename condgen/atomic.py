@@ -1,9 +1,9 @@
 """Writes files so that a crash or a full disk leaves all of their old contents or all of the new."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from condgen.errors import CondgenError
@@ -28,22 +28,33 @@ def write_atomically(path: Path, data: Contents) -> None:
 
 def write_all_atomically(files: Mapping[Path, Contents]) -> None:
     """No file is replaced until all have been written."""
+    partials = {path: partial_path(path) / path.name for path in files}
     try:
         for path, data in files.items():
             with writing(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                (partial(Path.write_bytes, data=data) if isinstance(data, bytes) else data)(partial_path(path))
-                with partial_path(path).open("ab") as file:
+                remove_partial(path)
+                partial_path(path).mkdir(parents=True)
+                if isinstance(data, bytes):
+                    partials[path].write_bytes(data)
+                else:
+                    data(partials[path])
+                with partials[path].open("ab") as file:
                     os.fsync(file.fileno())
         for path in files:
             with writing(path):
-                partial_path(path).replace(path)
+                partials[path].replace(path)
     finally:
         for path in files:
-            with suppress(OSError):
-                partial_path(path).unlink()
+            remove_partial(path)
 
 
 def partial_path(path: Path) -> Path:
-    """Where `path` is written before it takes its name."""
+    """The folder that `path` is written in. It also takes in a library's temporary files, which a kill would leave."""
     return path.with_name(f".{path.name}.partial")
+
+
+def remove_partial(path: Path) -> None:
+    """Removes all that is left of a write to `path`."""
+    shutil.rmtree(partial_path(path), ignore_errors=True)
+    with suppress(OSError):
+        partial_path(path).unlink()

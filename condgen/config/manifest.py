@@ -14,10 +14,10 @@ from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
 from condgen.options import Options, validate
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "condgen.json"
 FIXED_NAMES = "checkpoint.safetensors", "weights.safetensors", "frozen.safetensors", "log.jsonl", "report.html"
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 EXPORT_MANIFEST = "exported.json"
 GRAPH = "model.onnx"
 FILE_NAME = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
@@ -85,12 +85,22 @@ def read_manifest(folder: Path) -> Manifest:
     raw = _read_versioned(path, FORMAT)
     with at(f"{path} is damaged"):
         manifest = validate(Manifest, raw)
+        manifest = _migrated(manifest)
         modules = {f"{kind}.{name}" for kind, name, _ in manifest.config.modules()}
         if modules != manifest.origins.keys() or manifest.data.keys() != manifest.config.tasks.keys():
             raise CondgenError("its parts disagree about the modules or the tasks.")
         if not all(map(FILE_NAME.fullmatch, manifest.files)):
             raise CondgenError("it lists a file that is not a featurizer's.")
     return manifest
+
+
+def _migrated(manifest: Manifest) -> Manifest:
+    """States what an older format left to a default that has changed since."""
+    tasks = dict(manifest.config.tasks)
+    for name, task in tasks.items():
+        if "drop_overlap" not in task.data.model_fields_set:
+            tasks[name] = task.model_copy(update={"data": task.data.model_copy(update={"drop_overlap": False})})
+    return manifest.model_copy(update={"config": manifest.config.model_copy(update={"tasks": tasks})})
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -1,22 +1,28 @@
 """Copies a model without its training state, and a configuration without its local paths."""
 
-import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from condgen.atomic import write_atomically
 from condgen.config.schema import Config
+from condgen.config.stored import override_stored
+from condgen.errors import CondgenError
 from condgen.model.folder import ModelFolder, tensor_file
 
-logger = logging.getLogger("condgen")
 
-
-def copy_model(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
+def copy_model(model: str | os.PathLike[str], out: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
     source = ModelFolder(model)
     manifest, weights = source.read_manifest(), source.read_weights()
+    config = override_stored(manifest.config, overrides)
+    if names := [name for name in ("ensemble", "reverse", "fusion") if getattr(config.search, name)]:
+        raise CondgenError(
+            f"The model's search names other models, which a copy would lack. To search without them, export it with "
+            f"{' '.join(f'--set search.{name}=null' for name in names)}."
+        )
     with ModelFolder(out).replacing(overwrite=False) as copy:
-        copy.write_manifest(manifest.model_copy(update={"config": portable(manifest.config), "frozen": False}))
+        copy.write_manifest(manifest.model_copy(update={"config": portable(config), "frozen": False}))
         for name in manifest.files:
             write_atomically(copy.path / name, source.read_file(manifest, name))
         write_atomically(copy.weights_path, tensor_file(weights))
@@ -25,9 +31,6 @@ def copy_model(model: str | os.PathLike[str], out: str | os.PathLike[str]) -> No
 def portable(config: Config) -> Config:
     """`config` with its paths cut to file names."""
     values = config.model_dump(mode="json")
-    if config.search.other_models:
-        logger.warning("The search names other models. The copy searches without them.")
-        values["search"] |= {"ensemble": [], "reverse": None, "fusion": None, "candidates": None}
     values["plugins"] = _file_names(values["plugins"])
     for kind, name, _ in config.modules():
         cut_paths(values[f"{kind}s"][name], "from", "vectors")

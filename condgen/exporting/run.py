@@ -2,16 +2,16 @@
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from torch import nn
 
-from condgen.atomic import writing
 from condgen.config.choice import Choice
 from condgen.config.search import SearchOptions
 from condgen.data.codec import Source
@@ -29,13 +29,14 @@ from condgen.inference.model import Model, load_trained
 from condgen.inference.results import Generation
 from condgen.model.folder import ModelFolder
 from condgen.model.task import Task
+from condgen.nn.output import OutputLayer
 
 logger = logging.getLogger("condgen")
 INT8_MARGIN = 1.5  # chosen on Multi30k's dev split
 _TRACED = 16  # inputs, among which tracing finds short and long ones
 _CHECKED = 1000  # inputs at most, and
 _CHECK_SECONDS = 20  # about as long as torch may take over them
-_MAX_BYTES = 2**31  # of one ONNX file
+_MAX_BYTES = 2**31 - 2**24  # of the weights in one ONNX file, which leaves room for its nodes
 Row = dict[str, Any]
 
 
@@ -52,37 +53,27 @@ def export(
 ) -> list[Row] | None:
     """Writes the folder `model` to the new folder `out`, without training state. Paths are cut to file names.
 
-    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch, and
-    `overrides` may change its search. Both then decode `inputs`, a list or a file, which are by default the dev
-    split's. The result has a row for each: the outputs that equal torch's, the score, the size and the speed.
+    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch. The model
+    and the graph then decode `inputs`, a list or a file, which are by default the dev split's. The result has a row
+    for each: the outputs that equal torch's, the score, the size and the speed. `overrides` may change the search.
     """
     for name, value, choices in (("format", format, ["condgen", "onnx"]), ("precision", precision, ["fp32", "int8"])):
         if value not in choices:
             raise CondgenError(f"There is no {name} '{value}' to export in. {suggest(str(value), choices)}")
     if format == "condgen":
-        if precision != "fp32" or task or inputs is not None or overrides:
-            raise CondgenError("A precision, a task, inputs and settings are for the format onnx. Choose that too.")
-        copy_model(model, out)
+        if precision != "fp32" or task or inputs is not None:
+            raise CondgenError("A precision, a task and inputs are for the format onnx. Choose that too.")
+        copy_model(model, out, overrides or {})
         return None
-    out = Path(out)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise CondgenError(f"{out} exists, and is no empty folder. Choose a new one.")
     import_extra("onnx", "onnx")
-    trained = load_trained(model, plugins=plugins, device="cpu", overrides=overrides)
-    chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
-    examples = _examples(trained, chosen, inputs)
-    with writing(out):
-        out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=out.absolute().parent)
-    with scratch:
-        staged = Path(scratch.name, "model")
-        write_folder(staged, trained, chosen, _graph(trained, chosen, examples, search, precision), search, precision)
-        rows = _compare(trained, chosen, staged, examples)
-        with writing(out):
-            staged.replace(out)
-    if precision == "fp32" and rows[-1]["% equal"] < 90:
-        logger.warning("Many outputs differ from torch's. Check any plugin with condgen.testing.check_export.")
-    return rows
+    with ModelFolder(out).filling() as staged:
+        trained = load_trained(model, plugins=plugins, device="cpu", overrides=overrides)
+        chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
+        examples = _examples(trained, chosen, inputs)
+        _check_size(trained, chosen, examples[0], precision)
+        graph = _graph(trained, chosen, examples, search, precision)
+        write_folder(staged.path, trained, chosen, graph, search, precision)
+        return _compare(trained, chosen, staged.path, examples)
 
 
 def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
@@ -127,13 +118,33 @@ def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
     return examples
 
 
+def _check_size(model: Model, task: Task, example: Example, precision: str) -> None:
+    """Refuses a graph that one ONNX file cannot hold.
+
+    A table that is both looked up and multiplied by, as tied embeddings are, stands in it twice: once transposed.
+    """
+    looked_up: set[nn.Parameter] = set()
+    with ExitStack() as hooks:
+        for module in task.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_pre_hook(lambda table, _: looked_up.add(table.weight)))
+        model.score([example], [""], task=task.name)
+    multiplied = {module.weight for module in task.modules() if isinstance(module, nn.Linear)}
+    multiplied |= {module.embedding.weight for module in task.modules() if isinstance(module, OutputLayer)}
+    twice = sum(weight.numel() for weight in looked_up & multiplied)
+    whole, decoder = (sum(weight.numel() for weight in part.parameters()) for part in (task, task.decoder))
+    size = 4 * (whole + twice if precision == "fp32" else max(whole, decoder + twice))  # int8 is made of fp32 traces
+    if size > _MAX_BYTES:
+        raise CondgenError(
+            f"The graph would take {size / 2**30:.2f} GB, and one ONNX file holds less than 2. Distill a smaller model."
+        )
+
+
 def _graph(model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str) -> bytes:
     from condgen.exporting.assembly import build_graph  # these import the extra
     from condgen.exporting.graph import Graph
     from condgen.exporting.quantization import Int8Graph
 
-    if sum(weight.nbytes for weight in task.parameters()) >= _MAX_BYTES:
-        raise CondgenError("The model is over the limit of 2 GB that one ONNX file holds. Distill a smaller one.")
     codec = replace(task.codec, sources={name: Source(each.featurizer) for name, each in task.codec.sources.items()})
     items = codec.encode(examples[:_TRACED])
     for column in zip(*map(codec.values, examples[:_TRACED]), strict=True):
@@ -155,6 +166,8 @@ def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) 
         "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
         f"onnx {exported.manifest.precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
     }
+    if exported.manifest.precision == "fp32":
+        _check_agreement(trained, task, examples, *(outputs for outputs, _, _ in runs.values()))
     rows: list[Row] = []
     for name, (outputs, speed, files) in runs.items():
         equal = np.mean([ours.text == theirs.text for ours, theirs in zip(outputs, runs["torch"][0], strict=True)])
@@ -169,6 +182,20 @@ def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) 
             | {"MB": round(sum(file.stat().st_size for file in files) / 1e6, 1), "inputs/s": round(speed, 1)}
         )
     return rows
+
+
+def _check_agreement(
+    trained: Model, task: Task, examples: list[Example], expected: list[Generation], found: list[Generation]
+) -> None:
+    """Refuses an fp32 graph that computes something else than torch. Outputs that tie may differ."""
+    differing = [index for index, output in enumerate(found) if output.text != expected[index].text]
+    exact = trained.generate([examples[index] for index in differing], task=task.name, precision="fp32")
+    wrong = sum(abs(found[index].score - output.score) > 0.01 for index, output in zip(differing, exact, strict=True))
+    if wrong > len(examples) / 10:
+        raise CondgenError(
+            f"The graph gives other outputs than the model for {wrong:,} of {len(examples):,} inputs, so it was not "
+            "kept. Check any plugin with condgen.testing.check_export, on inputs like these."
+        )
 
 
 def _timed(model: BaseModel[Any], task: Task, examples: Sequence[Example]) -> tuple[list[Generation], float]:

@@ -1,6 +1,7 @@
 """Checkpoints: all that a run needs to go on exactly as it would have, and the rules for resuming from one."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
         raise CondgenError(f"{folder.path} holds a model but no checkpoint to resume. Pass --overwrite to replace it.")
     for run in runs:
         stored = run.read_manifest().config
-        before, now = _fixed_settings(stored), _fixed_settings(with_metric_options(config, stored))
+        before, now = _fixed_settings(stored), _fixed_settings(as_resumed(config, stored))
         key = min((key for key in before.keys() | now.keys() if before.get(key) != now.get(key)), default=None)
         if key is None:
             return run
@@ -93,22 +94,29 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
     )
 
 
-def with_metric_options(config: Config, stored: Config) -> Config:
-    """A metric's option that is now left open, as BLEU's `tokenize` may be, takes the value that the run had."""
-    config = config.model_copy(deep=False, update={"tasks": dict(config.tasks)})
-    for name in config.tasks.keys() & stored.tasks.keys():
-        metrics = list(config.tasks[name].metrics)
-        for index, (new, old) in enumerate(zip(metrics, stored.tasks[name].metrics, strict=False)):
+def as_resumed(config: Config, stored: Config) -> Config:
+    """`config` with the `stored` run's value for what it leaves open: `drop_overlap`, and a metric's options."""
+    tasks = dict(config.tasks)
+    for name in tasks.keys() & stored.tasks.keys():
+        task, before = tasks[name], stored.tasks[name]
+        metrics, data = list(task.metrics), task.data
+        for index, (new, old) in enumerate(zip(metrics, before.metrics, strict=False)):
             left_open = [key for key, value in new if value is None]
             metrics[index] = new.model_copy(update={key: dict(old).get(key) for key in left_open})
-        config.tasks[name] = config.tasks[name].model_copy(update={"metrics": metrics})
-    return config
+        if data.drop_overlap == type(data).model_fields["drop_overlap"].default:
+            data = data.model_copy(update={"drop_overlap": before.data.drop_overlap})
+        tasks[name] = task.model_copy(update={"metrics": metrics, "data": data})
+    return config.model_copy(update={"tasks": tasks})
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
-    """Data is compared by its contents instead, so its files may move."""
+    """The settings that a resumed run must keep. Data is compared by its contents instead, so its files may move."""
     free: Any = {"plugins": True, "search": True, "train": set(_FREE_KEYS), "tasks": {"__all__": {"data"}}}
-    return dict(_flatten(config.model_dump(mode="json", exclude=free), ""))
+    values = config.model_dump(mode="json", exclude=free)
+    for kind, name, module in config.modules():
+        with suppress(CondgenError):  # an option that the module has gained since the run began has its default
+            values[f"{kind}s"][name] |= module.load(kind)[1].model_dump(mode="json", by_alias=True)
+    return dict(_flatten(values, ""))
 
 
 def _flatten(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

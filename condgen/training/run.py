@@ -2,26 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
-from condgen.atomic import writing
-from condgen.config.manifest import FORMAT
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE
 from condgen.errors import CondgenError
 from condgen.inference.model import Model
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.device import choose_device, isolated, out_of_memory
-from condgen.model.folder import ModelFolder
 from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, JsonLog
-from condgen.training.checkpoint import find_resumable, with_metric_options
+from condgen.training.checkpoint import as_resumed, find_resumable
 from condgen.training.distributed import init_distributed
 from condgen.training.preparation import Corpora, prepare_run
 from condgen.training.progress import ProgressDisplay
@@ -53,14 +48,14 @@ def train(
     with (
         init_distributed(resolved.train.device) as group,
         group.folder(out) as folder,
-        _locked(folder),
+        folder.locked(),
         isolated(group.device),
         out_of_memory("Lower train.batch_tokens or data.max_length, or the model's widths."),
     ):
         resumed = find_resumable(folder, resolved, resume=resume, overwrite=overwrite) if group.is_main else None
         if group.broadcast(bool(resumed)):
             group.broadcast_folder(resumed := resumed or folder)
-            resolved = with_metric_options(resolved, resumed.read_manifest().config)
+            resolved = as_resumed(resolved, resumed.read_manifest().config)
         display = ProgressDisplay() if progress and group.is_main else None
         model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, display=display)
         run = resumed or folder.staged()
@@ -83,7 +78,7 @@ def _open_run(trainer: Trainer, model: Model, *, replaces: bool, resumed: bool) 
     folder = trainer.folder
     if resumed:
         trainer.resume()
-        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config, "format": FORMAT}))
+        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config}))
         return
     folder.discard()
     folder.create(model.network, model.facts)
@@ -100,27 +95,6 @@ def _run(trainer: Trainer, callbacks: list[Callback]) -> None:
     finally:
         for callback in callbacks:
             callback.on_end()
-
-
-@contextmanager
-def _locked(folder: ModelFolder) -> Iterator[None]:
-    """Holds the folder against other runs. A folder made here is removed if nothing comes to be in it."""
-    is_new = not folder.path.exists()
-    lock = filelock.FileLock(folder.path / ".lock")
-    with writing(folder.path, "Choose another --out."):
-        folder.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise CondgenError(f"Another run is training in {folder.path}. Wait, or choose another --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-        if is_new and not folder.manifest_path.exists():
-            with suppress(OSError):
-                (folder.path / ".lock").unlink(missing_ok=True)
-                folder.path.rmdir()
 
 
 def check(

@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 import condgen
+import tiny_models
+from condgen.exporting import run
 from toy import PAIRS, STORED, tiny_config, two_tasks, write_lines
 
 WITHOUT_TORCH = """
@@ -108,7 +111,7 @@ def test_training_does_not_write_into_an_exported_folder(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "has format 2, and this condgen reads up to 1"),
+        ({"format": 99}, "has format 99, and this condgen reads up to"),
         ({"files": {"../secret": ""}}, "exported.json is damaged"),
         ({"files": {"model.onnx": "0"}}, "exported.json is damaged"),
         ({"featurizers": {"encoder.main": {"type": "os:system"}, "decoder.main": None}}, "needs the featurizer"),
@@ -147,3 +150,47 @@ def test_an_unregistered_featurizer_comes_from_its_encoders_plugin(here, caplog)
     assert "is not registered" in caplog.text
     found = condgen.load("out").generate(["EINS ZWEI"])[0]
     assert found.log_prob == pytest.approx(model.generate(["eins zwei"])[0].log_prob, abs=1e-4)
+
+
+@pytest.mark.parametrize("out", [".", "link", "dangling"])
+def test_export_fills_a_folder_that_it_cannot_replace(out, folder, trained, here, monkeypatch):
+    monkeypatch.setattr(run, "_graph", lambda *_: (folder / "model.onnx").read_bytes())  # to save time
+    (disk := here / "disk").mkdir()
+    (disk / "lost+found").mkdir()  # as at a mount point
+    (disk / ".staged").mkdir()  # as after a kill
+    (disk / ".staged/model.onnx").touch()
+    (here / "link").symlink_to(disk)
+    (here / "dangling").symlink_to(here / "later")
+    monkeypatch.chdir(disk if out == "." else here)
+    identity = disk.stat().st_ino
+    condgen.export(trained, out, format="onnx", inputs=["eins"])
+    assert condgen.load(out).generate(["eins zwei"])[0].text == "one two"
+    assert (disk.stat().st_ino, list(Path(out).glob(".*"))) == (identity, [])
+
+
+@pytest.mark.parametrize("name", ["lstm", "t5"])
+def test_a_graph_that_is_too_large_is_refused_before_it_is_traced(name, here, monkeypatch):
+    """Tied embeddings make the graph's matrices alone larger than all of the model's weights."""
+    words = [("eins", f"a{index} b{index} c{index}") for index in range(99)] * 2
+    lstm = tiny_config(data={"train": words, "dev": PAIRS[:1]})
+    model = condgen.prepare(lstm if name == "lstm" else tiny_models.config(tiny_models.half(name))).model
+    model.save("model")
+    condgen.export("model", "out", format="onnx", inputs=["eins"], overrides={"search.max_length": 2})
+    arrays = onnx.load("out/model.onnx").graph.initializer
+    matrices = sum(len(array.raw_data) for array in arrays if len(array.dims) > 1)
+    assert matrices > sum(weight.nbytes for weight in model.network.parameters())
+    monkeypatch.setattr(run, "_graph", lambda *_: pytest.fail("traced"))
+    monkeypatch.setattr(run, "_MAX_BYTES", matrices)
+    with pytest.raises(condgen.CondgenError, match="one ONNX file holds less than 2"):
+        condgen.export("model", "large", format="onnx", inputs=["eins"])
+    assert not Path("large").exists()
+
+
+def test_a_graph_that_gives_other_outputs_is_not_kept(folder, trained, here, monkeypatch):
+    monkeypatch.setattr(run, "_graph", lambda *_: (folder / "model.onnx").read_bytes())
+    changed = condgen.load(trained)
+    changed.task().decoder.output.bias.data[3] += 30
+    changed.save("changed")
+    with pytest.raises(condgen.CondgenError, match="other outputs than the model for 2 of 2 inputs"):
+        condgen.export("changed", "out", format="onnx", inputs=["eins zwei", "drei vier"])
+    assert not Path("out").exists()
