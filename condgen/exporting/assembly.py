@@ -22,7 +22,9 @@ from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
 from condgen.interfaces.language_model import State, Survivors, map_tensors
 from condgen.model.task import Task
 
-_ROWS = 2, 3  # inputs in the batch that is traced, and in the one that checks the trace
+# Inputs in the batch that is traced, and in the one that checks the trace. They fall where all other sizes rise, so
+# that tracing can tell them apart.
+_ROWS = 5, 2
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: in
     """The tokens and the state that follow so many more `steps`, in a beam that is wider the more they are."""
     if type(state).select is not State.select:
         raise Unexportable(decoder, "its State has a 'select' of its own. Keep to State's 'fixed' and 'moving'.")
-    tokens, fixed = log_probs[:, 0].topk(2 + steps).indices, tensors_in(state.fixed)
+    tokens, fixed = log_probs[:, 0].topk(2 + 2 * steps).indices, tensors_in(state.fixed)
     state = state.select(Survivors(torch.zeros_like(tokens)))
     for _ in range(2 * steps):
         step = decoder.step(tokens, state)
@@ -126,8 +128,11 @@ def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: in
 
 
 def _two_batches(values: Sequence[Arrays], extra: int = 1) -> list[Features]:
-    """Batches of the first values and of the last. In the second, each array has `extra` more rows than any value."""
-    first, longest = pad_arrays([*values, *values][: _ROWS[0]]), pad_arrays([*values, *values, *values])
+    """Batches of the shorter values and of the longest. The second is padded by `extra` more than any value needs."""
+    first, longest = (
+        pad_arrays([values[row * len(values) // (2 * _ROWS[0])] for row in range(_ROWS[0])]),
+        pad_arrays([*values, *values]),
+    )
     second = map_tensors(lambda tensor: tensor[-_ROWS[1] :], longest)
     return [first, map_tensors(lambda x: torch.cat([x, x.new_zeros(len(x), extra, *x.shape[2:])], 1), second)]
 

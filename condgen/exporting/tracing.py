@@ -1,13 +1,13 @@
 """Turns a function of tensors into ONNX nodes by tracing it, and makes sure that they hold for other shapes."""
 
-import builtins
 import io
-import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from condgen.inference.exported import open_session
 from condgen.interfaces.language_model import map_tensors
 
 _ADVICE = "Take sizes from x.size(), and turn no size or tensor into a Python number, condition or loop."
+_CONVERSIONS = Tensor.__index__, Tensor.__int__, Tensor.item  # `len` calls the first on the traced size
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,11 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def trace(owner: object, weights: nn.Module, function: Callable[..., Any], first: Any, second: Any) -> Traced:
     """Traces `function(*first)`, whose `weights` become constants, and checks the result on `second`.
 
-    An axis may take any size if it differs between the two. Messages name the `owner`.
+    Every tensor has a row for each input. An axis may take any size if it differs between the two.
+    Messages name the `owner`.
     """
     inputs, others = tensors_in(first), tensors_in(second)
-    if [each.ndim for each in inputs] != [each.ndim for each in others]:
+    if [tensor.ndim for tensor in inputs] != [tensor.ndim for tensor in others]:
         raise Unexportable(owner, "its state holds other tensors from one step to the next. Keep them the same.")
     names = [f"input{index}" for index in range(len(inputs))]
     file: Any = io.BytesIO()
@@ -62,9 +64,9 @@ def trace(owner: object, weights: nn.Module, function: Callable[..., Any], first
         for name, one, other in zip(names, inputs, others, strict=True)
     }
     try:
-        with _tracing():
+        with warnings.catch_warnings(action="ignore"):
             # The newer exporter, torch.export, fixes a recurrent layer's length and refuses packed sequences.
-            module, copies = _Flat(weights, function, first).eval(), tuple(each.clone() for each in inputs)
+            module, copies = _Flat(weights, function, first, second).eval(), tuple(map(torch.clone, inputs))
             torch.onnx.export(
                 module, copies, file, input_names=names, dynamic_axes=axes, opset_version=OPSET, dynamo=False
             )
@@ -73,26 +75,81 @@ def trace(owner: object, weights: nn.Module, function: Callable[..., Any], first
         raise
     except Exception as error:  # neither library's errors have a common base
         raise Unexportable(owner, f"{_first_line(error)} Use other operations there.") from error
-    given = dict(zip(names, others, strict=True))
-    try:
-        found = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
-    except Exception as error:
-        raise Unexportable(owner, f"its trace fails on inputs of another size. {_ADVICE}") from error
-    if not all(map(_agree, found, tensors_in(function(*second)))):
-        raise Unexportable(owner, f"its trace computes something else on other inputs. {_ADVICE}")
+    for arguments in (second, map_tensors(lambda tensor: tensor[:1], second)):  # one row is a size never seen
+        given = dict(zip(names, tensors_in(arguments), strict=True))
+        try:
+            found = session.run(None, {node.name: given[node.name].numpy() for node in session.get_inputs()})
+        except Exception as error:
+            raise Unexportable(owner, f"its trace fails on inputs of another size. {_ADVICE}") from error
+        if not all(map(_agree, found, tensors_in(function(*arguments)))):
+            raise Unexportable(owner, f"its trace computes something else on other inputs. {_ADVICE}")
     return Traced(onnx.load_from_string(file.getvalue()).graph)
 
 
 class _Flat(nn.Module):
-    """A function of nested tensors as a module of plain ones."""
+    """A function of nested tensors as a module of plain ones, which stand for those of `first`."""
 
-    def __init__(self, weights: nn.Module, function: Callable[..., Any], arguments: Any) -> None:
+    def __init__(self, weights: nn.Module, function: Callable[..., Any], first: Any, second: Any) -> None:
         super().__init__()
-        self.weights, self.call = weights, lambda tensors: function(*map_tensors(lambda _: next(tensors), arguments))
+        self.weights = weights
+        self.rehearse = partial(function, *map_tensors(torch.clone, second))
+        self.call = lambda tensors: function(*map_tensors(lambda _: next(tensors), first))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with _Workarounds():
-            return tuple(tensors_in(self.call(iter(tensors))))
+        torch._C._jit_set_onnx_log_enabled(False)  # the exporter has just set it, to print the whole trace if it fails
+        with _Workarounds():  # any mode also keeps torch's attention off its fused kernel, which ONNX lacks
+            with _Lengths() as rehearsal:
+                self.rehearse()  # no output depends on it, so the exporter drops its nodes
+            with _Lengths(rehearsal):
+                return tuple(tensors_in(self.call(iter(tensors))))
+
+
+class _Lengths(torch.overrides.TorchFunctionMode):
+    """Traces `len(tensor)` like `tensor.size(0)`, though Python makes a plain number of it.
+
+    A rehearsal on inputs of other sizes makes the same calls to torch. An integer argument that differs between the
+    two as a length does, or as a multiple of one, or as one plus a constant, is computed from the traced size instead.
+    """
+
+    def __init__(self, rehearsal: "_Lengths | None" = None) -> None:
+        super().__init__()
+        self._is_rehearsal = rehearsal is None
+        # For each function, the arguments and the result of each of the rehearsal's calls.
+        self.calls: dict[Any, deque[tuple[Any, Any]]] = rehearsal.calls if rehearsal else defaultdict(deque)
+        self._lengths: list[tuple[Tensor, int, int]] = []  # traced, here and in the rehearsal; the latest first
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        arguments = args, kwargs or {}
+        if self._is_rehearsal:
+            self.calls[func].append((arguments, result := func(*args, **(kwargs or {}))))
+            return result
+        other_arguments, other_result = self.calls[func].popleft() if self.calls[func] else (None, None)
+        args, kwargs = self._bind(arguments, other_arguments)
+        result = func(*args, **kwargs)
+        if func in _CONVERSIONS and type(result) is type(other_result) is int and result != other_result:
+            self._lengths.insert(0, (args[0], result, other_result))
+        return result
+
+    def _bind(self, value: Any, other: Any) -> Any:
+        """`value`, with traced sizes for the integers in it that follow from a length."""
+        if type(value) is not type(other):
+            return value
+        if type(value) is int and value != other:
+            same = (size for size, here, there in self._lengths if (here, there) == (value, other))
+            multiples = (
+                size * (value // here)
+                for size, here, there in self._lengths
+                if here and (value // here * here, value // here * there) == (value, other)
+            )
+            offset = (size + (value - here) for size, here, there in self._lengths if value - here == other - there)
+            return next(chain(same, multiples, offset), value)
+        if type(value) is slice:
+            return slice(*map(self._bind, *((part.start, part.stop, part.step) for part in (value, other))))
+        if type(value) is dict:
+            return {key: self._bind(item, other.get(key)) for key, item in value.items()}
+        if type(value) in (tuple, list, torch.Size) and len(value) == len(other):
+            return (list if type(value) is list else tuple)(map(self._bind, value, other))
+        return value
 
 
 class _Workarounds(torch.overrides.TorchFunctionMode):
@@ -106,6 +163,8 @@ class _Workarounds(torch.overrides.TorchFunctionMode):
             return _flatten_empty(*args, **(kwargs or {}))
         if getattr(func, "__self__", None) is Tensor.mT:
             return args[0].transpose(-2, -1)
+        if name == "_nested_tensor_from_mask_left_aligned":  # a test for the fused kernel, which cannot be traced
+            return False
         if name == "unflatten":  # it would fix the other axes at their present sizes
             return _unflatten(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
@@ -119,34 +178,6 @@ def _unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 def _flatten_empty(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     sizes, end = list(x.shape), end_dim % x.ndim + 1
     return x.new_zeros(*sizes[:start_dim], math.prod(sizes[start_dim:end]), *sizes[end:])
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
-    """Inside, `len(tensor)` is traced like `tensor.size(0)`, where Python would make it a constant."""
-    length, fast_path = builtins.len, torch.backends.mha.get_fastpath_enabled()
-
-    def traced_length(value: Any) -> Any:
-        return value.size(0) if isinstance(value, Tensor) and torch.jit.is_tracing() else length(value)
-
-    builtins.len = traced_length
-    torch.backends.mha.set_fastpath_enabled(False)  # a fused kernel, which ONNX lacks
-    try:
-        with warnings.catch_warnings(action="ignore"), _without_graph_dumps():
-            yield
-    finally:
-        builtins.len = length
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-
-
-@contextmanager
-def _without_graph_dumps() -> Iterator[None]:
-    """The exporter prints the whole trace when it fails."""
-    log, torch._C._jit_onnx_log = torch._C._jit_onnx_log, lambda *parts: logging.getLogger("condgen").debug(parts)
-    try:
-        yield
-    finally:
-        torch._C._jit_onnx_log = log
 
 
 def _agree(found: np.ndarray[Any, Any], expected: Tensor) -> bool:

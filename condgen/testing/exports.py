@@ -38,7 +38,7 @@ def export_decoder(component: Any, options: Any) -> None:
     decoder, start = component(options, vocabulary).eval(), vocabulary.size - 1
     codec = Codec({}, tokenizer, start, start, vocabulary.size, decoder.copies, decoder.max_target_length)
     task = Task("", codec, [], [nn.Identity()], decoder, None)  # type: ignore[list-item]
-    masks = [torch.arange(max(lengths)) < torch.tensor(lengths)[:, None] for lengths in ([2, 4], [5, 1, 3])]
+    masks = [torch.arange(max(lengths)) < torch.tensor(lengths)[:, None] for lengths in ([2, 4, 1, 3, 4], [5, 2])]
     memories = [Memory(torch.randn(*mask.shape, decoder.memory_width), mask) for mask in masks]
     slots = [Slots(torch.randint(3, _TOKENS, mask.shape) * mask, (mask.cumsum(1) - 1) * mask) for mask in masks]
     trace_decoder(task, [memories], [slots] * decoder.copies)

@@ -15,6 +15,7 @@ from condgen.nn import OutputLayer
 from condgen.registry import registry
 from toy import PAIRS, tiny_config
 
+LEN = len
 SOURCES = ["eins", "zwei drei vier fünf sechs eins eins zwei", "", "drei Zoë vier", "sechs fünf"]
 TABLES = [{"name": "Zed", "rating": 3}, {"name": "Al Bo Cy"}, {"name": "Di", "rating": 4.5, "area": "by the river"}]
 
@@ -177,6 +178,30 @@ def test_a_users_modules(tmp_path):
     pairs = [(array, target) for array, (_, target) in zip(ARRAYS, PAIRS, strict=False)]
     config = {"data": {"train": pairs[1:], "dev": pairs[:1]}, "encoder": "mine", "decoder": "mine"}
     expect_same(*exported(config, tmp_path, ARRAYS[:2]), ARRAYS, max_length=5)
+
+
+class Measuring(TorchEncoder):
+    """Takes its sizes from `len`, and looks whether anything was patched to make that work."""
+
+    def __init__(self, options, inputs):
+        super().__init__(options, inputs)
+        self.layer = nn.TransformerEncoder(self.layer, 1)
+
+    def forward(self, batch):
+        assert (len, torch.backends.mha.get_fastpath_enabled()) == (LEN, True)
+        states = super().forward(batch).states * batch.mask[..., None]
+        rows, steps = len(states), states.transpose(0, 1)
+        steps = steps + torch.arange(len(steps) + 1)[1:, None, None] + torch.ones(size=(99, 1, 1))[: len(steps)]
+        steps = steps.reshape(len(steps), 2 * rows, 4).reshape(len(steps) * steps.size(1), 8).view(-1, rows, 8)
+        return condgen.Memory(steps.transpose(0, 1), batch.mask)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_len_is_traced_without_patching_it(tmp_path):
+    condgen.register("mine")(Measuring)
+    pairs = [(array, target) for array, (_, target) in zip(ARRAYS, PAIRS, strict=False)]
+    config = tiny_config(data={"train": pairs[1:], "dev": pairs[:1]}) | {"encoder": "mine"}
+    expect_same(*exported(config, tmp_path, ARRAYS[:2]), ARRAYS * 2, max_length=5)
 
 
 class Looping(TorchEncoder):
