@@ -28,4 +28,4 @@ def run(args: Namespace) -> None:
     options = {name: getattr(args, name) for name in ("format", "precision", "task", "inputs")}
     if rows := condgen.export(args.model, args.out, **options, **flags.overrides(args)):
         print(format_table(rows, "markdown"), end="")
-    print(f"The {'graph' if rows else 'copy'} is in {args.out}.", file=sys.stderr)
+    print(f"The {'graph' if args.format == 'onnx' else 'copy'} is in {args.out}.", file=sys.stderr)

@@ -36,7 +36,7 @@ class TracedDecoder:
 
 @torch.no_grad()
 def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: SearchOptions, limit: int) -> onnx.ModelProto:
-    """`items` are a few inputs without their frozen stages' work. `options` and `limit` are the graph's defaults."""
+    """Traces `task` on a few `items`, whose frozen stages have not run. `options` and `limit` become the defaults."""
     memories, slots = [], []  # for each source, those of two batches
     inputs: list[Value] = []  # in the graph, the tensors of all memories, and then of all slots
     slot_inputs: list[Value] = []
@@ -62,7 +62,8 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
     starts = graph.Expand(task.codec.start, graph.Concat(rows, [1], axis=0))
     log_probs, *state = decoder.start(graph, [starts, *inputs, *slot_inputs])
     fixed = [
-        graph.Transpose(each, perm=order) if order else each for each, order in zip(state, decoder.orders, strict=False)
+        graph.Transpose(value, perm=order) if order else value
+        for value, order in zip(state, decoder.orders, strict=False)
     ]
     tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(
         lambda tokens, fixed, moving: decoder.step(graph, [tokens, *fixed, *moving]),
@@ -79,7 +80,7 @@ def encode(encoder: Encoder, batch: Features) -> Memory:
 
 
 def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, list[Features]]:
-    """With the two batches that it was traced and checked on."""
+    """The encoder's trace, and the two batches that it was traced and checked on."""
     batches = _two_batches(values)
     plain = _two_batches(values, extra=0)
     # A picture's height is fixed, and a text's length is not, even if these values are all of one length.
@@ -90,7 +91,7 @@ def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, l
 
 
 def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Sequence[Sequence[Slots]]) -> TracedDecoder:
-    """For each source, `memories` and `slots` hold those of two batches."""
+    """Traces the first step and a later one. For each source, `memories` and `slots` hold those of two batches."""
     decoder, weights = task.decoder, nn.ModuleList([task.bridges, task.decoder])
     if not list(decoder.parameters()):
         raise Unexportable(decoder, "it is no neural network.")
@@ -104,7 +105,7 @@ def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Seque
         return step.log_probs, step.state.moving
 
     batches = [
-        (torch.full((rows, 1), task.codec.start), [own[index] for own in memories], [own[index] for own in slots])
+        (torch.full((rows, 1), task.codec.start), [both[index] for both in memories], [both[index] for both in slots])
         for index, rows in enumerate(_ROWS)
     ]
     later = [_search_briefly(decoder, *start(*batch), steps) for steps, batch in enumerate(batches)]

@@ -66,18 +66,18 @@ class Graph:
 
     def node(self, operator: str, *inputs: Any, outputs: int | None = None, **attributes: Any) -> Any:
         """Adds a node, and returns its Value; or a list of so many `outputs`."""
-        names = ["" if each is None else self.value(each).name for each in inputs]
+        names = ["" if given is None else self.value(given).name for given in inputs]
         is_constant = operator not in ("If", "Loop", "Identity") and all(
             self.is_constant(name) for name in names if name
         )
         key = repr((operator, names, attributes)) if is_constant else ""
         if not (results := self._folded.get(key)):
             results = [self._new_value() for _ in range(outputs or 1)]
-            node = helper.make_node(operator, names, [each.name for each in results], **attributes)
+            node = helper.make_node(operator, names, [result.name for result in results], **attributes)
             (self._constant_nodes if is_constant else self.nodes).append(node)
         if is_constant:
             self._folded[key] = results
-            self._folded_names.update(each.name for each in results)
+            self._folded_names.update(result.name for result in results)
         return results if outputs else results[0]
 
     def is_constant(self, name: str) -> bool:
@@ -107,13 +107,13 @@ class Graph:
 
     def loop(self, body: Callable[..., list[Value]], limit: Value, condition: Value, carried: list[Value]) -> Any:
         """Repeats `condition, *carried = body(iteration, *carried)`, at most `limit` times. Returns `carried`."""
-        iteration, going, *own = (self._new_value() for _ in range(2 + len(carried)))
+        iteration, going, *inner = (self._new_value() for _ in range(2 + len(carried)))
         inputs = [
             helper.make_tensor_value_info(iteration.name, INT, []),
             helper.make_tensor_value_info(going.name, BOOL, []),
         ]
-        inputs += [helper.make_empty_tensor_value_info(each.name) for each in own]
-        graph = self._subgraph(lambda: body(iteration, *own), inputs)
+        inputs += [helper.make_empty_tensor_value_info(value.name) for value in inner]
+        graph = self._subgraph(lambda: body(iteration, *inner), inputs)
         return self.Loop(limit, condition, *carried, body=graph, outputs=len(carried))
 
     def inline(self, other: onnx.GraphProto, inputs: Mapping[str, Value]) -> list[Value]:
@@ -126,8 +126,10 @@ class Graph:
         described = [helper.make_tensor_value_info(name, kind, shape) for name, (_, kind, shape) in outputs.items()]
         graph = helper.make_graph([*self._constant_nodes, *self.nodes, *renamed], "condgen", [], described)
         needed = _prune(graph)
-        graph.input.extend(each for each in self._inputs if each.name in needed)
-        graph.initializer.extend(each for each in (*self._defaults, *self.constants.values()) if each.name in needed)
+        graph.input.extend(info for info in self._inputs if info.name in needed)
+        graph.initializer.extend(
+            tensor for tensor in (*self._defaults, *self.constants.values()) if tensor.name in needed
+        )
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="condgen")
 
@@ -138,15 +140,15 @@ class Graph:
         outer, self.nodes = self.nodes, []
         results: list[Value] = []
         for result in write():  # each output needs a node of its own, inside
-            is_own = result not in results and any(result.name in node.output for node in self.nodes)
-            results.append(result if is_own else self.Identity(result))
+            has_node = result not in results and any(result.name in node.output for node in self.nodes)
+            results.append(result if has_node else self.Identity(result))
         nodes, self.nodes = self.nodes, outer
         return helper.make_graph(nodes, "body", inputs, [helper.make_empty_tensor_value_info(r.name) for r in results])
 
     def _copy(self, other: onnx.GraphProto, known: dict[str, Value]) -> list[Value]:
-        known |= {each.name: self.value(numpy_helper.to_array(each)) for each in other.initializer}
+        known |= {tensor.name: self.value(numpy_helper.to_array(tensor)) for tensor in other.initializer}
         for node in other.node:
-            attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+            attributes = {field.name: helper.get_attribute_value(field) for field in node.attribute}
             inputs = [known[name] if name else None for name in node.input]
             if node.op_type == "Constant" and "value" in attributes:
                 results = [self.value(numpy_helper.to_array(attributes["value"]))]
@@ -158,21 +160,21 @@ class Graph:
                 }
                 results = self.copy_node(node, inputs, attributes)
             known |= zip(node.output, results, strict=True)
-        return [known[each.name] for each in other.output]
+        return [known[info.name] for info in other.output]
 
     def copy_node(self, node: onnx.NodeProto, inputs: list[Any], attributes: dict[str, Any]) -> list[Value]:
         """Adds a node of a graph that is being inlined. A subclass may add others in its place."""
         return self.node(node.op_type, *inputs, outputs=len(node.output), domain=node.domain or None, **attributes)
 
     def _copy_inner(self, other: onnx.GraphProto, outer: Mapping[str, Value]) -> onnx.GraphProto:
-        own = {each.name: self._new_value() for each in other.input}
-        inputs = [helper.make_value_info(own[each.name].name, each.type) for each in other.input]
-        return self._subgraph(lambda: self._copy(other, {**outer, **own}), inputs)
+        inner = {info.name: self._new_value() for info in other.input}
+        inputs = [helper.make_value_info(inner[info.name].name, info.type) for info in other.input]
+        return self._subgraph(lambda: self._copy(other, {**outer, **inner}), inputs)
 
 
 def _prune(graph: onnx.GraphProto) -> set[str]:
     """Removes the nodes that no output depends on, and returns the names that the others read."""
-    needed = {each.name for each in graph.output}
+    needed = {info.name for info in graph.output}
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
         if needed.isdisjoint(node.output):
@@ -183,4 +185,4 @@ def _prune(graph: onnx.GraphProto) -> set[str]:
 
 
 def _inner_graphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (each.g for each in node.attribute if each.type == onnx.AttributeProto.GRAPH)
+    return (field.g for field in node.attribute if field.type == onnx.AttributeProto.GRAPH)

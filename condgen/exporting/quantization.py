@@ -31,8 +31,8 @@ class Int8Graph(Graph):
             return [self.Cast(self.Gather(integers, inputs[1]), to=FLOAT) * self.Gather(scales, inputs[1])]
         if axes := _SHARING_A_SCALE.get(node.op_type):
             inputs = [
-                each if w is None or w.ndim < 3 else self._stored(w, axes)
-                for each, w in zip(inputs, weights, strict=True)
+                value if w is None or w.ndim < 3 else self._stored(w, axes)
+                for value, w in zip(inputs, weights, strict=True)
             ]
         return super().copy_node(node, inputs, attributes)
 
@@ -49,8 +49,8 @@ class Int8Graph(Graph):
     def _product(self, x: Value, weight: np.ndarray[Any, Any]) -> Value:
         """x [..., I] @ weight [I, O]."""
         if weight.size < _MIN_MULTIPLIED or self.is_constant(x.name):
-            if (own := self._weight(x)) is not None:
-                x = self._stored(own, (1,))
+            if (constant := self._weight(x)) is not None:
+                x = self._stored(constant, (1,))
             return self.MatMul(x, self._stored(weight, (0,)))
         integers, scales = _quantize(weight, (0,), _MULTIPLIED_RANGE)
         step, zero = np.float32(1 / 127), np.uint8(128)

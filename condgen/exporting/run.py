@@ -1,4 +1,4 @@
-"""Export, top to bottom: find inputs to trace with, build the graph, write the folder, and check it against torch."""
+"""`export`: a copy of a model; or an ONNX graph, which is traced, written, and checked against torch."""
 
 import logging
 import os
@@ -12,22 +12,22 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+from condgen.atomic import write_atomically
 from condgen.config.choice import Choice
 from condgen.config.search import SearchOptions
+from condgen.config.stored import override_stored, portable
 from condgen.data.codec import Source
 from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import compute_metrics
-from condgen.exporting.copying import copy_model
-from condgen.exporting.featurizers import check_featurizer
-from condgen.exporting.folder import write_folder
+from condgen.exporting.contents import check_featurizer, write_contents
 from condgen.extras import import_extra
 from condgen.inference.base import BaseModel, as_examples
 from condgen.inference.exported import load_exported, settings_outside_the_graph
 from condgen.inference.model import Model, load_trained
 from condgen.inference.results import Generation
-from condgen.model.folder import ModelFolder
+from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.task import Task
 from condgen.nn.output import OutputLayer
 
@@ -50,12 +50,14 @@ def export(
     inputs: Iterable[Any] | str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
-) -> list[Row] | None:
+) -> list[Row]:
     """Writes the folder `model` to the new folder `out`, without training state. Paths are cut to file names.
 
-    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch. The model
-    and the graph then decode `inputs`, a list or a file, which are by default the dev split's. The result has a row
-    for each: the outputs that equal torch's, the score, the size and the speed. `overrides` may change the search.
+    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch. `overrides`
+    may change the search of either.
+
+    Returns what was measured, which for a copy is an empty list. The model and its graph both decode `inputs`, a list
+    or a file, or else the dev split's. Each has a row: the outputs that equal torch's, the score, size and speed.
     """
     for name, value, choices in (("format", format, ["condgen", "onnx"]), ("precision", precision, ["fp32", "int8"])):
         if value not in choices:
@@ -63,8 +65,8 @@ def export(
     if format == "condgen":
         if precision != "fp32" or task or inputs is not None:
             raise CondgenError("A precision, a task and inputs are for the format onnx. Choose that too.")
-        copy_model(model, out, overrides or {})
-        return None
+        _copy(model, out, overrides or {})
+        return []
     import_extra("onnx", "onnx")
     with ModelFolder(out).filling() as staged:
         trained = load_trained(model, plugins=plugins, device="cpu", overrides=overrides)
@@ -72,16 +74,32 @@ def export(
         examples = _examples(trained, chosen, inputs)
         _check_size(trained, chosen, examples[0], precision)
         graph = _graph(trained, chosen, examples, search, precision)
-        write_folder(staged.path, trained, chosen, graph, search, precision)
+        write_contents(staged.path, trained, chosen, graph, search, precision)
         return _compare(trained, chosen, staged.path, examples)
 
 
-def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
-    """int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
-    for name in settings_outside_the_graph(search):
+def _copy(model: str | os.PathLike[str], out: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
+    source = ModelFolder(model)
+    manifest, weights = source.read_manifest(), source.read_weights()
+    config = override_stored(manifest.config, overrides)
+    if names := [name for name in ("ensemble", "reverse", "fusion") if getattr(config.search, name)]:
         raise CondgenError(
-            f"The model's search sets '{name}', which an exported model cannot follow. "
-            f"Export it with --set search.{name}=null."
+            f"The model's search names other models, which a copy would lack. To search without them, export it with "
+            f"{' '.join(f'--set search.{name}=null' for name in names)}."
+        )
+    with ModelFolder(out).replacing(overwrite=False) as copy:
+        copy.write_manifest(manifest.model_copy(update={"config": portable(config), "frozen": False}))
+        for name in manifest.files:
+            write_atomically(copy.path / name, source.read_file(manifest, name))
+        write_atomically(copy.weights_path, tensor_file(weights))
+
+
+def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
+    """The graph's default search. int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
+    if names := settings_outside_the_graph(search):
+        raise CondgenError(
+            f"The model's search sets '{names[0]}', which an exported model cannot follow. "
+            f"Export it with --set search.{names[0]}=null."
         )
     is_given = "search.margin" in overrides or "margin" in (overrides.get("search") or ())
     gets_margin = precision == "int8" and search.margin is None and not is_given
@@ -110,7 +128,10 @@ def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
     if task.codec.extensions or None in tokenizers:
         raise refusal
     rng, names = np.random.default_rng(0), list(task.codec.sources)
-    texts = ([each.decode(rng.integers(len(each), size=2 + n).tolist()) for each in tokenizers] for n in range(_TRACED))
+    texts = (
+        [tokenizer.decode(rng.integers(len(tokenizer), size=2 + n).tolist()) for tokenizer in tokenizers]
+        for n in range(_TRACED)
+    )
     examples = [Example(join_sources(names, values)) for values in texts]
     if any(isinstance(item, CondgenError) for item in task.codec.try_encode(examples)):  # it reads no plain text
         raise refusal
@@ -145,7 +166,9 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
     from condgen.exporting.graph import Graph
     from condgen.exporting.quantization import Int8Graph
 
-    codec = replace(task.codec, sources={name: Source(each.featurizer) for name, each in task.codec.sources.items()})
+    codec = replace(
+        task.codec, sources={name: Source(source.featurizer) for name, source in task.codec.sources.items()}
+    )
     items = codec.encode(examples[:_TRACED])
     for column in zip(*map(codec.values, examples[:_TRACED]), strict=True):
         check_featurizer(column[0][0], [value for _, value in column])
@@ -155,12 +178,15 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
 
 
 def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) -> list[Row]:
-    """torch searches as the trained model does, and the graph as the exported one will."""
+    """A row of measurements for the trained model and one for the exported, each under its own search."""
     exported = load_exported(folder, (), "cpu", {})
     probe = _timed(trained, task, examples[:_TRACED])[1]
     examples = examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
-    on_outputs = [each for each in trained.config.tasks[task.name].metrics if not each.load("metric")[0].needs_model]
-    references, metrics = [each.references for each in examples], on_outputs[:1] or [Choice(type="chrf")]
+    on_outputs = [
+        metric for metric in trained.config.tasks[task.name].metrics if not metric.load("metric")[0].needs_model
+    ]
+    references, metrics = [example.references for example in examples], on_outputs[:1] or [Choice(type="chrf")]
+    sources = [example.source for example in examples]
     assert trained.folder is not None
     runs = {
         "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
@@ -171,11 +197,7 @@ def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) 
     rows: list[Row] = []
     for name, (outputs, speed, files) in runs.items():
         equal = np.mean([ours.text == theirs.text for ours, theirs in zip(outputs, runs["torch"][0], strict=True)])
-        scores = (
-            compute_metrics(outputs, references, metrics, sources=[e.source for e in examples])
-            if all(references)
-            else {}
-        )
+        scores = compute_metrics(outputs, references, metrics, sources=sources) if all(references) else {}
         rows.append(
             {"model": name, "inputs": len(examples), "% equal": round(100 * float(equal), 1)}
             | {metric: round(score, 2) for metric, score in scores.items()}

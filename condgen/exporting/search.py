@@ -72,9 +72,9 @@ class BeamSearch:
         def body(iteration: Value, *carried: Value) -> list[Value]:
             beams, survivors, length = Beams(*carried[:6]), Survivors(*carried[6:9]), iteration + 1
             inputs = g.Compress(self.owners, survivors.groups, axis=0)
-            own_fixed = [g.Gather(each, inputs) for each in fixed]
-            own_moving = [g.GatherND(each, survivors.parents) for each in carried[9:]]
-            log_probs, *moving = step(survivors.tokens, own_fixed, own_moving)
+            live_fixed = [g.Gather(tensor, inputs) for tensor in fixed]
+            live_moving = [g.GatherND(tensor, survivors.parents) for tensor in carried[9:]]
+            log_probs, *moving = step(survivors.tokens, live_fixed, live_moving)
             scores, tokens = g.branch(
                 g.Gather(self.has_rules, length),
                 lambda: self._best_under_rules(log_probs, beams, survivors, inputs, length),
@@ -131,7 +131,7 @@ class BeamSearch:
             ),
             Survivors(
                 groups,
-                *(g.Compress(each, groups, axis=0) for each in (g.Reshape(tokens, self.by_group), parent_places)),
+                *(g.Compress(tensor, groups, axis=0) for tensor in (g.Reshape(tokens, self.by_group), parent_places)),
             ),
         )
 

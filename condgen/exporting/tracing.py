@@ -153,7 +153,7 @@ class _Lengths(torch.overrides.TorchFunctionMode):
 
 
 class _Workarounds(torch.overrides.TorchFunctionMode):
-    """For common calls that the exporter gets wrong."""
+    """Rewrites common calls that the exporter gets wrong."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, x = getattr(func, "__name__", ""), args[0] if args else None

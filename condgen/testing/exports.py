@@ -9,7 +9,7 @@ from torch import nn
 from condgen.data.codec import Codec, located
 from condgen.data.examples import Example
 from condgen.exporting.assembly import trace_decoder, trace_encoder
-from condgen.exporting.featurizers import check_featurizer
+from condgen.exporting.contents import check_featurizer
 from condgen.interfaces.encoder import Memory, Slots
 from condgen.interfaces.tokens import PAD, Vocabulary
 from condgen.model.network import make_vocabulary

@@ -1,4 +1,4 @@
-"""What there is to do with a configuration: train it, check it, or prepare it for a training loop of one's own."""
+"""The entry points of training: `train`, its dry run `check`, and `prepare` for a custom training loop."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -132,7 +132,8 @@ def check(
 def _starts_from_scratch(model: Model) -> bool:
     parts = model.network.parts
     return not any(
-        each.origin or brings_pretrained_weights(parts[f"{kind}.{name}"]) for kind, name, each in model.config.modules()
+        module.origin or brings_pretrained_weights(parts[f"{kind}.{name}"])
+        for kind, name, module in model.config.modules()
     )
 
 

@@ -238,6 +238,7 @@ def test_a_copy_does_not_search_otherwise_unasked(new, tmp_path):
     condgen.prepare(NEW | {"search": {"ensemble": [new.folder]}}).model.save(tmp_path / "model")
     with pytest.raises(condgen.CondgenError, match=r"--set search\.ensemble=null"):
         condgen.export(tmp_path / "model", tmp_path / "copy")
-    condgen.export(tmp_path / "model", tmp_path / "copy", overrides={"search.ensemble": None, "search.beam": 2})
+    overrides = {"search.ensemble": None, "search.beam": 2}
+    assert condgen.export(tmp_path / "model", tmp_path / "copy", overrides=overrides) == []
     search = condgen.load(tmp_path / "copy").config.search
     assert (search.ensemble, search.beam) == ([], 2)

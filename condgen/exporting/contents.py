@@ -1,19 +1,25 @@
-"""Writes an exported folder: the graph, the featurizers' files, a manifest and the requirements."""
+"""What an export holds beside its graph: featurizers that run without their modules, a manifest, and requirements."""
 
 import hashlib
 import logging
 import re
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+import torch
 
 from condgen.atomic import write_all_atomically
+from condgen.config.choice import Choice
 from condgen.config.manifest import EXPORT_MANIFEST, GRAPH, ExportManifest
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
-from condgen.exporting.copying import portable
-from condgen.exporting.featurizers import registered
+from condgen.config.stored import cut_paths, portable
+from condgen.errors import Unexportable
 from condgen.inference.model import Model
+from condgen.interfaces.featurizer import Featurizer, pad_arrays
 from condgen.model.task import Task
 from condgen.registry import registry
 
@@ -23,7 +29,7 @@ _REQUIRED_TO_EVALUATE = "nltk rouge-score sacrebleu"
 _REQUIRED_TO_SERVE = "fastapi uvicorn"
 
 
-def write_folder(
+def write_contents(
     out: Path, model: Model, task: Task, graph: bytes, search: SearchOptions, precision: Literal["fp32", "int8"]
 ) -> None:
     config = portable(_only(model.config, task.name).model_copy(update={"search": search}))
@@ -33,7 +39,7 @@ def write_folder(
         featurizer = model.network.featurizers[part]
         files |= {f"{part}.{file}": data for file, data in featurizer.save().items()}
         packages += [*featurizer.requirements, *getattr(featurizer.tokenizer, "requirements", ())]
-        choice = choices[part] = registered(featurizer)
+        choice = choices[part] = _registered(featurizer)
         entry = registry.find("featurizer", choice.type) if choice else registry.find(kind, module.type)
         origins[part] = Path(entry.origin).name
         if choice is None:
@@ -59,6 +65,42 @@ def write_folder(
     write_all_atomically({out / name: data for name, data in files.items()})
 
 
+def _registered(featurizer: Featurizer) -> Choice | None:
+    """The name and options that rebuild the featurizer without its module, and so without torch; or None."""
+    entry = registry.entry_of(type(featurizer))
+    if entry is None:
+        return None
+    known = set(featurizer.Options.model_fields)
+    options: dict[str, Any] = featurizer.options.model_dump(mode="json", by_alias=True, include=known - {"tokenizer"})
+    if "tokenizer" in known and (tokenizer := featurizer.tokenizer) is not None:
+        if (tokenizer_entry := registry.entry_of(type(tokenizer))) is None:
+            return None
+        options["tokenizer"] = tokenizer.options.model_dump(mode="json") | {"type": tokenizer_entry.offer.name}
+    cut_paths(options)
+    return Choice(type=entry.offer.name, **options)
+
+
+def check_featurizer(featurizer: Featurizer, values: Sequence[Any]) -> None:
+    """Refuses a featurizer that would give other arrays for `values` once exported."""
+    arrays = list(map(featurizer.featurize, values))
+    collated, plain = featurizer.collate(arrays), pad_arrays(arrays)
+    if collated.tensors.keys() != plain.tensors.keys() or not all(
+        torch.equal(collated[name][collated.masks[name]], plain[name][plain.masks[name]]) for name in plain.tensors
+    ):
+        raise Unexportable(featurizer, "its 'collate' does more than pad. Move the rest to 'featurize' or the encoder.")
+    if choice := _registered(featurizer):
+        component, options = choice.load("featurizer")
+        advice = "Declare in its own Options every option that it reads, and save all that 'fit' learns."
+        try:
+            rebuilt = component(options)
+            rebuilt.load(featurizer.save())
+            again = list(map(rebuilt.featurize, values))
+        except (AttributeError, LookupError) as error:
+            raise Unexportable(featurizer, f"it fails without its encoder ({error}). {advice}") from error
+        if not all(np.array_equal(a[name], b[name]) for a, b in zip(arrays, again, strict=True) for name in a):
+            raise Unexportable(featurizer, f"it gives other arrays without its encoder. {advice}")
+
+
 def _only(config: Config, name: str) -> Config:
     """`config` with one task, and the modules of that."""
     task = config.tasks[name].model_copy(update={"selects": True})
@@ -68,8 +110,8 @@ def _only(config: Config, name: str) -> Config:
 
 
 def _requirements(packages: list[str]) -> str:
-    """With the versions that condgen itself asks for."""
-    versions = {re.split("[<>=]", each)[0]: each.partition(";")[0] for each in metadata.requires("condgen") or ()}
+    """The text of requirements.txt, with the versions that condgen itself asks for."""
+    versions = {re.split("[<>=]", line)[0]: line.partition(";")[0] for line in metadata.requires("condgen") or ()}
     groups = {
         "To generate. Then install condgen itself with --no-deps.": sorted({*_REQUIRED.split(), *packages}),
         "To evaluate.": _REQUIRED_TO_EVALUATE.split(),
