@@ -1,6 +1,5 @@
 """What an export holds beside its graph: featurizers that run without their modules, a manifest, and requirements."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Sequence
@@ -11,13 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from condgen.atomic import write_all_atomically
 from condgen.config.choice import Choice
-from condgen.config.manifest import EXPORT_MANIFEST, GRAPH, ExportManifest
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
 from condgen.config.stored import cut_paths, portable
 from condgen.errors import Unexportable
+from condgen.folder import GRAPH, ExportManifest, ModelFolder, featurizer_files, sums
 from condgen.inference.model import Model
 from condgen.interfaces.featurizer import Featurizer, pad_arrays
 from condgen.model.task import Task
@@ -30,14 +28,14 @@ _REQUIRED_TO_SERVE = "fastapi uvicorn"
 
 
 def write_contents(
-    out: Path, model: Model, task: Task, graph: bytes, search: SearchOptions, precision: Literal["fp32", "int8"]
+    out: ModelFolder, model: Model, task: Task, graph: bytes, search: SearchOptions, precision: Literal["fp32", "int8"]
 ) -> None:
     config = portable(_only(model.config, task.name).model_copy(update={"search": search}))
     files, choices, origins, packages = {GRAPH: graph}, {}, {}, []
     for kind, name, module in config.modules():
         part = f"{kind}.{name}"
         featurizer = model.network.featurizers[part]
-        files |= {f"{part}.{file}": data for file, data in featurizer.save().items()}
+        files |= featurizer_files({part: featurizer})
         packages += [*featurizer.requirements, *getattr(featurizer.tokenizer, "requirements", ())]
         choice = choices[part] = _registered(featurizer)
         entry = registry.find("featurizer", choice.type) if choice else registry.find(kind, module.type)
@@ -53,16 +51,14 @@ def write_contents(
         precision=precision,
         featurizers=choices,
         origins=origins,
-        files={name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
+        files=sums(files),
         data=model.facts[task.name],
         start=task.codec.start,
         vocabulary_size=task.codec.size,
         copies=task.codec.copies,
         target_positions=None if first is None or second is None else (first, first - second),
     )
-    files["requirements.txt"] = _requirements(packages).encode()
-    files[EXPORT_MANIFEST] = manifest.model_dump_json(indent=2).encode() + b"\n"
-    write_all_atomically({out / name: data for name, data in files.items()})
+    out.create_exported(manifest, files | {"requirements.txt": _requirements(packages).encode()})
 
 
 def _registered(featurizer: Featurizer) -> Choice | None:

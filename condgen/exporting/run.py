@@ -12,7 +12,6 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
-from condgen.atomic import write_atomically
 from condgen.config.choice import Choice
 from condgen.config.search import SearchOptions
 from condgen.config.stored import override_stored, portable
@@ -23,11 +22,11 @@ from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import compute_metrics
 from condgen.exporting.contents import check_featurizer, write_contents
 from condgen.extras import import_extra
+from condgen.folder import ModelFolder
 from condgen.inference.base import BaseModel, as_examples
 from condgen.inference.exported import load_exported, settings_outside_the_graph
 from condgen.inference.model import Model, load_trained
 from condgen.inference.results import Generation
-from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.task import Task
 from condgen.nn.output import OutputLayer
 
@@ -65,7 +64,7 @@ def export(
     if format == "condgen":
         if precision != "fp32" or task or inputs is not None:
             raise CondgenError("A precision, a task and inputs are for the format onnx. Choose that too.")
-        _copy(model, out, overrides or {})
+        _copy(ModelFolder(model), ModelFolder(out), overrides or {})
         return []
     import_extra("onnx", "onnx")
     with ModelFolder(out).filling() as staged:
@@ -74,24 +73,18 @@ def export(
         examples = _examples(trained, chosen, inputs)
         _check_size(trained, chosen, examples[0], precision)
         graph = _graph(trained, chosen, examples, search, precision)
-        write_contents(staged.path, trained, chosen, graph, search, precision)
+        write_contents(staged, trained, chosen, graph, search, precision)
         return _compare(trained, chosen, staged.path, examples)
 
 
-def _copy(model: str | os.PathLike[str], out: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
-    source = ModelFolder(model)
-    manifest, weights = source.read_manifest(), source.read_weights()
-    config = override_stored(manifest.config, overrides)
+def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -> None:
+    config = override_stored(source.read_manifest().config, overrides)
     if names := [name for name in ("ensemble", "reverse", "fusion") if getattr(config.search, name)]:
         raise CondgenError(
             f"The model's search names other models, which a copy would lack. To search without them, export it with "
             f"{' '.join(f'--set search.{name}=null' for name in names)}."
         )
-    with ModelFolder(out).replacing(overwrite=False) as copy:
-        copy.write_manifest(manifest.model_copy(update={"config": portable(config), "frozen": False}))
-        for name in manifest.files:
-            write_atomically(copy.path / name, source.read_file(manifest, name))
-        write_atomically(copy.weights_path, tensor_file(weights))
+    source.copy_to(out, portable(config))
 
 
 def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:

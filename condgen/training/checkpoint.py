@@ -11,7 +11,7 @@ from torch import Tensor
 from condgen.atomic import Contents
 from condgen.config.schema import Config
 from condgen.errors import CondgenError
-from condgen.model.folder import ModelFolder, read_tensors, tensor_file
+from condgen.folder import ModelFolder, read_tensors, tensor_file
 from condgen.training.stream import Position
 
 # What a resumed run may change: none of it touches the weights' shapes or the order of the data.

@@ -15,9 +15,9 @@ import safetensors.torch
 import torch
 
 import condgen
+from condgen.folder import ModelFolder, read_tensors
 from condgen.model import frozen
-from condgen.model.folder import read_tensors
-from toy import PAIRS, STORED, same_weights, tiny_config
+from toy import PAIRS, STORED, same_weights, tiny_config, write_lines
 
 NEW = tiny_config(steps=2, decoder={"tokenizer": "chars"})
 
@@ -242,3 +242,14 @@ def test_a_copy_does_not_search_otherwise_unasked(new, tmp_path):
     assert condgen.export(tmp_path / "model", tmp_path / "copy", overrides=overrides) == []
     search = condgen.load(tmp_path / "copy").config.search
     assert (search.ensemble, search.beam) == ([], 2)
+
+
+def test_distill_writes_nothing_into_a_folder_that_is_held(tmp_path):
+    pairs = write_lines(tmp_path / "pairs.csv", ["source,target", *[f"{STORED / 'red.png'},a red wall"] * 2])
+    encoder = {"type": "image", "backbone": "cnn", "size": 32, "hidden": 16}
+    config = tiny_config(data={"train": str(pairs), "dev": str(pairs), "drop_overlap": False}) | {"encoder": encoder}
+    condgen.prepare(config).model.save(tmp_path / "teacher")
+    with ModelFolder(out := tmp_path / "student").locked():
+        with pytest.raises(condgen.CondgenError, match="Another run"):
+            condgen.distill(tmp_path / "teacher", [STORED / "red.png"], out=out)
+        assert [path.name for path in out.iterdir()] == [".lock"]
