@@ -46,7 +46,6 @@ _METRICS = {
     "cer": ("metrics:CharacterErrorRate", "Character error rate."),
     "perplexity": ("metrics:Perplexity", "The model's perplexity on the references, per token."),
 }
-_GIVE_WAY = {"lines", "xlsx", "tmx", "xliff", "po", "sgml", "rougeLsum"}  # to users' plugins of these names
 
 
 @hookimpl
@@ -59,8 +58,4 @@ def condgen_components() -> list[Offer]:
         ("objective", "condgen.training.objectives:", _OBJECTIVES),
         ("metric", "condgen.evaluation.", _METRICS),
     ]
-    return [
-        Offer(kind, name, home + at, about, fallback=name in _GIVE_WAY)
-        for kind, home, offers in kinds
-        for name, (at, about) in offers.items()
-    ]
+    return [Offer(kind, name, home + at, about) for kind, home, offers in kinds for name, (at, about) in offers.items()]

@@ -17,6 +17,7 @@ from condgen.data.splits import Splits
 from condgen.datasets.draft import SAMPLE, guess_encoder, should_copy
 from condgen.errors import CondgenError
 from condgen.evaluation.scores import compute_metrics
+from condgen.folder import ModelFolder
 from condgen.inference.model import Model, load
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
@@ -61,7 +62,8 @@ def distill(
     model = load(teacher, plugins=plugins)
     taught = model.task(task)
     paths = list(map(Path, [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled))
-    config = _student_config(model, taught, paths, Path(out))
+    with ModelFolder(out).locked():  # it may list unlabelled files there
+        config = _student_config(model, taught, paths, Path(out))
     student = train(config, out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
     dev, rows = student.examples("dev"), []
     on_outputs = [each for each in student.config.tasks["main"].metrics if not each.load("metric")[0].needs_model]

@@ -25,7 +25,6 @@ class Offer:
     name: str
     component: str | type
     summary: str
-    fallback: bool = False
 
 
 @hookspec

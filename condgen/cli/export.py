@@ -11,7 +11,7 @@ from condgen.cli.output import format_table
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a folder that 'condgen train' wrote")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--format",
         choices=["condgen", "onnx"],
@@ -28,4 +28,4 @@ def run(args: Namespace) -> None:
     options = {name: getattr(args, name) for name in ("format", "precision", "task", "inputs")}
     if rows := condgen.export(args.model, args.out, **options, **flags.overrides(args)):
         print(format_table(rows, "markdown"), end="")
-    print(f"The {'graph' if rows else 'copy'} is in {args.out}.", file=sys.stderr)
+    print(f"The {'graph' if args.format == 'onnx' else 'copy'} is in {args.out}.", file=sys.stderr)

@@ -19,7 +19,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     flags.check_data(args)
-    from condgen.model.folder import ModelFolder
+    from condgen.folder import ModelFolder
 
     model, out = flags.model(args), args.out or ModelFolder(args.model).report_path
     examples = flags.examples(model, model.task_name(args.task), args) if args.data or args.target else None

@@ -1,9 +1,5 @@
 """What a model remembers of its training data."""
 
-from typing import Any
-
-from pydantic import model_validator
-
 from condgen.options import Options
 
 _MOST_TOKENS = 100_000
@@ -30,14 +26,6 @@ class DataFacts(Options):
     """Whether any target had white space around it."""
     cut: str
     """A digest of the splits that were cut from the data, to tell if they are still the same."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, raw: Any) -> Any:
-        if isinstance(raw, dict) and "single_sentences" in raw:
-            raw = dict(raw)
-            raw["piecewise"] = raw.pop("single_sentences")
-        return raw
 
     def output_limit(self, source_size: int) -> int:
         """The default limit on the tokens of the output for an input of so many positions."""

@@ -9,9 +9,9 @@ from typing import Any
 from condgen.config.choice import MODULE_KEYS, options_of
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
-from condgen.config.manifest import Manifest, read_manifest
 from condgen.config.schema import Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
 from condgen.errors import CondgenError, at, suggest
+from condgen.folder import Manifest, ModelFolder
 from condgen.hookspecs import Kind
 from condgen.interfaces.preset import Preset
 from condgen.options import KeyPath, Options, OptionsT, validate
@@ -324,7 +324,7 @@ def _inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str,
 
 def _check_inherited(document: Document, kind: Kind, module: Module, path: KeyPath) -> None:
     assert module.origin is not None
-    saved = getattr(read_manifest(module.origin).config, f"{kind}s")[module.from_module]
+    saved = getattr(ModelFolder(module.origin).read_manifest().config, f"{kind}s")[module.from_module]
     for key, value in {"type": saved.type, **saved.model_extra}.items():
         if key != "dropout" and module.model_dump().get(key) != value:
             raise CondgenError(
@@ -342,4 +342,4 @@ def _mapping(value: Any) -> Any:
 def _read_saved(document: Document, folder: object, path: KeyPath) -> tuple[Path, Manifest]:
     located = document.locate(path, str(folder))
     with at(document.describe(path)):
-        return located, read_manifest(located)
+        return located, ModelFolder(located).read_manifest()

@@ -22,8 +22,8 @@ from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
 from condgen.evaluation.scores import make_metrics
+from condgen.folder import ModelFolder
 from condgen.inference.model import load
-from condgen.model.folder import ModelFolder
 from condgen.training.run import train
 
 logger = logging.getLogger("condgen")

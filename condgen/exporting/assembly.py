@@ -22,7 +22,9 @@ from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
 from condgen.interfaces.language_model import State, Survivors, map_tensors
 from condgen.model.task import Task
 
-_ROWS = 2, 3  # inputs in the batch that is traced, and in the one that checks the trace
+# Inputs in the batch that is traced, and in the one that checks the trace. They fall where all other sizes rise, so
+# that tracing can tell them apart.
+_ROWS = 5, 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class TracedDecoder:
 
 @torch.no_grad()
 def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: SearchOptions, limit: int) -> onnx.ModelProto:
-    """`items` are a few inputs without their frozen stages' work. `options` and `limit` are the graph's defaults."""
+    """Traces `task` on a few `items`, whose frozen stages have not run. `options` and `limit` become the defaults."""
     memories, slots = [], []  # for each source, those of two batches
     inputs: list[Value] = []  # in the graph, the tensors of all memories, and then of all slots
     slot_inputs: list[Value] = []
@@ -60,7 +62,8 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
     starts = graph.Expand(task.codec.start, graph.Concat(rows, [1], axis=0))
     log_probs, *state = decoder.start(graph, [starts, *inputs, *slot_inputs])
     fixed = [
-        graph.Transpose(each, perm=order) if order else each for each, order in zip(state, decoder.orders, strict=False)
+        graph.Transpose(value, perm=order) if order else value
+        for value, order in zip(state, decoder.orders, strict=False)
     ]
     tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(
         lambda tokens, fixed, moving: decoder.step(graph, [tokens, *fixed, *moving]),
@@ -77,7 +80,7 @@ def encode(encoder: Encoder, batch: Features) -> Memory:
 
 
 def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, list[Features]]:
-    """With the two batches that it was traced and checked on."""
+    """The encoder's trace, and the two batches that it was traced and checked on."""
     batches = _two_batches(values)
     plain = _two_batches(values, extra=0)
     # A picture's height is fixed, and a text's length is not, even if these values are all of one length.
@@ -88,7 +91,7 @@ def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, l
 
 
 def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Sequence[Sequence[Slots]]) -> TracedDecoder:
-    """For each source, `memories` and `slots` hold those of two batches."""
+    """Traces the first step and a later one. For each source, `memories` and `slots` hold those of two batches."""
     decoder, weights = task.decoder, nn.ModuleList([task.bridges, task.decoder])
     if not list(decoder.parameters()):
         raise Unexportable(decoder, "it is no neural network.")
@@ -102,7 +105,7 @@ def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Seque
         return step.log_probs, step.state.moving
 
     batches = [
-        (torch.full((rows, 1), task.codec.start), [own[index] for own in memories], [own[index] for own in slots])
+        (torch.full((rows, 1), task.codec.start), [both[index] for both in memories], [both[index] for both in slots])
         for index, rows in enumerate(_ROWS)
     ]
     later = [_search_briefly(decoder, *start(*batch), steps) for steps, batch in enumerate(batches)]
@@ -115,7 +118,7 @@ def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: in
     """The tokens and the state that follow so many more `steps`, in a beam that is wider the more they are."""
     if type(state).select is not State.select:
         raise Unexportable(decoder, "its State has a 'select' of its own. Keep to State's 'fixed' and 'moving'.")
-    tokens, fixed = log_probs[:, 0].topk(2 + steps).indices, tensors_in(state.fixed)
+    tokens, fixed = log_probs[:, 0].topk(2 + 2 * steps).indices, tensors_in(state.fixed)
     state = state.select(Survivors(torch.zeros_like(tokens)))
     for _ in range(2 * steps):
         step = decoder.step(tokens, state)
@@ -126,8 +129,11 @@ def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: in
 
 
 def _two_batches(values: Sequence[Arrays], extra: int = 1) -> list[Features]:
-    """Batches of the first values and of the last. In the second, each array has `extra` more rows than any value."""
-    first, longest = pad_arrays([*values, *values][: _ROWS[0]]), pad_arrays([*values, *values, *values])
+    """Batches of the shorter values and of the longest. The second is padded by `extra` more than any value needs."""
+    first, longest = (
+        pad_arrays([values[row * len(values) // (2 * _ROWS[0])] for row in range(_ROWS[0])]),
+        pad_arrays([*values, *values]),
+    )
     second = map_tensors(lambda tensor: tensor[-_ROWS[1] :], longest)
     return [first, map_tensors(lambda x: torch.cat([x, x.new_zeros(len(x), extra, *x.shape[2:])], 1), second)]
 

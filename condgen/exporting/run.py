@@ -1,40 +1,40 @@
-"""Export, top to bottom: find inputs to trace with, build the graph, write the folder, and check it against torch."""
+"""`export`: a copy of a model; or an ONNX graph, which is traced, written, and checked against torch."""
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from torch import nn
 
-from condgen.atomic import writing
 from condgen.config.choice import Choice
 from condgen.config.search import SearchOptions
+from condgen.config.stored import override_stored, portable
 from condgen.data.codec import Source
 from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import compute_metrics
-from condgen.exporting.copying import copy_model
-from condgen.exporting.featurizers import check_featurizer
-from condgen.exporting.folder import write_folder
+from condgen.exporting.contents import check_featurizer, write_contents
 from condgen.extras import import_extra
+from condgen.folder import ModelFolder
 from condgen.inference.model import Model, as_examples, load
 from condgen.inference.onnx_backend import settings_outside_the_graph
 from condgen.inference.results import Generation
-from condgen.model.folder import ModelFolder
 from condgen.model.task import Task
+from condgen.nn.output import OutputLayer
 
 logger = logging.getLogger("condgen")
 INT8_MARGIN = 1.5  # chosen on Multi30k's dev split
 _TRACED = 16  # inputs, among which tracing finds short and long ones
 _CHECKED = 1000  # inputs at most, and
 _CHECK_SECONDS = 20  # about as long as torch may take over them
-_MAX_BYTES = 2**31  # of one ONNX file
+_MAX_BYTES = 2**31 - 2**24  # of the weights in one ONNX file, which leaves room for its nodes
 Row = dict[str, Any]
 
 
@@ -48,48 +48,50 @@ def export(
     inputs: Iterable[Any] | str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
-) -> list[Row] | None:
+) -> list[Row]:
     """Writes the folder `model` to the new folder `out`, without training state. Paths are cut to file names.
 
-    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch, and
-    `overrides` may change its search. Both then decode `inputs`, a list or a file, which are by default the dev
-    split's. The result has a row for each: the outputs that equal torch's, the score, the size and the speed.
+    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch. `overrides`
+    may change the search of either.
+
+    Returns what was measured, which for a copy is an empty list. The model and its graph both decode `inputs`, a list
+    or a file, or else the dev split's. Each has a row: the outputs that equal torch's, the score, size and speed.
     """
     for name, value, choices in (("format", format, ["condgen", "onnx"]), ("precision", precision, ["fp32", "int8"])):
         if value not in choices:
             raise CondgenError(f"There is no {name} '{value}' to export in. {suggest(str(value), choices)}")
     if format == "condgen":
-        if precision != "fp32" or task or inputs is not None or overrides:
-            raise CondgenError("A precision, a task, inputs and settings are for the format onnx. Choose that too.")
-        copy_model(model, out)
-        return None
-    out = Path(out)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise CondgenError(f"{out} exists, and is no empty folder. Choose a new one.")
+        if precision != "fp32" or task or inputs is not None:
+            raise CondgenError("A precision, a task and inputs are for the format onnx. Choose that too.")
+        _copy(ModelFolder(model), ModelFolder(out), overrides or {})
+        return []
     import_extra("onnx", "onnx")
-    trained = load(model, plugins=plugins, device="cpu", overrides=overrides)
-    chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
-    examples = _examples(trained, chosen, inputs)
-    with writing(out):
-        out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=out.absolute().parent)
-    with scratch:
-        staged = Path(scratch.name, "model")
-        write_folder(staged, trained, chosen, _graph(trained, chosen, examples, search, precision), search, precision)
-        rows = _compare(trained, chosen, staged, examples)
-        with writing(out):
-            staged.replace(out)
-    if precision == "fp32" and rows[-1]["% equal"] < 90:
-        logger.warning("Many outputs differ from torch's. Check any plugin with condgen.testing.check_export.")
-    return rows
+    with ModelFolder(out).filling() as staged:
+        trained = load(model, plugins=plugins, device="cpu", overrides=overrides)
+        chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
+        examples = _examples(trained, chosen, inputs)
+        _check_size(trained, chosen, examples[0], precision)
+        graph = _graph(trained, chosen, examples, search, precision)
+        write_contents(staged, trained, chosen, graph, search, precision)
+        return _compare(trained, chosen, staged.path, examples, precision)
+
+
+def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -> None:
+    config = override_stored(source.read_manifest().config, overrides)
+    if names := [name for name in ("ensemble", "reverse", "fusion") if getattr(config.search, name)]:
+        raise CondgenError(
+            f"The model's search names other models, which a copy would lack. To search without them, export it with "
+            f"{' '.join(f'--set search.{name}=null' for name in names)}."
+        )
+    source.copy_to(out, portable(config))
 
 
 def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
-    """int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
-    for name in settings_outside_the_graph(search):
+    """The graph's default search. int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
+    if names := settings_outside_the_graph(search):
         raise CondgenError(
-            f"The model's search sets '{name}', which an exported model cannot follow. "
-            f"Export it with --set search.{name}=null."
+            f"The model's search sets '{names[0]}', which an exported model cannot follow. "
+            f"Export it with --set search.{names[0]}=null."
         )
     is_given = "search.margin" in overrides or "margin" in (overrides.get("search") or ())
     gets_margin = precision == "int8" and search.margin is None and not is_given
@@ -118,7 +120,10 @@ def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
     if task.codec.extensions or None in tokenizers:
         raise refusal
     rng, names = np.random.default_rng(0), list(task.codec.sources)
-    texts = ([each.decode(rng.integers(len(each), size=2 + n).tolist()) for each in tokenizers] for n in range(_TRACED))
+    texts = (
+        [tokenizer.decode(rng.integers(len(tokenizer), size=2 + n).tolist()) for tokenizer in tokenizers]
+        for n in range(_TRACED)
+    )
     examples = [Example(join_sources(names, values)) for values in texts]
     if any(isinstance(item, CondgenError) for item in task.codec.try_encode(examples)):  # it reads no plain text
         raise refusal
@@ -126,50 +131,86 @@ def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
     return examples
 
 
+def _check_size(model: Model, task: Task, example: Example, precision: str) -> None:
+    """Refuses a graph that one ONNX file cannot hold.
+
+    A table that is both looked up and multiplied by, as tied embeddings are, stands in it twice: once transposed.
+    """
+    looked_up: set[nn.Parameter] = set()
+    with ExitStack() as hooks:
+        for module in task.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_pre_hook(lambda table, _: looked_up.add(table.weight)))
+        model.score([example], [""], task=task.name)
+    multiplied = {module.weight for module in task.modules() if isinstance(module, nn.Linear)}
+    multiplied |= {module.embedding.weight for module in task.modules() if isinstance(module, OutputLayer)}
+    twice = sum(weight.numel() for weight in looked_up & multiplied)
+    whole, decoder = (sum(weight.numel() for weight in part.parameters()) for part in (task, task.decoder))
+    size = 4 * (whole + twice if precision == "fp32" else max(whole, decoder + twice))  # int8 is made of fp32 traces
+    if size > _MAX_BYTES:
+        raise CondgenError(
+            f"The graph would take {size / 2**30:.2f} GB, and one ONNX file holds less than 2. Distill a smaller model."
+        )
+
+
 def _graph(model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str) -> bytes:
     from condgen.exporting.assembly import build_graph  # these import the extra
     from condgen.exporting.graph import Graph
     from condgen.exporting.quantization import Int8Graph
 
-    if sum(weight.nbytes for weight in task.parameters()) >= _MAX_BYTES:
-        raise CondgenError("The model is over the limit of 2 GB that one ONNX file holds. Distill a smaller one.")
-    codec = replace(task.codec, sources={name: Source(each.featurizer) for name, each in task.codec.sources.items()})
+    codec = replace(
+        task.codec, sources={name: Source(source.featurizer) for name, source in task.codec.sources.items()}
+    )
     items = codec.encode(examples[:_TRACED])
     for column in zip(*map(codec.values, examples[:_TRACED]), strict=True):
         check_featurizer(column[0][0], [value for _, value in column])
-    limit = codec.fitting_length(
-        items[0], search.max_length or model.facts[task.name].output_limit(model.facts[task.name].longest_source or 0)
-    )
+    facts = model.facts[task.name]
+    limit = codec.fitting_length(items[0], search.max_length or facts.output_limit(facts.longest_source or 0))
     graph = Int8Graph() if precision == "int8" else Graph()
     return build_graph(graph, task.float(), items, search, limit).SerializeToString()
 
 
-def _compare(trained: Model, task: Task, folder: Path, examples: list[Example]) -> list[Row]:
-    """torch searches as the trained model does, and the graph as the exported one will."""
+def _compare(trained: Model, task: Task, folder: Path, examples: list[Example], precision: str) -> list[Row]:
+    """A row of measurements for the trained model and one for the exported, each under its own search."""
     exported = load(folder)
     probe = _timed(trained, task, examples[:_TRACED])[1]
     examples = examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
-    on_outputs = [each for each in trained.config.tasks[task.name].metrics if not each.load("metric")[0].needs_model]
-    references, metrics = [each.references for each in examples], on_outputs[:1] or [Choice(type="chrf")]
+    on_outputs = [
+        metric for metric in trained.config.tasks[task.name].metrics if not metric.load("metric")[0].needs_model
+    ]
+    references, metrics = [example.references for example in examples], on_outputs[:1] or [Choice(type="chrf")]
+    sources = [example.source for example in examples]
     assert trained.folder is not None
     runs = {
         "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
-        f"onnx {exported.backend.manifest.precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
+        f"onnx {precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
     }
+    if precision == "fp32":
+        _check_agreement(trained, task, examples, *(outputs for outputs, _, _ in runs.values()))
     rows: list[Row] = []
     for name, (outputs, speed, files) in runs.items():
         equal = np.mean([ours.text == theirs.text for ours, theirs in zip(outputs, runs["torch"][0], strict=True)])
-        scores = (
-            compute_metrics(outputs, references, metrics, sources=[e.source for e in examples])
-            if all(references)
-            else {}
-        )
+        scores = compute_metrics(outputs, references, metrics, sources=sources) if all(references) else {}
         rows.append(
             {"model": name, "inputs": len(examples), "% equal": round(100 * float(equal), 1)}
             | {metric: round(score, 2) for metric, score in scores.items()}
             | {"MB": round(sum(file.stat().st_size for file in files) / 1e6, 1), "inputs/s": round(speed, 1)}
         )
     return rows
+
+
+def _check_agreement(
+    trained: Model, task: Task, examples: list[Example], expected: list[Generation], found: list[Generation]
+) -> None:
+    """Refuses an fp32 graph that computes something else than torch. Outputs that tie may differ."""
+    differing = [index for index, output in enumerate(found) if output.text != expected[index].text]
+    exact = trained.generate([examples[index] for index in differing], task=task.name, precision="fp32")
+    wrong = sum(abs(found[index].score - output.score) > 0.01 for index, output in zip(differing, exact, strict=True))
+    if wrong > len(examples) / 10:
+        raise CondgenError(
+            f"The graph gives other outputs than the model for {wrong:,} of {len(examples):,} inputs, so it was not "
+            "kept. Check any plugin with condgen.testing.check_export, on inputs like these."
+        )
 
 
 def _timed(model: Model, task: Task, examples: Sequence[Example]) -> tuple[list[Generation], float]:

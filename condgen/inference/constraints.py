@@ -75,6 +75,6 @@ def _phrases(texts: Sequence[str]) -> list[str]:
 
 
 def _banned_forms(pattern: bytes) -> Iterator[bytes]:
-    """The pattern; and each start of it that ends in a mark and the subwords' joiner, which could spell it otherwise."""
+    """The pattern; and each start of it followed by the subwords' joiner, with which it has other spellings."""
     yield pattern
     yield from (pattern[:end] + b"\xff" for end in range(2, len(pattern)) if pattern[end - 1] == MARK[0])

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from condgen.config.facts import DataFacts
-from condgen.config.manifest import is_exported, read_manifest
 from condgen.config.schema import Config
 from condgen.config.search import SETTINGS_OF, folder_and_task
 from condgen.data.codec import Codec
@@ -23,6 +22,7 @@ from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
+from condgen.folder import ModelFolder
 from condgen.inference.backend import Backend, Settings, Target
 from condgen.inference.evaluate import evaluate
 from condgen.inference.generate import Generator, join
@@ -54,14 +54,14 @@ def load(
     `overrides` sets dotted keys of the stored configuration, as in {"search.beam": 10}. A folder that was exported
     to ONNX needs no torch. Its model generates and evaluates, and refuses all else by name.
     """
-    folder = Path(path)
-    if is_exported(folder):
+    folder = ModelFolder(path)
+    if folder.is_exported:
         from condgen.inference.onnx_backend import open_backend
     else:
-        read_manifest(folder)  # so that a wrong path is named even where torch is not installed
+        folder.read_manifest()  # so that a wrong path is named even where torch is not installed
         from condgen.inference.torch_backend import open_backend
     registry.load_plugins(plugins)
-    return Model(*open_backend(folder, device, overrides or {}), folder.absolute())
+    return Model(*open_backend(folder, device, overrides or {}), folder.path.absolute())
 
 
 class Model:
@@ -226,7 +226,7 @@ class Model:
         try:
             examples = splits.examples(split)
         except CondgenError as error:
-            if self.folder and is_exported(self.folder):
+            if self.folder and ModelFolder(self.folder).is_exported:
                 raise CondgenError(f"An exported model keeps no paths to its data. Name the files. ({error})") from None
             raise
         if splits.is_cut(split) and splits.cut_digest != self.facts[name].cut:

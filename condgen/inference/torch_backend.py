@@ -16,6 +16,7 @@ from condgen.config.stored import override_stored
 from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example
 from condgen.errors import CondgenError, at
+from condgen.folder import ModelFolder, tensor_file
 from condgen.inference.backend import Backend, Search, Settings, Target
 from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.constraints import ConstraintBuilder
@@ -25,7 +26,6 @@ from condgen.inference.results import Generation, TokenDetail
 from condgen.inference.score import score, token_details, with_reference_scores
 from condgen.interfaces.metric import Sample
 from condgen.model.device import autocast, choose_device, isolated, out_of_memory
-from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network, make_featurizers
 from condgen.model.shortlist import Shortlisted
 from condgen.model.task import Task
@@ -36,13 +36,14 @@ _BATCH_HYPOTHESES = 2560
 _BATCH_TOKENS = 16_000  # shrinks the batches of very long sources
 
 
-def open_backend(path: Path, device: str, overrides: Mapping[str, Any]) -> tuple[Backend, Mapping[str, DataFacts]]:
+def open_backend(
+    folder: ModelFolder, device: str, overrides: Mapping[str, Any]
+) -> tuple[Backend, Mapping[str, DataFacts]]:
     """The network in a folder that training wrote, and the facts of its tasks."""
-    folder = ModelFolder(path)
     manifest = folder.read_manifest()
     config = override_stored(manifest.config, overrides)
     for kind, name, choice in config.modules():
-        with at(path):
+        with at(folder.path):
             registry.require(kind, choice.type, manifest.origins[f"{kind}.{name}"])
     weights = folder.read_weights()
     featurizers = make_featurizers(config)

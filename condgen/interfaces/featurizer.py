@@ -144,7 +144,7 @@ class Featurizer(ABC):
         return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str] | None:
-        """The texts of the named parts of a value, which `require_fields` makes the output hold; None if it has none."""
+        """The texts of the named parts of a value, which `require_fields` makes the output hold; or None."""
         return None
 
     def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:

@@ -4,7 +4,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -48,52 +48,25 @@ class TokenizerOptions(Options):
     """The most tokens in the vocabulary. By default sized to the corpus for subwords, else unlimited."""
     lowercase: bool = False
     """Lowercase all text first."""
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Subwords: the chance that a token is split in two, at each pass of training. A source that a decoder
-    copies from is left whole."""
-    min_count: int = Field(default=1, ge=1)
-    """Words and characters: rarer ones become <unk>."""
-    hide_rare: float = Field(default=0.5, ge=0, le=1)
-    """Words and characters: in training, a token seen n times is hidden with the chance this / n, from an
-    encoder and from a decoder that can copy it. So the model learns what to do with unseen ones."""
-    separator: str | None = Field(default=None, min_length=1)
-    """Words: what stands between them. By default any white space."""
-    split_punctuation: bool = True
-    """Words without a separator: punctuation at a word's edges is a token, and is joined back on."""
 
     @model_validator(mode="wrap")
     @classmethod
-    def _as_the_tokenizers_own(cls, value: Any, handler: Callable[[Any], Any]) -> Any:
+    def _as_options_of_its_type(cls, value: Any, handler: Callable[[Any], Any]) -> Any:
         """Takes a bare name too, and checks the keys against the options of the tokenizer that is named."""
         value = {"type": value} if isinstance(value, str) else value
-        name = value.get("type") if cls is TokenizerOptions and isinstance(value, Mapping) else None
-        if name in (None, "subwords", "words", "chars"):  # defaults are made while plugins are being imported
+        if cls is not TokenizerOptions or not isinstance(value, Mapping):
             return handler(value)
         try:
-            own = registry.find("tokenizer", str(name)).load().Options
+            options = registry.find("tokenizer", str(value.get("type", "subwords"))).load().Options
         except CondgenError as error:
             raise ValueError(f"{error} For a plugin's tokenizer, name the plugin too (--plugin)") from None
-        return handler(value) if own is cls else own.model_validate(value)
-
-    @model_validator(mode="after")
-    def _options_fit_the_type(self) -> Self:
-        only_for = {
-            "dropout": ["subwords"],
-            "min_count": ["words", "chars"],
-            "hide_rare": ["words", "chars"],
-            "separator": ["words"],
-            "split_punctuation": ["words"],
-        }
-        for name, types in only_for.items():
-            if self.type not in types and getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"'{name}' is for {' and '.join(types)}, not for {self.type}")
-        return self
+        return handler(value) if options is cls else options.model_validate(value)
 
 
 class TextOptions(Options):
     """Base options for a component that reads or writes text."""
 
-    tokenizer: TokenizerOptions = TokenizerOptions()
+    tokenizer: TokenizerOptions = Field(default=cast(Any, "subwords"), validate_default=True)
     """A tokenizer's name, alone or with options."""
 
 
@@ -116,6 +89,7 @@ class Tokenizer(ABC):
         pad: An id that stands for no text, so that no decoder may write it; or None.
         unknown: The id of text that the vocabulary lacks; or None.
         lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
+        dropout: How often `perturb` changes a token.
         requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
     """
 
@@ -128,6 +102,7 @@ class Tokenizer(ABC):
     pad: int | None = PAD
     unknown: int | None = UNKNOWN
     lossless: bool = False
+    dropout: float = 0.0
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -165,7 +140,7 @@ class Tokenizer(ABC):
         return self.tokenize(self.normalize(text))
 
     def encode_for_copying(self, text: str, source: str) -> list[int]:
-        """As `encode`, for the target of a decoder that copies: words of `source` get the tokens that they have there."""
+        """As `encode`, for a decoder that copies: words of `source` get the tokens that they have there."""
         return self.encode(text)
 
     def written(self, token: str, id: int | None) -> str:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from condgen.config.manifest import is_exported
 from condgen.data.codec import Codec, source_values
 from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
+from condgen.folder import ModelFolder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.options import Options
 
@@ -192,7 +192,7 @@ def describe(model: "Model", example: Any) -> ModelInfo:
         name=model.folder.name if model.folder else "model",
         tasks={name: _describe_task(model.codec(name), examples.get(name)) for name in names},
         beam=model.config.search.beam,
-        is_exported=model.folder is not None and is_exported(model.folder),
+        is_exported=model.folder is not None and ModelFolder(model.folder).is_exported,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from condgen.atomic import writing
 from condgen.evaluation.scores import Scores
 from condgen.extras import import_extra
-from condgen.model.folder import ModelFolder
+from condgen.folder import ModelFolder
 
 _LOG_EVERY = 50  # steps
 

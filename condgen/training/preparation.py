@@ -20,6 +20,7 @@ from condgen.data.overlap import HeldOut, check_overlap
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
+from condgen.folder import ModelFolder
 from condgen.inference.model import Model
 from condgen.inference.torch_backend import TorchBackend
 from condgen.interfaces.decoder import Decoder, Targets
@@ -28,7 +29,6 @@ from condgen.interfaces.language_model import map_tensors
 from condgen.interfaces.metric import Sample
 from condgen.interfaces.module import TrainedModule
 from condgen.model.device import out_of_memory, seed, weights_must_fit
-from condgen.model.folder import ModelFolder
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint

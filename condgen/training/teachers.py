@@ -14,7 +14,6 @@ from typing import Any
 import filelock
 
 from condgen.atomic import writing
-from condgen.config.manifest import is_exported, read_export_manifest
 from condgen.config.schema import Part
 from condgen.config.search import folder_and_task, only_these
 from condgen.data.batching import in_chunks
@@ -24,8 +23,8 @@ from condgen.data.overlap import HeldOut
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
+from condgen.folder import ModelFolder
 from condgen.inference.model import load
-from condgen.model.folder import ModelFolder
 from condgen.model.frozen import cache_folder
 
 _CHUNK = 512  # inputs between two writes, and so the most that a kill can lose
@@ -62,7 +61,7 @@ class _Teacher:
         assert options is not None
         self._skips_unreadable = splits.data.skip_unreadable
         folder, task = folder_and_task(options.model[0])
-        self.name, self.model = folder.name, load(folder, device="cpu" if is_exported(folder) else device)
+        self.name, self.model = folder.name, load(folder, device="cpu" if ModelFolder(folder).is_exported else device)
         self.task = self.model.task(task or (default_task if default_task in self.model.config.tasks else None))
         ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
         self.search = self.model.config.search.changed((options.model_extra or {}) | ensemble | {"n_best": None})
@@ -195,8 +194,8 @@ def _read(path: Path) -> Iterator[Output]:
 
 def _identity(path: Path) -> bytes:
     """All that a model's outputs depend on."""
-    if is_exported(path):
-        return read_export_manifest(path).model_dump_json().encode()
+    if ModelFolder(path).is_exported:
+        return ModelFolder(path).read_export_manifest().model_dump_json().encode()
     folder = ModelFolder(path)
     manifest = folder.read_manifest()
     described = repr((manifest.files, manifest.data, manifest.config.encoders)).encode()

@@ -16,10 +16,10 @@ from condgen.data.batching import Indices
 from condgen.data.corpus import Corpus
 from condgen.data.examples import Example
 from condgen.errors import CondgenError, Diverged, Interrupted
+from condgen.folder import ModelFolder, tensor_file
 from condgen.inference.model import Model
 from condgen.interfaces.module import TrainedModule
 from condgen.model.device import autocast, compute_dtype, seed
-from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network
 from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout

@@ -13,10 +13,10 @@ from torch import Tensor
 from condgen.config.schema import Module
 from condgen.data.tokenizers.words import WordTokenizer
 from condgen.errors import CondgenError, at
+from condgen.folder import ModelFolder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.module import TrainedModule
 from condgen.interfaces.tokens import RESERVED, Tokenizer
-from condgen.model.folder import ModelFolder
 from condgen.model.network import Network
 from condgen.textfile import MAX_LINE, open_bytes
 

@@ -14,5 +14,5 @@ _OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
     about = "WebNLG's triples and texts, in XML."
-    webnlg = condgen.Offer("reader", "webnlg", "condgen_table.webnlg:WebNlgReader", about, fallback=True)
+    webnlg = condgen.Offer("reader", "webnlg", "condgen_table.webnlg:WebNlgReader", about)
     return [webnlg, *(condgen.Offer(kind, name, f"condgen_table.{at}", about) for kind, name, at, about in _OFFERS)]

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -30,7 +30,7 @@ class TableFeaturizer(condgen.Featurizer):
     """Gives `tokens`, `fields` and `entities` [S], `places` [S, 3] and `magnitudes` [S, 5]. The last row is empty."""
 
     class Options(condgen.Options):
-        tokenizer: condgen.TokenizerOptions = condgen.TokenizerOptions(type="words")
+        tokenizer: condgen.TokenizerOptions = Field(default=cast(Any, "words"), validate_default=True)
         substitute: list[str] = []
         """Fields whose values are, in some training pairs, replaced by invented ones in table and text alike.
         With a decoder that copies, this teaches it names that the data has too few of."""
@@ -39,7 +39,7 @@ class TableFeaturizer(condgen.Featurizer):
 
         @model_validator(mode="after")
         def _values_keep_their_tokens(self) -> Self:
-            if self.tokenizer.dropout:
+            if getattr(self.tokenizer, "dropout", 0):
                 raise ValueError("a table's tokenizer takes no dropout")
             return self
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import condgen
-from condgen.model.folder import ModelFolder
+from condgen.folder import ModelFolder
 from condgen.training import distributed
 from condgen.training.optimization import ScheduledOptimizer
 from condgen.training.trainer import Trainer

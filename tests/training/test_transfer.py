@@ -74,16 +74,15 @@ def test_export_has_no_training_state_and_no_paths(trained, model, here, cli):
     assert "Choose a new folder" in cli("export", trained, "--out", "copy", status=2)
 
 
-def test_export_leaves_text_alone_and_drops_other_models(trained, here, caplog):
+def test_export_leaves_text_alone_and_can_drop_other_models(trained, here):
     rows = [{"/in/x": source, "/out": target} for source, target in PAIRS[:20]]
     search = {"prefix": "/say one", "ban": ["/r/two"], "ensemble": [trained]}
     config = tiny_config(data={"train": rows, "source": "/in/x", "target": "/out"}) | {"search": search}
     condgen.prepare(config).model.save("own")
-    condgen.export("own", "copy")
+    condgen.export("own", "copy", overrides={"search.ensemble": None})
     copy = condgen.load("copy").config
     assert (copy.search.prefix, copy.search.ban, copy.search.ensemble) == ("/say one", ["/r/two"], [])
     assert copy.tasks["main"].data.train.source == "/in/x"
-    assert "searches without them" in caplog.text
 
 
 def test_fine_tuning_keeps_the_task_settings(here):
