@@ -4,7 +4,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -40,7 +40,7 @@ class Vocabulary:
 
 
 class TokenizerOptions(Options):
-    """How text is split into tokens."""
+    """How text is split into tokens. Given a `type`, it makes the options of that tokenizer, which may have more."""
 
     type: str = "subwords"
     """subwords (lossless byte-pair ones), words, chars, or a plugin's tokenizer."""
@@ -48,6 +48,10 @@ class TokenizerOptions(Options):
     """The most tokens in the vocabulary. By default sized to the corpus for subwords, else unlimited."""
     lowercase: bool = False
     """Lowercase all text first."""
+
+    def __new__(cls, /, **values: Any) -> Self:
+        is_base = cls is TokenizerOptions and values
+        return super().__new__(_options_of(values.get("type", "subwords")) if is_base else cls)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -57,16 +61,20 @@ class TokenizerOptions(Options):
         if cls is not TokenizerOptions or not isinstance(value, Mapping):
             return handler(value)
         try:
-            options = registry.find("tokenizer", str(value.get("type", "subwords"))).load().Options
+            options = _options_of(value.get("type", "subwords"))
         except CondgenError as error:
             raise ValueError(f"{error} For a plugin's tokenizer, name the plugin too (--plugin)") from None
         return handler(value) if options is cls else options.model_validate(value)
 
 
+def _options_of(type: object) -> Any:
+    return registry.find("tokenizer", str(type)).load().Options
+
+
 class TextOptions(Options):
     """Base options for a component that reads or writes text."""
 
-    tokenizer: TokenizerOptions = Field(default=cast(Any, "subwords"), validate_default=True)
+    tokenizer: TokenizerOptions = TokenizerOptions()
     """A tokenizer's name, alone or with options."""
 
 

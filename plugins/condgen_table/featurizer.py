@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -30,7 +30,7 @@ class TableFeaturizer(condgen.Featurizer):
     """Gives `tokens`, `fields` and `entities` [S], `places` [S, 3] and `magnitudes` [S, 5]. The last row is empty."""
 
     class Options(condgen.Options):
-        tokenizer: condgen.TokenizerOptions = Field(default=cast(Any, "words"), validate_default=True)
+        tokenizer: condgen.TokenizerOptions = condgen.TokenizerOptions(type="words")
         substitute: list[str] = []
         """Fields whose values are, in some training pairs, replaced by invented ones in table and text alike.
         With a decoder that copies, this teaches it names that the data has too few of."""
