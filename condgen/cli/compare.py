@@ -65,18 +65,22 @@ def _from_models(models: dict[Path, "condgen.Model"], args: Namespace) -> tuple[
 
 
 def _from_files(args: Namespace) -> tuple[dict[Path, Any], Any, Any, Any]:
-    from condgen.evaluation.files import read_outputs, read_outputs_for
+    from condgen.evaluation.files import read_outputs
 
     if not (args.target or args.data):
         raise CondgenError("No system is a model's folder, so the references must be named. Pass --target.")
-    files, options = args.target or [args.data], flags.reading(args)
-    fields = {"output_field": args.hyp_field, "reference_field": args.ref_field, "key": args.key}
-    first, references, sources = read_outputs(args.systems[0], files, sources=args.source, options=options, **fields)
-    outputs = {args.systems[0]: first}
-    for path in args.systems[1:]:
-        outputs[path], _, keys = read_outputs(path, files, sources=args.source, options=options, **fields)
-        if args.key and keys != sources:  # the same keys in another order
-            outputs[path] = read_outputs_for(path, sources or [], args.hyp_field, args.key, args.encoding or "utf-8")
+    outputs = {}
+    for path in args.systems:
+        outputs[path], references, sources = read_outputs(
+            path,
+            args.target or [args.data],
+            sources=args.source,
+            output_field=args.hyp_field,
+            reference_field=args.ref_field,
+            key=args.key,
+            options=flags.reading(args),
+            in_order_of_references=True,  # which all systems share
+        )
     return outputs, references, sources, flags.metrics(args, ["bleu", "chrf"])
 
 

@@ -16,7 +16,7 @@ from condgen.errors import CondgenError
 from condgen.textfile import extension
 
 logger = logging.getLogger("condgen")
-_ID = re.compile(r"(.*[_ ])?id", re.IGNORECASE)
+_ID = re.compile(r"(?i:(.*[-_ ])?id)|.*[a-z]I[dD]")
 
 
 def read_outputs(
@@ -28,10 +28,12 @@ def read_outputs(
     reference_field: str | None = None,
     key: str | None = None,
     options: Mapping[str, Any],
+    in_order_of_references: bool = False,
 ) -> tuple[list[str], list[list[str]], list[Any] | None]:
     """The outputs, the references of each, and the source of each: a line of `sources`, or else its key.
 
-    When records are joined on `key`, a file of lines must follow the order in which the keys first appear.
+    When records are joined on `key`, a file of lines must follow the order in which the keys first appear: among
+    the outputs, unless `in_order_of_references`.
     """
     encoding = options.get("encoding", "utf-8")
     paths, fields = [outputs, *references], [output_field, *[reference_field] * len(references)]
@@ -45,7 +47,8 @@ def read_outputs(
                 fields[index] = guess if guess_format(path) else None
     key = key or _shared_id(first, paths, fields, options)
     tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
-    keyed = [table for table in tables if table is not None and key]
+    leading = [*tables[1:], tables[0]] if in_order_of_references else tables
+    keyed = [table for table in leading if table is not None and key]
     keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None
     columns: list[list[tuple[str, ...]]]
     if all(table is None for table in tables):
@@ -103,20 +106,30 @@ def _output_field(path: Path, record: Mapping[str, Any]) -> str | None:
 def _shared_id(
     record: Mapping[str, Any], paths: Sequence[Path], fields: Sequence[str | None], options: Mapping[str, Any]
 ) -> str | None:
-    """A field such as picture_id that tells all outputs apart, and that the references have in another order."""
-    for name in sorted(filter(_ID.fullmatch, record), key=len, reverse=True):
+    """A field such as picture_id that tells all outputs apart, and that the references have in another order.
+
+    Raises if the ids show that rows would be mispaired in their order, and yet cannot join them.
+    """
+    repeated = None
+    for name in sorted((name for name in record if _ID.fullmatch(name) and name not in fields), key=len, reverse=True):
         try:
             tables = [_records(path, field, name, options) for path, field in zip(paths, fields, strict=True)]
         except CondgenError:  # a file lacks the field
             continue
-        own, *others = ([fingerprint(row.source) for row in table or ()] for table in tables)
-        if len(set(own)) < len(own) or None in tables or all(other == own for other in others):
-            continue
-        if all(set(own) <= set(other) for other in others):
+        ids, *others = ([fingerprint(row.source) for row in table] for table in tables if table is not None)
+        in_order = all(other == ids for other in others)
+        if len(set(ids)) < len(ids):
+            repeated = repeated if in_order else name
+        elif in_order:
+            return None
+        else:
             logger.warning(f"The rows are joined on '{name}', and not paired in their order.")
             return name
-        logger.warning(f"Some outputs' '{name}' is not among the references', so the rows are paired in their order.")
-        break
+    if repeated:
+        raise CondgenError(
+            f"{paths[0]} and its references differ in '{repeated}', and it recurs, so their rows cannot be paired. "
+            "Put them in the same order, or pass a field that tells the outputs apart as --key."
+        )
     return None
 
 
@@ -158,7 +171,9 @@ def _by_key(path: Path, table: list[Example], keys: list[Any]) -> list[tuple[str
         groups.setdefault(fingerprint(row.source), []).extend(row.references)
     for key in keys:
         if fingerprint(key) not in groups:
-            raise CondgenError(f"{path} has no row for the key {key!r:.80}. Every output needs a reference.")
+            raise CondgenError(
+                f"{path} has no row for the key {key!r:.80}. Add it, or join on another field with --key."
+            )
     if len(groups) > len(keys):
         raise CondgenError(
             f"{path} has {len(groups):,} keys, but there are outputs for {len(keys):,}. They must match."

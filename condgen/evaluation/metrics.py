@@ -11,6 +11,9 @@ from condgen.interfaces.metric import Metric, Sample
 from condgen.interfaces.tokens import UNSPACED
 
 _CHARACTER_OR_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|(?:(?!{UNSPACED})\S)+")
+# Punctuation that is not spoken. An apostrophe is part of its word, and the point in 3.5 of its number.
+_MARK = regex.compile(r"(?!['’]|(?<=\d)[.,:]\d)[\p{Terminal_Punctuation}\p{Quotation_Mark}¿¡…]")
+_DASH = regex.compile(r"[–—]|(?<!\S)-+(?!\S)")
 
 
 class _WordMetric(Metric):
@@ -32,22 +35,37 @@ class ExactMatch(_WordMetric):
 class WordErrorRate(_WordMetric):
     """Insertions, deletions and substitutions per 100 words of the nearest reference.
 
-    In a script without spaces, each character is a word.
+    In a script without spaces, each character is a word. If the references are bare transcripts, all in one case and
+    without punctuation, the outputs' case and punctuation are no errors.
     """
 
     higher_is_better = False
     _by_character: bool | None = None
+    _is_bare: bool | None = None
+
+    def words(self, text: str) -> list[str]:
+        if self._is_bare:
+            text = _MARK.sub("", _DASH.sub(" ", text)).replace("’", "'").lower()
+        return super().words(text)
 
     def units(self, text: str) -> Sequence[str]:
         words = self.words(text)
         return _CHARACTER_OR_WORD.findall(" ".join(words)) if self._by_character else words
 
     def signature(self) -> str:
-        return "tok:char" if self._by_character else ""
+        settings = {
+            "tok:char": self._by_character,
+            "case:lc": self._is_bare or self.options.lowercase,
+            "punct:no": self._is_bare,
+        }
+        return "|".join(name for name, holds in settings.items() if holds)
 
     def statistics(self, samples: Sequence[Sample]) -> list[tuple[int, int]]:
         if self._by_character is None:
             self._by_character = lacks_spaces(sample.references[0] for sample in samples)
+        if self._is_bare is None:
+            text = "\n".join(reference for sample in samples for reference in sample.references)
+            self._is_bare = text in (text.lower(), text.upper()) and not (_MARK.search(text) or _DASH.search(text))
         return [
             min(
                 (Levenshtein.distance(self.units(sample.output), reference), len(reference))

@@ -1,6 +1,5 @@
 """ROUGE, by rouge-score, with a tokenizer that keeps every script."""
 
-import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -9,11 +8,10 @@ import regex
 from nltk.stem.porter import PorterStemmer
 from rouge_score.rouge_scorer import RougeScorer
 
-from condgen.data.language import SAMPLE, split_sentences
+from condgen.data.language import split_sentences
 from condgen.interfaces.metric import Metric, Sample
 from condgen.interfaces.tokens import UNSPACED
 
-logger = logging.getLogger("condgen")
 _WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|(?:(?!{UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])+")
 _stem = lru_cache(2**16)(PorterStemmer().stem)
 
@@ -53,27 +51,23 @@ class RougeL(_Rouge):
 
 
 class RougeLsum(_Rouge):
-    """Summary-level ROUGE-L. As in rouge-score, only a line break ends a sentence, unless `split_sentences` is set."""
+    """Summary-level ROUGE-L. As in rouge-score, each line is a sentence; a text on one line is split into them."""
 
     class Options(_Rouge.Options):
         split_sentences: bool = False
-        """Find the sentences, for texts that do not have each on a line."""
+        """Find the sentences even in texts that have line breaks."""
 
     name = "rougeLsum"
-    _has_warned = False
 
     def statistics(self, samples: Sequence[Sample]) -> list[tuple[float, int]]:
-        if self.options.split_sentences:
-            samples = [Sample(_on_lines(each.output), tuple(map(_on_lines, each.references))) for each in samples]
-        elif not self._has_warned and not any("\n" in text for each in samples for text in each.references):
-            self._has_warned = any("\n" in _on_lines(each.references[0]) for each in samples[:SAMPLE])
-            if self._has_warned:
-                logger.warning("rougeLsum needs a line for each sentence, and has none. Set its 'split_sentences'.")
-        return super().statistics(samples)
+        return super().statistics(
+            [Sample(self._on_lines(sample.output), tuple(map(self._on_lines, sample.references))) for sample in samples]
+        )
 
     def signature(self) -> str:
-        return f"{super().signature()}|sentences:{'split' if self.options.split_sentences else 'lines'}"
+        return f"{super().signature()}|sentences:{'split' if self.options.split_sentences else 'lines-or-split'}"
 
-
-def _on_lines(text: str) -> str:
-    return "\n".join(map(str.strip, split_sentences(text)))
+    def _on_lines(self, text: str) -> str:
+        if "\n" in text and not self.options.split_sentences:
+            return text
+        return "\n".join(map(str.strip, split_sentences(text)))

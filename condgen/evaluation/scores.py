@@ -51,27 +51,43 @@ def ignoring_case(spec: MetricSpec) -> Choice:
 
 
 def statistics(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]:
-    """The metric's sufficient statistics, [samples, columns]."""
+    """The metric's sufficient statistics, [samples, columns]. A sample with no reference gets zeros: it is left out."""
+    scored = [index for index, sample in enumerate(samples) if any(sample.references)]
+    if not scored:
+        raise CondgenError("There are no examples with a reference to score.")
+    rows = _checked_rows(metric, [samples[index] for index in scored])
+    table = np.zeros((len(samples), rows.shape[1]))
+    table[scored] = rows
+    return table
+
+
+def sentence_scores(metric: Metric, samples: Sequence[Sample]) -> list[float]:
+    """The score of each sample by itself."""
+    return list(map(metric.sentence_score, _checked_rows(metric, samples).tolist()))
+
+
+def _checked_rows(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float64]:
     rows = metric.statistics(samples)
     if len(rows) != len(samples) or len({np.shape(row) for row in rows}) != 1 or np.ndim(rows[0]) != 1:
         raise CondgenError(f"{type(metric).__name__}.statistics must give each sample one row of numbers.")
     return np.asarray(rows, np.float64)
 
 
+def report_blank_references(samples: Sequence[Sample]) -> None:
+    if blank := [number for number, sample in enumerate(samples, 1) if not any(sample.references)]:
+        logger.warning(
+            f"{len(blank):,} examples have no reference, and are left out of the scores; the first is number "
+            f"{blank[0]:,}."
+        )
+
+
 def score_samples(
     metrics: Mapping[str, Metric], samples: Sequence[Sample], groups: Sequence[str | None] = ()
 ) -> Scores:
     """`groups` has the group of each sample, if it has one."""
-    if not any(any(sample.references) for sample in samples):
-        raise CondgenError("There are no examples with a reference to score.")
-    if blank := [number for number, sample in enumerate(samples, 1) if not any(sample.references)]:
-        logger.warning(
-            f"{len(blank):,} examples have no reference, and are scored against an empty text; the first is number "
-            f"{blank[0]:,}. Remove them if that is not meant."
-        )
     scores, members = Scores(), defaultdict(list)
     for index, group in enumerate(groups):
-        if group is not None:
+        if group is not None and any(samples[index].references):
             members[group].append(index)
     for name, metric in metrics.items():
         rows = statistics(metric, samples)
@@ -80,6 +96,7 @@ def score_samples(
             scores.groups.setdefault(group, {})[name] = float(metric.score(rows[indices].sum(0).tolist()))
         if signature := metric.signature():
             scores.signatures[name] = signature
+    report_blank_references(samples)
     return scores
 
 

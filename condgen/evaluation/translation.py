@@ -53,6 +53,7 @@ class Bleu(_Sacrebleu):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self._has_seen_the_script = self._has_warned_of_tokens = False
+        self._sentence_scorer = sacrebleu.BLEU(effective_order=True)
         self._use(options.tokenize or "13a")
 
     def statistics(self, samples: Sequence[Sample]) -> Sequence[Sequence[float]]:
@@ -68,6 +69,10 @@ class Bleu(_Sacrebleu):
                     "published ones. Detokenize outputs and references, or set BLEU's 'tokenize' to none."
                 )
         return super().statistics(samples)
+
+    def sentence_score(self, row: Sequence[float]) -> float:
+        """Over the n-gram orders that the output is long enough to have, as sacrebleu's `sentence_bleu`."""
+        return self._sentence_scorer._compute_score_from_stats(list(map(round, row))).score
 
     def _suit_the_script(self, references: list[str]) -> None:
         if not lacks_spaces(references):
@@ -90,11 +95,17 @@ class LinearBleu(Bleu):
     """min(1, |hyp| / |ref|) · (p1 p2 p3 p4)^¼, without smoothing."""
 
     def score(self, totals: Sequence[float]) -> float:
+        return self._up_to(4, totals)
+
+    def sentence_score(self, row: Sequence[float]) -> float:
+        return self._up_to(min(max(round(row[0]), 1), 4), row)
+
+    def _up_to(self, order: int, totals: Sequence[float]) -> float:
         length, reference_length, *counts = totals
-        matches, ngrams = counts[:4], counts[4:]
+        matches, ngrams = counts[:order], counts[4 : 4 + order]
         if not all(matches):
             return 0.0
-        return 100 * min(1, length / reference_length) * (math.prod(matches) / math.prod(ngrams)) ** 0.25
+        return 100 * min(1, length / reference_length) * (math.prod(matches) / math.prod(ngrams)) ** (1 / order)
 
     def signature(self) -> str:
         return ""

@@ -1,6 +1,5 @@
 """Systems side by side, with confidence intervals and significance."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +8,10 @@ import numpy as np
 
 from condgen.errors import CondgenError, at
 from condgen.evaluation.resampling import TRIALS, interval, mean_score, p_value
-from condgen.evaluation.scores import MetricSpec, make_metrics, make_samples, statistics
+from condgen.evaluation.scores import MetricSpec, make_metrics, make_samples, report_blank_references, statistics
 from condgen.inference.results import Evaluation
 from condgen.interfaces.metric import Sample
 
-logger = logging.getLogger("condgen")
 System = Evaluation | Sequence[Evaluation] | Sequence[str]
 
 
@@ -68,13 +66,17 @@ def compare(
         if metric.needs_model and not all(any(sample.reference_tokens for sample in run) for run in all_runs):
             raise CondgenError(f"{label} needs every system to be a model, evaluated with that metric.")
         if metric.needs_model and len({sum(sample.reference_tokens for sample in run) for run in all_runs}) > 1:
-            logger.warning(f"The models split the references into different tokens, so {label} does not compare them.")
+            raise CondgenError(
+                f"The models split the references into different tokens, so {label} cannot compare them. "
+                "Choose a metric that scores outputs, or models with the same tokenizer."
+            )
         tables = {name: np.stack([statistics(metric, run) for run in system]) for name, system in runs.items()}
         first = next(iter(tables.values()))
         for name, table in tables.items():
             score, (low, high) = mean_score(metric, table.sum(1)), interval(metric, table, trials)
             p = None if table is first else p_value(metric, first, table, trials)
             rows.append(Comparison(system=name, metric=label, score=score, low=low, high=high, p=p))
+    report_blank_references(all_runs[0])
     return rows
 
 

@@ -45,7 +45,7 @@ def error_shares(
     """Percentages. A search error misses a more probable output. A model error is a proved best, yet no reference."""
     missed = [exact.log_prob > output.log_prob + _TIE for output, exact in zip(outputs, best, strict=True)]
     wrong = [
-        bool(exact.proved) and exact.text.split() not in map(str.split, sample.references)
+        bool(exact.proved) and any(sample.references) and exact.text.split() not in map(str.split, sample.references)
         for sample, exact in zip(samples, best, strict=True)
     ]
     counts = {"search_errors": missed, "model_errors": wrong, "unproved": [exact.proved is False for exact in best]}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from condgen.config.search import SearchOptions
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
-from condgen.evaluation.scores import make_metrics, statistics
+from condgen.evaluation.scores import make_metrics, sentence_scores
 from condgen.inference.results import Generation
 from condgen.inference.score import score
 from condgen.interfaces.metric import Sample
@@ -42,8 +42,8 @@ class MinimumBayesRisk:
         pairs = [Sample(output, (reference,), source=example.source) for output in weights for reference in weights]
         scale = (1 if self.metric.higher_is_better else -1) / sum(weights.values())
         utility = dict.fromkeys(weights, 0.0)
-        for pair, row in zip(pairs, statistics(self.metric, pairs).tolist(), strict=True):
-            utility[pair.output] += scale * self.metric.score(row) * weights[pair.references[0]]
+        for pair, gain in zip(pairs, sentence_scores(self.metric, pairs), strict=True):
+            utility[pair.output] += scale * gain * weights[pair.references[0]]
         distinct = {candidate.text: candidate for candidate in reversed(candidates)}
         return _ranked(replace(distinct[text], score=utility[text]) for text in weights)
 

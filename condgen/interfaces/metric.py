@@ -55,6 +55,10 @@ class Metric(ABC):
         """The score of a corpus, from its summed rows. By default the first column over the second, in %."""
         return 100 * totals[0] / totals[1] if totals[1] else 0.0
 
+    def sentence_score(self, row: Sequence[float]) -> float:
+        """The score of one sample, from its row, for MBR and risk training. By default as a corpus of one."""
+        return self.score(row)
+
     def signature(self) -> str:
         """What someone needs to reproduce the score. Called after `statistics`."""
         return ""

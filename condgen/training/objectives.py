@@ -13,7 +13,7 @@ from condgen.config.choice import Choice
 from condgen.config.search import only_these
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
-from condgen.evaluation.scores import make_metrics, statistics
+from condgen.evaluation.scores import make_metrics, sentence_scores
 from condgen.inference.model import Model
 from condgen.inference.results import Generation
 from condgen.interfaces.decoder import Loss
@@ -94,7 +94,7 @@ class Risk(CrossEntropy):
             *((e, output) for e, own in zip(examples, drawn, strict=True) for output in own), strict=True
         )
         samples = [Sample(o.text, e.references, source=e.source) for e, o in zip(sources, outputs, strict=True)]
-        scores = [self.metric.score(row) for row in statistics(self.metric, samples).tolist()]
+        scores = sentence_scores(self.metric, samples)
         rewards = torch.tensor(scores, device=self.task.device).view(len(examples), -1)  # [B, samples]
         advantages = (rewards - rewards.mean(1, keepdim=True)) * (1 if self.metric.higher_is_better else -1)
         advantages = advantages / advantages.std().clamp(min=1e-6)  # so that no metric's scale matters

@@ -4,6 +4,9 @@ import pytest
 import sacrebleu
 
 import condgen
+from condgen.config.search import SearchOptions
+from condgen.evaluation.scores import make_metrics, sentence_scores
+from condgen.inference.reranking import MinimumBayesRisk
 
 OUTPUTS = ["The cat sat on the mat.", "A dog barked at the moon", "it rains"]
 FIRST = ["The cat sat on a mat.", "A dog barked at the full moon.", "It is raining."]
@@ -68,3 +71,48 @@ def test_single_texts_and_blank_references_are_refused():
     with pytest.raises(condgen.CondgenError, match="no examples with a reference"):
         condgen.compute_metrics(["a"], [""])
     assert condgen.compute_metrics(["7"], [7], {"type": "exact_match"}) == {"exact_match": 100}
+
+
+def test_an_example_without_a_reference_is_left_out_and_counted(caplog):
+    outputs, references = [*FIRST, "Some more words that nobody asked for."], [*FIRST, " "]
+    assert condgen.compute_metrics(outputs, references, ["bleu", "wer"]) == pytest.approx({"bleu": 100, "wer": 0})
+    (row,) = condgen.compare({"a": outputs}, references, ["exact_match"], trials=1)
+    assert row.score == 100
+    assert caplog.text.count("1 examples have no reference, and are left out") == 2
+
+
+def test_bleu_of_one_sentence_is_sacrebleus_sentence_bleu():
+    pairs = [("Open the file", "Open the file"), ("Open it", "Open the file"), ("", "a"), (OUTPUTS[0], FIRST[0])]
+    samples = [condgen.Sample(output, (reference,)) for output, reference in pairs]
+    bleu, linear = make_metrics(["bleu", "bleu_linear"]).values()
+    expected = [sacrebleu.sentence_bleu(output, [reference]).score for output, reference in pairs]
+    assert sentence_scores(bleu, samples) == pytest.approx(expected)
+    assert sentence_scores(linear, samples)[:3] == [100, 0, 0]
+
+
+def test_mbr_by_bleu_finds_the_consensus_of_short_outputs():
+    texts = ["Shut down", "Open the file", "Open the file", "Open the file"]
+    candidates = [condgen.Generation(text, tokens=(), log_prob=0, score=0, finished=True) for text in texts]
+    rerank = MinimumBayesRisk(SearchOptions(method="sample", mbr="bleu"))
+    best = rerank([condgen.Example("")], [candidates])[0][0]
+    assert (best.text, best.score) == ("Open the file", pytest.approx(75))
+
+
+@pytest.mark.parametrize(
+    ("output", "reference"),
+    [
+        ("Close the door.", "close the door"),
+        ("“Don’t—it's 3.5, Al!”", "DON'T IT'S 3.5 AL"),
+        ("你好，世界。", "你好世界"),
+    ],
+)
+def test_case_and_punctuation_are_no_errors_against_bare_transcripts(output, reference):
+    scores = condgen.compute_metrics([output], [reference], ["wer", "cer"])
+    assert scores == {"wer": 0, "cer": 0}
+    assert scores.signatures["wer"].endswith("case:lc|punct:no")
+
+
+@pytest.mark.parametrize("other", ["Stop", "stop!"])
+def test_case_and_punctuation_count_if_any_reference_has_them(other):
+    scores = condgen.compute_metrics(["Close the door.", other], ["close the door", other], ["wer"])
+    assert (scores, scores.signatures) == ({"wer": 50}, {})

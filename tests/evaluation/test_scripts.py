@@ -25,7 +25,7 @@ def test_equal_text_scores_100_and_a_near_miss_nearly(language, caplog):
     assert list(equal.values()) == pytest.approx([100, 100, 100, 100, 0])
     assert all(90 < score < 100 for score in [*list(near.values())[:4], 100 - near["wer"]])
     assert f"tok:{'zh' if language == 'zh' else 'char'}" in equal.signatures["bleu"]
-    assert (equal.signatures["wer"], equal.signatures["bleu4"], caplog.text) == ("tok:char", "tok:char", "")
+    assert (equal.signatures["wer"][:8], equal.signatures["bleu4"], caplog.text) == ("tok:char", "tok:char", "")
 
 
 def test_text_that_is_split_into_words_is_scored_by_them():
@@ -65,15 +65,14 @@ def test_chunks_give_sacrebleus_score_and_signature(monkeypatch):
         assert ours.signatures[name] == scorer.get_signature().format()
 
 
-def test_rouge_lsum_equals_rouge_scores(caplog):
+def test_rouge_lsum_equals_rouge_scores_with_or_without_line_breaks():
     output, reference = "The cats sat down.\nDogs were barking loudly.", "A dog barked.\nThen the cat sat down."
     expected = 100 * RougeScorer(["rougeLsum"], use_stemmer=True).score(reference, output)["rougeLsum"].fmeasure
     assert condgen.compute_metrics([output], [reference], ["rougeLsum"])["rougeLsum"] == pytest.approx(expected)
     in_one_line = [[text.replace("\n", " ")] for text in (output, reference)]
-    split = condgen.compute_metrics(*in_one_line, [{"type": "rougeLsum", "split_sentences": True}])
-    assert (split["rougeLsum"], caplog.text) == (pytest.approx(expected), "")
-    assert condgen.compute_metrics(*in_one_line, ["rougeLsum"])["rougeLsum"] < expected
-    assert "split_sentences" in caplog.text
+    scores = condgen.compute_metrics(*in_one_line, ["rougeLsum", "rougeL"])
+    assert scores["rougeLsum"] == pytest.approx(expected)
+    assert scores["rougeL"] < expected
 
 
 def test_cider_of_one_picture_warns(caplog):
@@ -92,10 +91,27 @@ def test_coco_results_are_joined_by_id(flags, here, cli):
     assert json.loads(cli("metrics", *files, *flags, "--metric", "exact_match", "--json")) == {"exact_match": 100}
 
 
-def test_ids_that_do_not_match_are_not_passed_over_in_silence(here, cli, caplog):
-    outputs, command = write_lines(here / "a.csv", ["id,text", "2,b", "1,a"]), ["--metric", "exact_match", "--json"]
-    references = write_lines(here / "b.csv", ["id,target", "1,a", "2,b"])
-    assert json.loads(cli("metrics", outputs, references, *command, "--read", "delimiter=,")) == {"exact_match": 100}
-    assert "joined on 'id'" in caplog.text
-    cli("metrics", outputs, write_lines(references, ["id,target", "1,a", "3,b"]), *command)
-    assert "paired in their order" in caplog.messages[-1]
+@pytest.mark.parametrize("name", ["id", "imageId"])
+def test_records_are_joined_on_their_ids_or_refused(name, here, cli):
+    def metrics(outputs, references, status=0):
+        write_lines(here / "a.csv", [f"{name},text", *outputs.split()])
+        write_lines(here / "b.csv", [f"{name},target", *references.split()])
+        return cli("metrics", "a.csv", "b.csv", "--metric", "exact_match", "--json", status=status)
+
+    assert json.loads(metrics("2,b 1,a", "1,a 2,b")) == {"exact_match": 100}
+    assert json.loads(metrics("1,a 1,b 2,c", "1,a 1,b 2,c")) == {"exact_match": 100}
+    assert "b.csv has no row for the key '2'" in metrics("2,b 1,a", "1,a 3,b", status=2)
+    assert "cannot be paired" in metrics("2,c 1,a 1,b", "1,a 1,b 2,c", status=2)
+
+
+def test_a_text_field_called_id_is_no_key(here, cli):
+    files = write_lines(here / "a.csv", ["en,id", "cat,kucing"]), write_lines(here / "b.csv", ["en,id", "cat,meong"])
+    flags = ["--hyp-field", "id", "--ref-field", "id", "--metric", "exact_match", "--json"]
+    assert json.loads(cli("metrics", *files, *flags)) == {"exact_match": 0}
+
+
+def test_compare_joins_each_system_on_its_ids(here, cli):
+    for name, rows in {"a": "2,b 1,a 3,c", "b": "3,c 2,b 1,a", "c": "1,a 2,b 3,c"}.items():
+        write_lines(here / f"{name}.csv", ["id,target", *rows.split()])
+    rows = json.loads(cli("compare", "a.csv", "b.csv", "c.csv", "--ref", "c.csv", "--metric", "exact_match", "--json"))
+    assert [row["score"] for row in rows] == [100] * 3

@@ -122,6 +122,13 @@ def test_sweep_notices_that_another_model_has_changed(key, model, here):
     assert means[0] > 90 > means[1]
 
 
+def test_compare_refuses_perplexities_over_different_tokens():
+    samples = {name: [condgen.Sample("", ("y",), reference_tokens=count)] for name, count in {"a": 2, "b": 3}.items()}
+    systems = {name: condgen.Evaluation(condgen.Scores(), scored) for name, scored in samples.items()}
+    with pytest.raises(condgen.CondgenError, match="different tokens"):
+        condgen.compare(systems, metrics=["perplexity"])
+
+
 def test_compare_refuses_what_it_cannot_score(model):
     silent = model.evaluate(split="dev", metrics=["perplexity"])
     for systems, message in (({"a": silent}, "no outputs"), ([silent], "by name"), ({"a": model}, "model.evaluate")):
