@@ -10,6 +10,7 @@ from typing import Any
 
 from condgen.atomic import write_atomically
 from condgen.config.choice import Choice
+from condgen.config.resolve import load_config
 from condgen.config.schema import IN_MEMORY, Sources, SplitFiles
 from condgen.data.examples import fingerprint
 from condgen.data.readers.inputs import describe_inputs, read_files
@@ -24,6 +25,7 @@ from condgen.training.run import train
 
 _WIDTH = 256  # the default model's, unless the teacher is narrower
 _SUBWORD_DROPOUT = 0.1
+_NOTHING_CUT = "0"  # the digest of no rows
 _KEPT_SEARCH = {"beam", "length_penalty", "no_repeat_ngram", "ban", "require_fields"}  # they hold for any tokenizer
 
 
@@ -62,6 +64,12 @@ def distill(
     taught = model.task(task)
     paths = list(map(Path, [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled))
     config = _student_config(model, taught, paths, Path(out))
+    cut = Splits(load_config(config, overrides=overrides).tasks["main"]).cut_digest
+    if cut not in (model.facts[taught.name].cut, _NOTHING_CUT):
+        raise CondgenError(
+            f"The data that dev and test are cut from has changed since {teacher} was trained, or is cut otherwise, so "
+            "the student would be tested on rows that its teacher learnt. Restore it, or train the teacher again."
+        )
     student = train(config, out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
     dev, rows = student.examples("dev"), []
     on_outputs = [each for each in student.config.tasks["main"].metrics if not each.load("metric")[0].needs_model]
@@ -99,7 +107,7 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
     tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
     copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
     return {
-        "data": config.data.model_dump() | {"train": {"parts": parts}},
+        "data": config.data.model_dump(exclude={"drop_overlap"}) | {"train": {"parts": parts}},
         "encoder": {"sources": encoders} if isinstance(config.encoder, Sources) else encoders[""],
         "decoder": {"type": "lstm", "tokenizer": tokenizer, "copy": copies, "hidden": width},
         "metrics": [metric.model_dump() for metric in config.metrics],

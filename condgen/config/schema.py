@@ -138,11 +138,12 @@ class DataConfig(Options):
     split: Cut | None = None
     """Cut dev or test from train, as in {dev: 500, test: 500}."""
     max_length: PositiveInt = 1024
-    """Training skips, and counts, pairs with more positions than this on either side."""
+    """Training skips, and counts, pairs with more positions than this on either side. Over half is an error."""
     skip_unreadable: bool = False
     """Skip and count examples whose file, such as a picture, is missing or damaged."""
-    drop_overlap: bool = False
-    """Leave out of training the pairs that share a text with a dev or test split, of this task or another."""
+    drop_overlap: Literal["auto"] | bool = "auto"
+    """Leave out of training, and count, the rows that give away a dev or test example of any task. auto spares texts
+    that recur all through the data, true spares none, and false keeps every row."""
 
     @property
     def parts(self) -> list[Part]:

@@ -16,6 +16,7 @@ from condgen.config.schema import Part, Parts
 from condgen.data.batching import in_chunks, lazy_generator
 from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example, bare_references, fingerprint, group_by_source
+from condgen.data.overlap import Rows
 from condgen.data.splits import Splits, why_no_pairs
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
@@ -25,8 +26,18 @@ logger = logging.getLogger("condgen")
 Progress = Callable[[str], None]
 _CHUNK = 256
 _OVER_A_LIMIT = "longer than the model can read"
-_DROP_THEM = " To leave them out of it, set data.drop_overlap."
 _UNREADABLE = "whose file is missing or damaged"
+
+
+class TrainingSplits(Splits):
+    """A task's splits as it is trained on them: with the rows that teachers wrote, and without those that leak."""
+
+    def __init__(self, given: Splits, rows: Rows) -> None:
+        vars(self).update(vars(given))  # so that the data is not cut again
+        self._training_rows = rows
+
+    def train_with_parts(self) -> Iterator[tuple[Part, Example]]:
+        return iter(self._training_rows)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Corpus:
     unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
     parts: Sequence[tuple[Part, int]]  # in order, with the number of pairs of each
     keeps_spaces: bool  # whether any target has white space around it
+    lost: "Skipped"  # the pairs that are too long or unreadable
     examples: Sequence[Example] = ()  # on request: for each pair, its source with all the references of that
     unlabelled: int = 0  # after a dry run, the inputs that teachers are yet to complete
 
@@ -56,17 +68,15 @@ def prepare_corpus(
     if not any(example.references for example in held_out["dev"]):
         raise CondgenError(f"{why_no_pairs(splits.data.dev, held_out['dev'], 'dev')} Or leave the dev split out.")
     builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))
-    unmet = {name: Counter(map(builder.identity, examples)) for name, examples in held_out.items()}
+    blank = Skipped("training pair")
 
     def pairs(rows: Iterable[tuple[int, tuple[Part, Example]]]) -> Iterator[Example]:
         for number, (_, example) in rows:
             if not splits.is_pair(example):
-                builder.skipped.add("with a blank side", example)
+                blank.add("with a blank side", example)
                 continue
             identity, rng = builder.identity(example), lazy_generator(seed, number)
             builder.add_to_digest(example, identity)
-            for remaining in unmet.values():
-                remaining.pop(identity, None)
             with at(example.place):
                 varied = [codec.vary(example, reference, rng) for reference in example.references]
             builder.augmented.update(id(pair) for pair in varied if pair.source is not example.source)
@@ -81,18 +91,13 @@ def prepare_corpus(
             progress(f"{len(builder.items):,} training pairs")
         parts += [(part, count)] if (count := len(builder.items) - before) else []
     builder.items.seal()
-    for number, part in enumerate(splits.data.parts if isinstance(splits.data.train, Parts) else (), 1):
-        if all(part != trained for trained, _ in parts):
-            logger.warning(f"Part {number} of the training data gives no pair to train on.")
     if not len(builder.items):
-        raise CondgenError(" ".join(["There is nothing to train on.", *builder.skipped.messages()]))
+        raise CondgenError(" ".join(["There is nothing to train on.", *blank.messages(), *builder.skipped.messages()]))
+    blank.warn()
     builder.skipped.warn()
     builder.unknown.warn()
     if builder.spaced_targets > 0.9 * len(builder.items):
         logger.warning("Nearly all targets have white space around them, which is learnt. If it is padding, strip it.")
-    for name, rest in unmet.items():
-        if leaked := (size := len(held_out[name])) - rest.total():
-            logger.warning(f"{leaked:,} of {size:,} {name} examples also stand in the training data.{_DROP_THEM}")
     builder.digest.update(builder.lengths.tobytes())
     if isinstance(splits.data.train, Parts):
         builder.digest.update(repr([(part.weight, count) for part, count in parts]).encode())
@@ -109,9 +114,30 @@ def prepare_corpus(
         builder.unknown.shares,
         parts,
         bool(builder.spaced_targets),
+        builder.skipped,
         examples,
-        splits.unlabelled,
     )
+
+
+def require_enough(corpus: Corpus, parts: Sequence[Part], *, dry_run: bool) -> None:
+    """Raises if a model would learn from under half of what it was given, or from none of one of the `parts`."""
+    if corpus.lost.counts.total() > len(corpus.items):
+        raise CondgenError(
+            f"Over half of the training pairs cannot be used. {' '.join(corpus.lost.messages())} "
+            "Mend or remove them, or raise the limit that they exceed."
+        )
+    for number, part in enumerate(parts, 1):
+        if all(part != trained for trained, _ in corpus.parts) and not (dry_run and part.teacher):
+            raise CondgenError(
+                f"Part {number} of the training data gives no pair to train on: its rows are blank, too long, or "
+                "held out. Mend it, or remove it."
+            )
+    for side, share in corpus.unknown.items():
+        if share > 0.5:
+            raise CondgenError(
+                f"{share:.0%} of the {side} tokens of the training data are unknown to the tokenizer. Raise its "
+                "'size', or choose a tokenizer or a pretrained model that can spell this text."
+            )
 
 
 def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:

@@ -1,90 +1,155 @@
-"""Finds training pairs that give away a dev or test example, of their own task or of another."""
+"""Keeps dev and test examples out of training: finds the rows that give one away, in their own task or in another."""
 
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import regex
 
+from condgen.config.schema import Part, TaskConfig
 from condgen.data.examples import Example, fingerprint
-from condgen.data.splits import Splits
+from condgen.data.splits import Rereadable, Splits
+from condgen.errors import CondgenError
 
 logger = logging.getLogger("condgen")
+Rows = Iterable[tuple[Part, Example]]  # a task's training rows, each with its part
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
 _EXTENSION = regex.compile(r"\.\w{1,5}$")
 _SHORTEST = 12  # letters. Shorter texts, such as labels, recur by chance.
+_FREQUENT = 10  # training rows. A text that stands in as many recurs by nature.
 
 
 class HeldOut:
-    """The dev and test examples of all tasks, known by their texts without case, spaces and punctuation."""
+    """The dev and test examples of all tasks, as hashes of their sources and of their long texts."""
 
     def __init__(self, tasks: Mapping[str, Splits]) -> None:
-        self._sources: dict[str, set[int]] = {task: set() for task in tasks}
-        self._texts: dict[int, set[tuple[str, str]]] = {}  # the tasks and splits that hold each
+        self._tasks = tasks
+        self._sources: dict[tuple[str, str], set[int]] = {}  # by task and split
+        self._texts: dict[tuple[str, str], set[int]] = {}
         for task, splits in tasks.items():
             for split in splits.data.splits[1:]:
-                for example in splits.examples(split):
-                    self._sources[task].add(_key(example))
-                    for key in _long_texts(example):
-                        self._texts.setdefault(key, set()).add((task, split))
+                examples = splits.examples(split)
+                self._sources[task, split] = set(map(_source_key, examples))
+                self._texts[task, split] = set(chain.from_iterable(map(_text_keys, examples)))
 
     def holds(self, task: str, example: Example) -> bool:
         """Whether an input for a teacher to complete stands in any task's dev or test split."""
-        return self.has_source(task, example) or any(key in self._texts for key in _long_texts(example))
+        source, texts = _source_key(example), _text_keys(example)
+        return any(
+            (owner == task and source in sources) or texts & self._texts[owner, split]
+            for (owner, split), sources in self._sources.items()
+        )
 
-    def has_source(self, task: str, example: Example) -> bool:
-        return _key(example) in self._sources[task]
+    def shared_keys(self, task: str, example: Example) -> set[int]:
+        """What a training row has in common with held-out examples. Within its own task, only its source counts."""
+        splits, shared = self._tasks[task], set()
+        is_auto = splits.data.drop_overlap == "auto"
+        if is_auto and not splits.is_pair(example):
+            return set()
+        source, texts = _source_key(example), _text_keys(example) if len(self._tasks) > 1 else set()
+        for (owner, split), sources in self._sources.items():
+            if source in sources and (owner == task or is_auto):
+                shared.add(source)
+            if owner != task:
+                shared |= texts & self._texts[owner, split]
+        return shared
 
-    def of_other_tasks(self, task: str, example: Example) -> set[tuple[str, str]]:
-        """The other tasks' splits that share a text with an example. Within a task, targets may well recur."""
-        return {place for key in _long_texts(example) for place in self._texts.get(key, ()) if place[0] != task}
+    def recurring(self, task: str, counts: Mapping[str, Counter[int]]) -> set[int]:
+        """The keys that give no example away: stock phrases, and the sources of a task that has few distinct ones.
+
+        `counts` has, for each task, the number of its training rows that share each key.
+        """
+        keys = {key for key, count in counts[task].items() if count >= _FREQUENT}
+        for (owner, _), sources in self._sources.items():
+            if sources and self._tasks[owner].sources:
+                are_few = median(counts[owner][key] for key in sources) >= _FREQUENT
+                keys = keys | sources if are_few else keys - sources
+        return keys
 
 
-def check_overlap(tasks: Mapping[str, Splits], held_out: HeldOut) -> None:
-    """Warns of each task's training pairs that give an example away; under `drop_overlap`, also excludes them."""
-
-    def overlaps(task: str, example: Example) -> bool:
-        return held_out.has_source(task, example) or bool(held_out.of_other_tasks(task, example))
-
+def without_leaks(tasks: Mapping[str, Splits], rows: Mapping[str, Rows], held_out: HeldOut) -> dict[str, Rows]:
+    """Each task's training `rows`, less those that its `drop_overlap` leaves out. All overlap is counted aloud."""
+    shared = {task: [held_out.shared_keys(task, example) or None for _, example in rows[task]] for task in tasks}
+    counts = {task: Counter(chain.from_iterable(filter(None, keys))) for task, keys in shared.items()}
+    kept = {}
     for task, splits in tasks.items():
-        if splits.data.drop_overlap:
-            if count := sum(overlaps(task, example) for example in splits.train()):
-                logger.warning(f"Task {task}: left out {count:,} training rows that overlap a dev or test split.")
-            splits.excludes = partial(overlaps, task)
-        elif len(tasks) > 1:
-            counts = Counter(place for example in splits.train() for place in held_out.of_other_tasks(task, example))
-            for (other, split), count in sorted(counts.items()):
-                logger.warning(
-                    f"{count:,} training rows of the task '{task}' share a text with the {split} split of '{other}', "
-                    f"which flatters its score. To leave them out, set tasks.{task}.data.drop_overlap."
-                )
+        mode, prefix = splits.data.drop_overlap, f"Task {task}: " * (len(tasks) > 1)
+        harmless = held_out.recurring(task, counts) if mode == "auto" else set()
+        overlap = {number: keys for number, keys in enumerate(shared[task]) if keys}
+        leaks = {number for number, keys in overlap.items() if mode and keys - harmless}
+        found = "training rows that overlap a dev or test split"
+        if mode == "auto" and len(leaks) > len(shared[task]) / 2:
+            raise CondgenError(
+                f"{prefix}{len(leaks):,} of the {len(shared[task]):,} training rows overlap a dev or test split, so "
+                "its scores would measure memory. Give other examples, or leave dev and test out to have them cut "
+                "from train. To train on them all the same, set data.drop_overlap to false."
+            )
+        if leaks:
+            first = next(example for number, (_, example) in enumerate(rows[task]) if number in leaks)
+            logger.warning(f"{prefix}Left out {len(leaks):,} {found}; the first is at {first.place}.")
+        if stay := len(overlap) - len(leaks):
+            cause = "their texts recur all through the data" if mode else "data.drop_overlap is false"
+            logger.warning(f"{prefix}Kept {stay:,} {found}, since {cause}. The scores are in part on what was learnt.")
+        kept[task] = _without(rows[task], leaks)
+    return kept
 
 
-def _long_texts(example: Example) -> Iterator[int]:
-    """The keys of its texts that do not recur by chance, and of any file that it names."""
-    source = _file(example) or example.source
-    if isinstance(source, Path):
-        yield fingerprint(source)
-    texts = (_letters(text) for text in (source, *example.references) if isinstance(text, str))
-    yield from (fingerprint(text) for text in texts if len(text) >= _SHORTEST)
+def mark_seen(task: TaskConfig, examples: list[Example]) -> list[Example]:
+    """Dev or test examples, in the groups "seen" and "unseen" if the model was let train on some of their sources.
+
+    Groups that the data names stay as they are. Without the training data, nothing can be told.
+    """
+    if task.data.drop_overlap:
+        return examples
+    keys, seen = list(map(_source_key, examples)), set()
+    with suppress(CondgenError):
+        seen = set(keys).intersection(map(_source_key, Splits(task).train()))
+    if not seen:
+        return examples
+    logger.warning(
+        f"{sum(key in seen for key in keys):,} of these {len(examples):,} examples also stand in the model's training "
+        "data, which inflates a score over them all."
+    )
+    if any(example.group is not None for example in examples):
+        return examples
+    groups = ["seen" if key in seen else "unseen" for key in keys]
+    return [replace(example, group=group) for example, group in zip(examples, groups, strict=True)]
 
 
-def _key(example: Example) -> int:
-    """That of its input."""
-    value = _file(example) or (example.references if example.source is None else example.source)
+def _without(rows: Rows, numbers: Set[int]) -> Rows:
+    return Rereadable(lambda: (row for number, row in enumerate(rows) if number not in numbers))
+
+
+def _source_key(example: Example) -> int:
+    """A long text is known without its case, spaces and punctuation. A language model's example is its target."""
+    value = example.references if example.source is None else _with_paths(example.source, example.folder)
     letters = _letters(value) if isinstance(value, str) else ""
     return fingerprint(letters if len(letters) >= _SHORTEST else value)
 
 
-def _file(example: Example) -> Path | None:
-    """The file that its source names, if any. It may go by several names, and a name may recur in other folders."""
-    if not (isinstance(example.source, str | Path) and _EXTENSION.search(name := str(example.source).strip())):
-        return None
-    path = Path(example.folder or "", name)
-    return path.resolve() if "\0" not in name and os.access(path, os.F_OK) else None
+def _text_keys(example: Example) -> set[int]:
+    """The keys of its texts that do not recur by chance, and of any file that it names."""
+    source = _with_paths(example.source, example.folder)
+    texts = (_letters(text) for text in (source, *example.references) if isinstance(text, str))
+    files = [source] if isinstance(source, Path) else []
+    return set(map(fingerprint, [*files, *(text for text in texts if len(text) >= _SHORTEST)]))
+
+
+def _with_paths(source: Any, folder: Path | None) -> Any:
+    """The source, with the real path of each file that it names: a name may recur in other folders."""
+    if isinstance(source, dict):
+        return {name: _with_paths(value, folder) for name, value in source.items()}
+    if not (isinstance(source, str | Path) and _EXTENSION.search(name := str(source).strip())):
+        return source
+    path = Path(folder or "", name)
+    return path.resolve() if "\0" not in name and os.access(path, os.F_OK) else source
 
 
 def _letters(text: str) -> str:

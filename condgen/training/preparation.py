@@ -11,11 +11,11 @@ import torch
 
 from condgen.atomic import writing
 from condgen.config.choice import Choice
-from condgen.config.schema import Config, Parts
+from condgen.config.schema import Config
 from condgen.data.codec import Source
-from condgen.data.corpus import Corpus, prepare_corpus
+from condgen.data.corpus import Corpus, Progress, TrainingSplits, prepare_corpus, require_enough
 from condgen.data.fitting import Use, extend_featurizer, fit_featurizer
-from condgen.data.overlap import HeldOut, check_overlap
+from condgen.data.overlap import HeldOut, without_leaks
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
@@ -32,7 +32,7 @@ from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
 from condgen.training.facts import measure_facts
 from condgen.training.progress import ProgressDisplay
-from condgen.training.teachers import complete_parts
+from condgen.training.teachers import label_parts, training_rows
 from condgen.training.transfer import cannot_grow, load_vectors, transfer_featurizer, transfer_weights
 
 logger = logging.getLogger("condgen")
@@ -52,20 +52,12 @@ def prepare_run(
 
     A `dry_run` reads all the data, but loads no pretrained weights, runs no frozen stage and only tries teachers.
     """
-    stored = resumed.read_manifest().data if resumed else {}
-    splits = {
-        name: Splits(task, keep_spaces=name not in stored or stored[name].keeps_spaces)
-        for name, task in config.tasks.items()
-    }
     progress = display.on_preparing if display else lambda _: None
-    for name, each in splits.items():
-        each.progress = progress
-        with at(f"Task {name}" if len(splits) > 1 else ""):
-            each.require_pairs()
-    if len(splits) > 1 or any(each.data.drop_overlap or isinstance(each.data.train, Parts) for each in splits.values()):
-        held_out, shown = HeldOut(splits), display.on_labelling if display else lambda *_: None
-        complete_parts(splits, held_out, str(device), shown, dry_run=dry_run)
-        check_overlap(splits, held_out)
+    given = _open_splits(config, resumed, progress)
+    held_out, shown = HeldOut(given), display.on_labelling if display else lambda *_: None
+    labelled = label_parts(given, held_out, str(device), shown, dry_run=dry_run, resumed=bool(resumed))
+    rows = without_leaks(given, {name: training_rows(name, given[name], labelled) for name in given}, held_out)
+    splits = {name: TrainingSplits(given[name], rows[name]) for name in given}
     network, old_sizes = _build(config, device, splits, resumed)
     if resumed:
         with at(resumed.checkpoint_path):
@@ -82,6 +74,12 @@ def prepare_run(
             corpora[name] = prepare_corpus(
                 splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
             )
+            if not resumed:
+                require_enough(corpora[name], splits[name].data.parts, dry_run=dry_run)
+        if dry_run:
+            corpora[name] = replace(
+                corpora[name], unlabelled=sum(part.inputs for part in labelled if part.task == name)
+            )
         facts[name] = measure_facts(task.codec, splits[name], corpora[name])
     model = Model(network, facts)
     if not (resumed or dry_run):
@@ -91,6 +89,16 @@ def prepare_run(
         for task in network.tasks.values():
             objective(options, model, task)  # which may refuse it
     return model, corpora
+
+
+def _open_splits(config: Config, resumed: ModelFolder | None, progress: Progress) -> dict[str, Splits]:
+    stored, tasks = resumed.read_manifest().data if resumed else {}, {}
+    for name, task in config.tasks.items():
+        tasks[name] = Splits(task, keep_spaces=name not in stored or stored[name].keeps_spaces)
+        tasks[name].progress = progress
+        with at(f"Task {name}" if len(config.tasks) > 1 else ""):
+            tasks[name].require_pairs()
+    return tasks
 
 
 def _build(

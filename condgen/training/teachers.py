@@ -5,9 +5,9 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from condgen.config.search import folder_and_task, only_these
 from condgen.data.batching import in_chunks
 from condgen.data.corpus import Skipped
 from condgen.data.examples import Example, as_text, fingerprint, is_blank
-from condgen.data.overlap import HeldOut
+from condgen.data.overlap import HeldOut, Rows
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
@@ -35,25 +35,48 @@ Output = dict[str, Any]  # a line of the cache
 Progress = Callable[[str, int, int], None]  # what is being written, the inputs that are done, and all
 
 
-def complete_parts(
-    tasks: Mapping[str, Splits], held_out: HeldOut, device: str, progress: Progress, *, dry_run: bool
-) -> None:
-    """Adds to each task's training rows those of its parts that have a teacher."""
+@dataclass(frozen=True)
+class Labelled:
+    """A part of a task's data, with the pairs that its teacher has completed."""
+
+    task: str
+    part: Part
+    pairs: Iterable[Example]
+    inputs: int  # a dry run completes only a few of them
+
+
+def label_parts(
+    tasks: Mapping[str, Splits], held_out: HeldOut, device: str, progress: Progress, *, dry_run: bool, resumed: bool
+) -> list[Labelled]:
+    """Has each teacher write its part. Raises if one fails on over half of its inputs, unless the run is `resumed`."""
     jobs = [  # all inputs are read, and all teachers opened, before any long work
-        (
-            splits,
-            part,
-            _inputs(part, splits.sources, partial(held_out.holds, task)),
-            _Teacher(part, task, splits, device),
-        )
+        (task, part, _inputs(part, splits.sources, partial(held_out.holds, task)), _Teacher(part, task, splits, device))
         for task, splits in tasks.items()
         for part in splits.data.parts
         if part.teacher
     ]
-    for splits, part, inputs, teacher in jobs:
+    labelled = []
+    for task, part, inputs, teacher in jobs:
         outputs = teacher.rehearse(inputs) if dry_run else teacher.write(inputs, progress)
-        splits.synthetic.append((part, _pairs(part, inputs, outputs)))
-        splits.unlabelled += sum(1 for _ in inputs) if dry_run else 0
+        read, failed = partial(_pairs, part, inputs, outputs), Skipped("input")
+        written = sum(1 for _ in read(failed))
+        is_enough = written >= failed.counts.total() or (dry_run and written)  # its few inputs tell no share
+        if not (is_enough or resumed):
+            raise CondgenError(
+                f"The teacher {teacher.name} fails on over half of its inputs. {' '.join(failed.messages())} "
+                "Raise its max_length, mend the inputs, or choose another teacher."
+            )
+        failed.warn()
+        labelled.append(Labelled(task, part, Rereadable(partial(read, Skipped(""))), sum(1 for _ in inputs)))
+    return labelled
+
+
+def training_rows(task: str, splits: Splits, labelled: Iterable[Labelled]) -> Rows:
+    """The rows that a task was given, and then those that teachers wrote."""
+    written = [result for result in labelled if result.task == task]
+    return Rereadable(
+        lambda: chain(splits.train_with_parts(), ((result.part, pair) for result in written for pair in result.pairs))
+    )
 
 
 class _Teacher:
@@ -141,33 +164,25 @@ def _inputs(part: Part, sources: list[str], is_held_out: Callable[[Example], boo
             else:
                 yield example
 
-    _count_skipped("unlabelled input", read)
-    return Rereadable(lambda: read(Skipped("")))
-
-
-def _pairs(part: Part, inputs: Iterable[Example], outputs: Iterable[Output]) -> Iterable[Example]:
-    def read(skipped: Skipped) -> Iterator[Example]:
-        for example, output in zip(inputs, outputs, strict=False):
-            if output["output"] is None:
-                skipped.add("that the teacher cannot read, being too long or damaged", example)
-            elif not output["finished"]:
-                skipped.add("whose output was cut off at the teacher's max_length", example)
-            elif not (text := as_text(output["output"])):
-                skipped.add("whose output is blank", example)
-            elif part.targets_from:
-                yield replace(example, references=(text,))
-            else:
-                yield replace(example, source=text, references=(example.source,))
-
-    _count_skipped("input", read)
-    return Rereadable(lambda: read(Skipped("")))
-
-
-def _count_skipped(noun: str, read: Callable[[Skipped], Iterator[Example]]) -> None:
-    skipped = Skipped(noun)
+    skipped = Skipped("unlabelled input")
     for _ in read(skipped):
         pass
     skipped.warn()
+    return Rereadable(lambda: read(Skipped("")))
+
+
+def _pairs(part: Part, inputs: Iterable[Example], outputs: Iterable[Output], failed: Skipped) -> Iterator[Example]:
+    for example, output in zip(inputs, outputs, strict=False):
+        if output["output"] is None:
+            failed.add("that the teacher cannot read, being too long or damaged", example)
+        elif not output["finished"]:
+            failed.add("whose output was cut off at the teacher's max_length", example)
+        elif not (text := as_text(output["output"])):
+            failed.add("whose output is blank", example)
+        elif part.targets_from:
+            yield replace(example, references=(text,))
+        else:
+            yield replace(example, source=text, references=(example.source,))
 
 
 def _keep_whole_chunks(file: Any, total: int) -> int:

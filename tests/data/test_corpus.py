@@ -34,15 +34,22 @@ def test_long_pairs_are_skipped_in_train_but_kept_in_dev(caplog):
         prepared(train=[long], dev=PAIRS[:1], max_length=5)
 
 
-def test_held_out_examples_that_stand_in_train_are_counted(caplog):
-    prepared(train=PAIRS[:10], dev=PAIRS[7:12])
-    assert "3 of 5 dev examples also stand in the training data" in caplog.text
+def test_a_run_that_would_lose_most_of_its_data_is_refused():
+    with pytest.raises(condgen.CondgenError, match=r"Over half.*Skipped 81 training pairs longer than data.max_length"):
+        prepared(train=[("a", "b")] * 9 + [("a " * 9, "b")] * 81, dev=PAIRS[:1], max_length=5)
+    with pytest.raises(condgen.CondgenError, match="Part 2 of the training data gives no pair"):
+        prepared(train={"parts": [PAIRS[1:9], [("a", "")]]}, dev=PAIRS[:1])
+    few_words = {"tokenizer": {"type": "words", "min_count": 2}}
+    with pytest.raises(condgen.CondgenError, match="of the target tokens of the training data are unknown"):
+        condgen.check(tiny_config(data={"train": [("a", "b b c d e f g")], "dev": PAIRS[:1]}, decoder=few_words))
 
 
 def test_an_edited_file_is_read_afresh(tmp_path):
     sizes = []
     for rows in (["a,b"], ["a,b", "c,d"]):
-        sizes.append(len(prepared(train=write_lines(tmp_path / "a.csv", ["source,target", *rows]), dev=PAIRS)[1].items))
+        sizes.append(
+            len(prepared(train=write_lines(tmp_path / "a.csv", ["source,target", *rows]), dev=PAIRS[:1])[1].items)
+        )
     assert sizes == [1, 2]
 
 
@@ -72,7 +79,7 @@ class Ignoring(condgen.Encoder):
 def test_arrays_of_several_types_keep_their_values(values):
     condgen.register("ignoring")(Ignoring)
     pairs = [(value, "one") for value in values]
-    bench = condgen.prepare(tiny_config(data={"train": pairs, "dev": pairs}) | {"encoder": "ignoring"})
+    bench = condgen.prepare(tiny_config(data={"train": pairs, "dev": [([7], "one")]}) | {"encoder": "ignoring"})
     task, expected = bench.model.task(), sorted(map(list, values))
     assert sorted(next(bench.batches()).sources[0]["values"].tolist()) == expected
     unstored = task.collate(task.codec.encode([condgen.Example(value) for value in values]))
@@ -97,7 +104,7 @@ def test_skip_unreadable_holds_for_a_featurizer_whose_fit_opens_the_files(here, 
     for name, text in {"a.txt": "3", "b.txt": "damaged", "c.txt": "4"}.items():
         (here / name).write_text(text)
     pairs = [(name, "one") for name in ("a.txt", "missing.txt", "b.txt", "c.txt")]
-    data = {"train": pairs, "dev": pairs[:1], "skip_unreadable": True}
+    data = {"train": pairs, "dev": pairs[:1], "skip_unreadable": True, "drop_overlap": False}
     bench = condgen.prepare(tiny_config(data=data) | {"encoder": "lengths"})
     assert next(bench.batches()).sources[0]["values"].tolist() == [[7], [7]]
     assert "Skipped 2 training pairs" in caplog.text

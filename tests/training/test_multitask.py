@@ -59,6 +59,7 @@ def test_both_of_two_sources_are_read(tmp_path):
             "target": "form",
             "train": pandas.DataFrame(rows),
             "dev": rows,
+            "drop_overlap": False,
         },
         decoder={"tokenizer": "chars"},
         width=32,

@@ -1,4 +1,4 @@
-"""Training data in parts, teachers, objectives, growing vocabularies, and leaks."""
+"""Training data in parts, teachers, objectives and growing vocabularies."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import condgen
 from condgen.training import teachers
 from condgen.training.checkpoint import read_checkpoint
 from condgen_text.encoder import TextEncoder
-from toy import PAIRS, same_weights, tiny_config, two_tasks, untrained, write_lines
+from toy import PAIRS, same_weights, tiny_config, untrained, write_lines
 
 DEV, NEW = PAIRS[:10], PAIRS[300:340]
 
@@ -67,15 +67,35 @@ def test_a_bad_part_is_explained(part, message):
 def test_a_teacher_writes_targets_but_not_for_held_out_inputs_nor_cut_off(trained, model, here, caplog):
     sources = [source for source, _ in NEW]
     write_lines(here / "more.de", [*sources, "", DEV[0][0].upper() + "!"])
-    part = {"source": "more.de", "targets_from": {"model": trained, "max_length": 4}}
+    part = {"source": "more.de", "targets_from": {"model": trained, "max_length": 5}}
     bench = condgen.prepare(in_parts() | {"data": {"train": part, "dev": DEV}})
-    outputs = model.generate(sources, max_length=4)
+    outputs = model.generate(sources, max_length=5)
     expected = [(source, 0, each.text) for source, each in zip(sources, outputs, strict=True) if each.finished]
     assert sorted(epoch(bench)) == sorted(expected)
     assert "1 unlabelled input found in a dev or test split; the first is at" in caplog.text
     assert f"Skipped {len(sources) - len(expected)} inputs whose output was cut off" in caplog.text
     (cache,) = labels()
     assert json.loads(cache.read_text().splitlines()[0])["input"] == sources[0]
+
+
+@pytest.mark.parametrize("start", [condgen.check, condgen.prepare])
+def test_a_teacher_that_labels_next_to_nothing_is_refused(start, trained):
+    part = {"records": [source for source, _ in NEW], "targets_from": {"model": trained, "max_length": 1}}
+    with pytest.raises(condgen.CondgenError, match=r"fails on over half of its inputs.*cut off"):
+        start(in_parts(PAIRS[10:20], part))
+
+
+def test_distill_refuses_data_that_would_be_cut_otherwise_than_the_teachers(here):
+    def write(pairs):
+        return write_lines(here / "a.tsv", ["source\ttarget", *map("\t".join, pairs)])
+
+    config = tiny_config(data={"path": write(PAIRS[:40]), "split": {"dev": 5, "test": 5}})
+    condgen.prepare(config).model.save("teacher")
+    with pytest.raises(condgen.CondgenError, match="rows that its teacher learnt"):
+        condgen.distill("teacher", out="student", overrides={"data.split.seed": 1})
+    write(PAIRS[:60])
+    with pytest.raises(condgen.CondgenError, match="has changed since teacher was trained"):
+        condgen.distill("teacher", out="student")
 
 
 def test_back_translated_pairs_have_a_start_of_their_own(trained, tmp_path):
@@ -213,8 +233,8 @@ def test_the_preference_example_is_short_and_learns(tmp_path):
 def test_a_vocabulary_grows_and_keeps_what_it_knew(tokenizer, tmp_path):
     halves = {"encoder": {"tokenizer": tokenizer}, "decoder": {"tokenizer": tokenizer, "tie_embeddings": False}}
     old = condgen.train(tiny_config(steps=2, **halves), tmp_path / "old", progress=False)
-    pairs = [("naçion", "nação")] * 4
-    config = {"from": tmp_path / "old", "data": {"train": pairs, "dev": pairs[:1]}, "train": {"steps": 40, "warmup": 0}}
+    data = {"train": [("naçion", "nação")] * 4, "dev": [("naçion", "nação")], "drop_overlap": False}
+    config = {"from": tmp_path / "old", "data": data, "train": {"steps": 40, "warmup": 0}}
     grown = condgen.prepare(config).model.network.weights()
     for name, weight in old.network.weights().items():
         starts = int(name.startswith("decoder") and len(grown[name]) != len(weight))
@@ -247,10 +267,10 @@ def test_files_are_held_out_by_what_they_are_and_not_by_their_names(here, caplog
         np.save(name, np.ones((2, 3)))
     (here / "dev/damaged.npy").write_text("?")
     data = {split: {"records": [("0.npy", "one"), ("1.npy", "two")], "root": split} for split in ("train", "dev")}
-    config = tiny_config(data=data | {"drop_overlap": True}, steps=60, warmup=0) | {"encoder": "frames"}
+    config = tiny_config(data=data, steps=60, warmup=0) | {"encoder": "frames"}
     plugins = [Path(__file__).parents[2] / "examples/frames.py"]
     condgen.train(config, "teacher", plugins=plugins, progress=False)
-    assert "left out" not in caplog.text
+    assert "Left out" not in caplog.text
     names = ["dev/0.npy", "dev/damaged.npy", "train/0.npy"]
     data |= {
         "train": {"records": [str(here / name) for name in names], "targets_from": "teacher"},
@@ -266,14 +286,3 @@ def test_a_count_based_decoder_keeps_its_vocabulary_and_the_unknown_is_reported(
     condgen.train({"data": {"train": PAIRS}, "encoder": "none", "decoder": decoder}, tmp_path, progress=False)
     condgen.check({"from": tmp_path, "data": {"train": ["one seven", "two"], "dev": ["one"]}})
     assert "1 target tokens of the training data (20.00%) are unknown" in caplog.text
-
-
-def test_a_leak_across_tasks_is_announced_and_can_be_dropped(caplog):
-    config = two_tasks()
-    leaked = ("sechs", "ONE, two; three four five!")
-    config["tasks"]["whole"]["data"] = {"train": NEW, "dev": [("eins zwei", "one two three four five")]}
-    config["tasks"]["first"]["data"] = {"train": [("eins", "one"), leaked], "dev": [("zwei", "two")]}
-    assert condgen.check(config)["sizes"]["tasks"]["first"]["examples"]["train"] == 2
-    assert "1 training rows of the task 'first' share a text with the dev split of 'whole'" in caplog.text
-    sizes = condgen.check(config, overrides={"tasks.first.data.drop_overlap": True})["sizes"]["tasks"]["first"]
-    assert (sizes["examples"]["train"], sizes["target_vocabulary"]) == (1, 9)
