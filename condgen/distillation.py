@@ -1,4 +1,4 @@
-"""The short way from a large model to a small one: it writes the student's configuration from the teacher's."""
+"""Knowledge distillation in one call: writes the student's configuration from the teacher's."""
 
 import os
 import time
@@ -12,12 +12,12 @@ from condgen.atomic import write_atomically
 from condgen.config.choice import Choice
 from condgen.config.resolve import load_config
 from condgen.config.schema import IN_MEMORY, Sources, SplitFiles
-from condgen.data.examples import fingerprint
+from condgen.data.examples import Example, fingerprint
 from condgen.data.readers.inputs import describe_inputs, read_files
 from condgen.data.splits import Splits
 from condgen.datasets.draft import SAMPLE, guess_encoder, should_copy
 from condgen.errors import CondgenError
-from condgen.evaluation.scores import compute_metrics
+from condgen.evaluation.scores import MetricSpec, compute_metrics
 from condgen.inference.model import Model, load_trained
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
@@ -71,18 +71,24 @@ def distill(
             "the student would be tested on rows that its teacher learnt. Restore it, or train the teacher again."
         )
     student = train(config, out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
-    dev, rows = student.examples("dev"), []
-    on_outputs = [each for each in student.config.tasks["main"].metrics if not each.load("metric")[0].needs_model]
-    metrics: list[Any] = on_outputs[:1] or ["chrf"]
-    for name, each, own_task in (("teacher", model, taught.name), ("student", student, None)):
-        began = time.perf_counter()
-        outputs = each.generate(dev, task=own_task)
-        speed = len(dev) / (time.perf_counter() - began)
-        scores = compute_metrics(outputs, [e.references for e in dev], metrics, sources=[e.source for e in dev])
-        size = sum(weight.numel() for weight in each.task(own_task).parameters())
-        figures = {f"dev {metric}": round(score, 2) for metric, score in scores.items()}
-        rows.append({"model": name, **figures, "parameters": size, "inputs/s": round(speed, 1)})
+    dev, specs = student.examples("dev"), student.config.tasks["main"].metrics
+    metric = next((spec for spec in specs if not spec.load("metric")[0].needs_model), "chrf")
+    rows = [
+        {"model": "teacher", **_measure(model, taught.name, dev, metric)},
+        {"model": "student", **_measure(student, "main", dev, metric)},
+    ]
     return Distillation(student=student, comparison=rows)
+
+
+def _measure(model: Model, task: str, dev: list[Example], metric: MetricSpec) -> dict[str, Any]:
+    """A model's dev score, its size and its speed."""
+    began = time.perf_counter()
+    outputs = model.generate(dev, task=task)
+    speed = len(dev) / (time.perf_counter() - began)
+    references, sources = [example.references for example in dev], [example.source for example in dev]
+    ((name, score),) = compute_metrics(outputs, references, [metric], sources=sources).items()
+    size = sum(weight.numel() for weight in model.task(task).parameters())
+    return {f"dev {name}": round(score, 2), "parameters": size, "inputs/s": round(speed, 1)}
 
 
 def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path) -> dict[str, Any]:
@@ -94,16 +100,16 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
     real = [part for part in config.data.parts if not part.teacher]
     inputs = [*map(_without_targets, real), *(_unlabelled(model, task, path, out) for path in unlabelled)]
     labeller = {"model": f"{model.folder}:{task.name}", "precision": "auto"}
-    parts = [part.model_dump() for part in real] + [each | {"targets_from": labeller} for each in inputs]
+    parts = [part.model_dump() for part in real] + [files | {"targets_from": labeller} for files in inputs]
 
-    examples = [each for each in islice(Splits(config).train(), SAMPLE) if each.references] or model.examples("dev")
+    examples = [row for row in islice(Splits(config).train(), SAMPLE) if row.references] or model.examples("dev")
     encoders = {}
     for index, (source, name) in enumerate(config.encoders.items()):
-        own = model.config.encoders[name]
+        module = model.config.encoders[name]
         values = [task.codec.values(example)[index][1] for example in examples]
         guess = guess_encoder([str(value) if isinstance(value, Path) else value for value in values])
-        is_large = brings_pretrained_weights(task.encoders[index]) and own.type != guess
-        encoders[source] = _new_encoder(guess) if is_large else {"type": own.type, **(own.model_extra or {})}
+        is_large = brings_pretrained_weights(task.encoders[index]) and module.type != guess
+        encoders[source] = _new_encoder(guess) if is_large else {"type": module.type, **(module.model_extra or {})}
     tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
     copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
     return {
@@ -116,7 +122,7 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
 
 
 def _new_encoder(name: str) -> dict[str, Any]:
-    """One in place of a pretrained encoder. Subword dropout prepares it for words that only the teacher has seen."""
+    """The encoder that replaces a pretrained one. Subword dropout readies it for words it never saw."""
     _, options = Choice.model_validate(name).load("encoder")
     has_subwords = getattr(getattr(options, "tokenizer", None), "type", None) == "subwords"
     return {"type": name, "tokenizer": {"dropout": _SUBWORD_DROPOUT}} if has_subwords else {"type": name}

@@ -39,7 +39,7 @@ def run(args: Namespace) -> None:
         **flags.overrides(args),
     )
     if args.json:
-        print(as_json([vars(result) | {"mean": result.mean, "spread": result.spread} for result in results]))
+        print(as_json([vars(result) | {"mean": result.mean, "spread": _spread(result)} for result in results]))
     else:
         print(format_table(_rows(results, numeric=args.table == "csv"), args.table), end="")
 
@@ -52,6 +52,13 @@ def _parse_vary(setting: str) -> tuple[str, Any]:
     return key.strip(), values[0] if len(values) == 1 and isinstance(values[0], list) else values
 
 
+def _spread(result: "condgen.SweepResult") -> float | None:
+    """The sample standard deviation over the seeds, or None for one seed."""
+    import numpy as np
+
+    return float(np.std(result.values, ddof=1)) if len(result.values) > 1 else None
+
+
 def _rows(results: list["condgen.SweepResult"], numeric: bool) -> list[dict[str, Any]]:
     """A row for each point of the grid. If `numeric`, the mean and the standard deviation get a column each."""
     rows: dict[str, dict[str, Any]] = {}
@@ -59,11 +66,11 @@ def _rows(results: list["condgen.SweepResult"], numeric: bool) -> list[dict[str,
     for result in results:
         shown = {key: value if numeric else one_line(value) for key, value in result.settings.items()}
         row = rows.setdefault(as_json(result.settings), shown)
-        name = f"{result.task} " * several + result.metric
+        name, spread = f"{result.task} " * several + result.metric, _spread(result)
         if numeric:
-            row |= {name: result.mean, f"{name} spread": result.spread}
+            row |= {name: result.mean, f"{name} spread": spread}
         elif math.isnan(result.mean):
             row[name] = "failed"
         else:
-            row[name] = f"{result.mean:.2f}" + ("" if result.spread is None else f" ± {result.spread:.2f}")
+            row[name] = f"{result.mean:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
     return list(rows.values())

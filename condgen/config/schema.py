@@ -92,7 +92,7 @@ class Teacher(Options):
             return value
         keys = dict(value) if isinstance(value, Mapping) else {"model": value}
         models = keys["model"] if isinstance(keys.get("model"), list | tuple) else [keys.get("model")]
-        return keys | {"model": [os.fspath(each) if isinstance(each, os.PathLike) else each for each in models]}
+        return keys | {"model": [os.fspath(path) if isinstance(path, os.PathLike) else path for path in models]}
 
 
 class Part(SplitFiles):

@@ -141,7 +141,7 @@ def require_enough(corpus: Corpus, parts: Sequence[Part], *, dry_run: bool) -> N
 
 
 def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> list[Example]:
-    """A bad example is refused now, not at the first validation."""
+    """The examples of dev or test. A bad one is refused now, not at the first validation."""
     examples = splits.examples(name)
     if splits.data.skip_unreadable:
         examples = list(readable(examples, codec))
@@ -186,11 +186,11 @@ class _Builder:
         return fingerprint(example.references if example.source is None else example.source)
 
     def add_to_digest(self, example: Example, identity: int) -> None:
-        """Files may move, so their names do not count."""
+        """Adds the targets and the source; but not a file's name, since files may move."""
         self.digest.update(repr((bare_references(example), 0 if self.codec.extensions else identity)).encode())
 
     def add(self, pairs: list[Example]) -> list[Example]:
-        """Returns those that were not skipped."""
+        """Stores the pairs, and returns those that were not skipped."""
         identities, added = list(map(self.identity, pairs)), []
         new: dict[int, Example] = {}
         for key, pair in zip(identities, pairs, strict=True):

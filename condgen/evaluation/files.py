@@ -87,7 +87,7 @@ def _is_keyed(path: Path, encoding: str) -> bool:
 
 
 def _first_record(path: Path, field: str | None, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Empty for a file of lines."""
+    """The fields of the first record; none for a file of lines."""
     with suppress(CondgenError):  # it is reported once the file is read in earnest
         if files := describe_file(path, options, {}):
             for record in read_records(path, str(files.format), [field] if field else (), **files.model_extra or {}):
@@ -96,7 +96,7 @@ def _first_record(path: Path, field: str | None, options: Mapping[str, Any]) -> 
 
 
 def _output_field(path: Path, record: Mapping[str, Any]) -> str | None:
-    """Where it is not `target`: the outputs in a test set of WMT, or the only field beside an id."""
+    """The outputs' field, if it is not `target`: `hyp` in a test set of WMT, or the only field beside an id."""
     if guess_format(path) == "sgml":
         return "hyp" if "hyp" in record else None
     ids, texts = ([name for name in record if bool(_ID.fullmatch(name)) == is_id] for is_id in (True, False))

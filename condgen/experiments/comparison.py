@@ -55,7 +55,7 @@ def compare(
     built, runs = make_metrics(metrics), {}
     for name, system in systems.items():
         with at(name):
-            runs[name] = _runs(system, references, sources, not all(each.needs_model for each in built.values()))
+            runs[name] = _runs(system, references, sources, not all(metric.needs_model for metric in built.values()))
     all_runs = [run for system in runs.values() for run in system]
     if not all_runs or not all_runs[0] or trials < 1:
         raise CondgenError("There is nothing to compare. Give systems with examples, and at least one trial.")

@@ -13,8 +13,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from condgen.atomic import write_atomically
 from condgen.config.resolve import ConfigSource, load_config
 from condgen.config.schema import Config
@@ -52,11 +50,6 @@ class SweepResult:
     def mean(self) -> float:
         """The mean score over the seeds."""
         return sum(self.values) / len(self.values)
-
-    @property
-    def spread(self) -> float | None:
-        """The sample standard deviation over the seeds, or None for one seed."""
-        return float(np.std(self.values, ddof=1)) if len(self.values) > 1 else None
 
 
 def sweep(
@@ -139,11 +132,8 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
         teachers = [
             folder_and_task(model)[0] for part in task.data.parts if part.teacher for model in part.teacher.model
         ]
-        digest.update(
-            _digest(
-                [*task.data.files(), *(path for each in teachers for path in ModelFolder(each).weight_files())]
-            ).encode()
-        )
+        weights = [path for teacher in teachers for path in ModelFolder(teacher).weight_files()]
+        digest.update(_digest([*task.data.files(), *weights]).encode())
         for files in task.data.split_files:
             for row in as_rows(files.records.rows) if files.records else ():
                 digest.update(fingerprint(row).to_bytes(8))

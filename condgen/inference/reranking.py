@@ -30,13 +30,13 @@ class MinimumBayesRisk:
             raise CondgenError("mbr needs a metric that compares two texts, such as chrf.")
 
     def __call__(self, examples: Sequence[Example], candidates: Candidates) -> Candidates:
-        return [own and self._rerank(example, own) for example, own in zip(examples, candidates, strict=True)]
+        return [found and self._rerank(example, found) for example, found in zip(examples, candidates, strict=True)]
 
     def _rerank(self, example: Example, candidates: list[Generation]) -> list[Generation]:
         # A raw probability would favour short candidates, so each is taken as if it had the best one's length.
         length = (len(candidates[0].tokens) + 1) ** self.options.applied_length_penalty
         log_weights = [0.0 if self.options.method == "sample" else max(c.score * length, -1e30) for c in candidates]
-        weights, highest = dict.fromkeys((each.text for each in candidates), 0.0), max(log_weights)
+        weights, highest = dict.fromkeys((candidate.text for candidate in candidates), 0.0), max(log_weights)
         for candidate, log_weight in zip(candidates, log_weights, strict=True):
             weights[candidate.text] += math.exp(log_weight - highest)
         pairs = [Sample(output, (reference,), source=example.source) for output in weights for reference in weights]
@@ -57,10 +57,10 @@ class NoisyChannel:
     def __call__(self, examples: Sequence[Example], candidates: Candidates) -> Candidates:
         if not all(isinstance(example.source, str) for example in examples) or not self.reverse.encoders:
             raise CondgenError("reverse needs inputs that are text, and a model that writes them from the outputs.")
-        pairs = [(example, each) for example, own in zip(examples, candidates, strict=True) for each in own]
-        outputs = [Example(each.text, place=example.place) for example, each in pairs]
+        pairs = [(example, output) for example, found in zip(examples, candidates, strict=True) for output in found]
+        outputs = [Example(output.text, place=example.place) for example, output in pairs]
         log_probs = iter(score(self.reverse, outputs, [example.source for example, _ in pairs]))
-        return [_ranked(self._rescored(each, next(log_probs)) for each in own) for own in candidates]
+        return [_ranked(self._rescored(output, next(log_probs)) for output in found) for found in candidates]
 
     def _rescored(self, candidate: Generation, log_prob: float) -> Generation:
         gain = max(log_prob, -1e30) / (len(candidate.tokens) + 1) ** self.options.applied_length_penalty

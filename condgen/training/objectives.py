@@ -90,10 +90,12 @@ class Risk(CrossEntropy):
 
     def loss(self, batch: Batch, examples: Sequence[Example]) -> Loss:
         drawn = self.sample(examples, self.options.samples, self.options.temperature)
-        sources, outputs = zip(
-            *((e, output) for e, own in zip(examples, drawn, strict=True) for output in own), strict=True
-        )
-        samples = [Sample(o.text, e.references, source=e.source) for e, o in zip(sources, outputs, strict=True)]
+        sources = [example for example, draws in zip(examples, drawn, strict=True) for _ in draws]
+        outputs = [output for draws in drawn for output in draws]
+        samples = [
+            Sample(output.text, example.references, source=example.source)
+            for example, output in zip(sources, outputs, strict=True)
+        ]
         scores = sentence_scores(self.metric, samples)
         rewards = torch.tensor(scores, device=self.task.device).view(len(examples), -1)  # [B, samples]
         advantages = (rewards - rewards.mean(1, keepdim=True)) * (1 if self.metric.higher_is_better else -1)

@@ -1,10 +1,12 @@
 """From a configuration to a model that is ready for its next update, and its featurized data."""
 
 import logging
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +14,8 @@ import torch
 from condgen.atomic import writing
 from condgen.config.choice import Choice
 from condgen.config.schema import Config
-from condgen.data.codec import Source
+from condgen.data.codec import Source, located, source_values
 from condgen.data.corpus import Corpus, Progress, TrainingSplits, prepare_corpus, require_enough
-from condgen.data.fitting import Use, extend_featurizer, fit_featurizer
 from condgen.data.overlap import HeldOut, without_leaks
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
@@ -37,6 +38,7 @@ from condgen.training.transfer import cannot_grow, load_vectors, transfer_featur
 
 logger = logging.getLogger("condgen")
 Corpora = dict[str, Corpus]  # by task
+Use = tuple[Splits, str | None]  # a task's data, and the name of a source or None for the target
 
 
 def prepare_run(
@@ -53,11 +55,56 @@ def prepare_run(
     A `dry_run` reads all the data, but loads no pretrained weights, runs no frozen stage and only tries teachers.
     """
     progress = display.on_preparing if display else lambda _: None
-    given = _open_splits(config, resumed, progress)
-    held_out, shown = HeldOut(given), display.on_labelling if display else lambda *_: None
-    labelled = label_parts(given, held_out, str(device), shown, dry_run=dry_run, resumed=bool(resumed))
+    labelling = display.on_labelling if display else lambda *_: None
+
+    given = {name: _open_splits(config, name, resumed, progress) for name in config.tasks}
+    held_out = HeldOut(given)
+    labelled = label_parts(given, held_out, str(device), labelling, dry_run=dry_run, resumed=bool(resumed))
     rows = without_leaks(given, {name: training_rows(name, given[name], labelled) for name in given}, held_out)
     splits = {name: TrainingSplits(given[name], rows[name]) for name in given}
+
+    network = _starting_network(config, device, splits, resumed, dry_run=dry_run)
+    objective, options = Choice.model_validate(config.train.objective).load("objective")
+    corpora = {}
+    for name, task in network.tasks.items():
+        with _naming_task(config, name), writing(f"The scratch files in {scratch or 'TMPDIR'}"):
+            corpus = prepare_corpus(
+                splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
+            )
+        unlabelled = sum(part.inputs for part in labelled if part.task == name) if dry_run else 0
+        corpora[name] = replace(corpus, unlabelled=unlabelled)
+    facts = {name: measure_facts(task.codec, splits[name], corpora[name]) for name, task in network.tasks.items()}
+    model = Model(network, facts)
+    if resumed:
+        return model, corpora
+
+    for name, corpus in corpora.items():
+        with _naming_task(config, name):
+            require_enough(corpus, splits[name].data.parts, dry_run=dry_run)
+    if not dry_run:
+        _fit_to_targets(network, corpora)
+    _check_tasks(model, corpora, dry_run)
+    for task in network.tasks.values():
+        objective(options, model, task)  # which may refuse it
+    return model, corpora
+
+
+def _naming_task(config: Config, name: str) -> AbstractContextManager[None]:
+    return at(f"Task {name}" if len(config.tasks) > 1 else "")
+
+
+def _open_splits(config: Config, name: str, resumed: ModelFolder | None, progress: Progress) -> Splits:
+    splits = Splits(config.tasks[name], keep_spaces=not resumed or resumed.read_manifest().data[name].keeps_spaces)
+    splits.progress = progress
+    with _naming_task(config, name):
+        splits.require_pairs()
+    return splits
+
+
+def _starting_network(
+    config: Config, device: torch.device, splits: Mapping[str, Splits], resumed: ModelFolder | None, *, dry_run: bool
+) -> Network:
+    """The network with the checkpoint's weights, or else with new, pretrained and transferred ones."""
     network, old_sizes = _build(config, device, splits, resumed)
     if resumed:
         with at(resumed.checkpoint_path):
@@ -65,40 +112,11 @@ def prepare_run(
     else:
         _initialize(network, pretrained=not dry_run)
         transfer_weights(network, old_sizes)
-    objective, options = Choice.model_validate(config.train.objective).load("objective")
-    corpora, facts = {}, {}
-    for name, task in network.tasks.items():
-        if dry_run:
-            task.codec = replace(task.codec, sources={n: Source(s.featurizer) for n, s in task.codec.sources.items()})
-        with at(f"Task {name}" if len(splits) > 1 else ""), writing(f"The scratch files in {scratch or 'TMPDIR'}"):
-            corpora[name] = prepare_corpus(
-                splits[name], task.codec, scratch, config.seed, progress, keep_examples=objective.needs_examples
-            )
-            if not resumed:
-                require_enough(corpora[name], splits[name].data.parts, dry_run=dry_run)
-        if dry_run:
-            corpora[name] = replace(
-                corpora[name], unlabelled=sum(part.inputs for part in labelled if part.task == name)
-            )
-        facts[name] = measure_facts(task.codec, splits[name], corpora[name])
-    model = Model(network, facts)
-    if not (resumed or dry_run):
-        _fit_to_targets(network, corpora)
-    if not resumed:
-        _check_tasks(model, corpora, dry_run)
+    if dry_run:  # which runs no frozen stage
         for task in network.tasks.values():
-            objective(options, model, task)  # which may refuse it
-    return model, corpora
-
-
-def _open_splits(config: Config, resumed: ModelFolder | None, progress: Progress) -> dict[str, Splits]:
-    stored, tasks = resumed.read_manifest().data if resumed else {}, {}
-    for name, task in config.tasks.items():
-        tasks[name] = Splits(task, keep_spaces=name not in stored or stored[name].keeps_spaces)
-        tasks[name].progress = progress
-        with at(f"Task {name}" if len(config.tasks) > 1 else ""):
-            tasks[name].require_pairs()
-    return tasks
+            sources = {name: Source(source.featurizer) for name, source in task.codec.sources.items()}
+            task.codec = replace(task.codec, sources=sources)
+    return network
 
 
 def _build(
@@ -125,15 +143,68 @@ def _build(
         elif module.origin:
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
             if config.train.grow_vocabulary and not (module.freeze or part in fixed):
-                extend_featurizer(featurizers[part], uses[part])
+                _extend_featurizer(featurizers[part], uses[part])
         else:
-            featurizers[part] = fit_featurizer(featurizers[part], uses[part])
+            featurizers[part] = _fit_featurizer(featurizers[part], uses[part])
     seed(device, config.seed)
     with out_of_memory("The model is too large. Lower its widths, such as 'hidden'."), weights_must_fit():
         network = Network(config, featurizers).to(device)
     if misfits := cannot_grow(network, old_sizes):
         return _build(config, device, splits, resumed, misfits)
     return network, old_sizes
+
+
+def _fit_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> Featurizer:
+    """The featurizer, fitted on one side of each task's training pairs. Under `skip_unreadable`, the readable ones."""
+    values = _TrainingValues(featurizer, uses)
+    if featurizer.extensions and any(splits.data.skip_unreadable for splits, _ in uses):
+        with suppress(Exception):  # a fault that is no file's is raised again below
+            featurizer.fit(values)
+            return featurizer
+        # Screening reads every file twice, so it is done only once one has failed.
+        featurizer, values.screened = type(featurizer)(featurizer.options), True
+    with at(lambda: values.place):
+        try:
+            featurizer.fit(values)
+        except OSError as error:  # a featurizer that opens its file unguarded
+            raise CondgenError(f"{error}. To go on without it, set data.skip_unreadable.") from None
+    return featurizer
+
+
+def _extend_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> None:
+    """Lets a loaded featurizer add what the training pairs need."""
+    values = _TrainingValues(featurizer, uses)
+    with at(lambda: values.place):
+        featurizer.extend(values)
+
+
+class _TrainingValues:
+    """Can be iterated many times, and knows the place of the value that it last gave."""
+
+    def __init__(self, featurizer: Featurizer, uses: Sequence[Use]) -> None:
+        self.featurizer, self.uses = featurizer, uses
+        self.place, self.screened = "", False
+
+    def __iter__(self) -> Iterator[Any]:
+        for splits, source in self.uses:
+            for example in filter(splits.is_pair, splits.train()):
+                self.place = example.place
+                if source is None:
+                    yield from example.references
+                else:
+                    value = source_values(example, splits.sources)[splits.sources.index(source)]
+                    value = located(value, example, self.featurizer)
+                    if not (self.screened and splits.data.skip_unreadable) or self._is_readable(value):
+                        yield value
+                self.place = ""
+
+    def _is_readable(self, value: Any) -> bool:
+        """A new featurizer is fitted on the value alone, since an unfitted one cannot featurize."""
+        try:
+            type(self.featurizer)(self.featurizer.options).fit([value])
+        except Exception:  # libraries raise all kinds for a damaged file
+            return False
+        return True
 
 
 def _initialize(network: Network, *, pretrained: bool) -> None:
@@ -160,7 +231,8 @@ def _check_tasks(model: Model, corpora: Corpora, dry_run: bool) -> None:
     """Finds now the mistakes that would otherwise show only during training, or after it."""
     for name, task in model.network.tasks.items():
         config, corpus = model.config.tasks[name], corpora[name]
-        samples = [Sample("", each.references or ("",), source=each.source) for each in corpus.held_out["dev"]]
+        dev = corpus.held_out["dev"]
+        samples = [Sample("", example.references, source=example.source) for example in dev]
         for metric in make_metrics(config.metrics).values():
             if not metric.needs_model:
                 statistics(metric, samples)
@@ -168,10 +240,11 @@ def _check_tasks(model: Model, corpora: Corpora, dry_run: bool) -> None:
         if config.losses and task.is_trainable and not lacks_frozen_stage:
             with torch.no_grad():
                 offered = task(task.collate([corpus.items[0]])).auxiliary
-            for unknown in config.losses.keys() - offered.keys():
+            if unknown := min(config.losses.keys() - offered.keys(), default=None):
                 raise CondgenError(f"losses.{unknown}: the task has no such loss. {suggest(unknown, offered)}")
-        textless = all(type(source.featurizer).texts is Featurizer.texts for source in task.codec.sources.values())
-        if task.codec.copies and textless and len(corpora) == 1:  # a shared decoder may copy for another task
+        values = (pair for example in dev if not task.codec.is_blank(example) for pair in task.codec.values(example))
+        is_alone = len(corpora) == 1  # a shared decoder may copy for another task
+        if task.codec.copies and is_alone and not any(featurizer.texts(value) for featurizer, value in values):
             logger.warning("The decoder has 'copy: true', but its input has no text to copy.")
         if task.encoders and not task.decoder.reads_memory:
             logger.warning(

@@ -105,7 +105,7 @@ class _Teacher:
                 for chunk in in_chunks(islice(inputs, done, None), _CHUNK):
                     progress(str(path), done, total)
                     outputs = self._generate(chunk, done)
-                    file.writelines(json.dumps(each, ensure_ascii=False).encode() + b"\n" for each in outputs)
+                    file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in outputs)
                     file.flush()
                     os.fsync(file.fileno())
                     done += len(chunk)
@@ -120,14 +120,14 @@ class _Teacher:
             search["seed"] = fingerprint([self.search.seed, first])
         try:
             outputs = self.model.generate(inputs, task=self.task.name, **search)
-            found = [{"output": each.text, "finished": each.finished} for each in outputs]
+            found = [{"output": output.text, "finished": output.finished} for output in outputs]
         except CondgenError as error:
             if not (isinstance(error, TooLong) or (self._skips_unreadable and self.task.codec.extensions)):
                 raise
             if half := len(inputs) // 2:
                 return self._generate(inputs[:half], first) + self._generate(inputs[half:], first + half)
             found = [{"output": None, "finished": False}]
-        shown = (each.source if isinstance(each.source, str) else each.place for each in inputs)
+        shown = (example.source if isinstance(example.source, str) else example.place for example in inputs)
         return [{"input": input, **output} for input, output in zip(shown, found, strict=True)]
 
     def _key(self, inputs: Iterable[Example]) -> tuple[str, int]:
@@ -209,7 +209,7 @@ def _read(path: Path) -> Iterator[Output]:
 
 
 def _identity(path: Path) -> bytes:
-    """All that a model's outputs depend on."""
+    """A model's configuration and weights, as bytes for the cache's key."""
     if is_exported(path):
         return read_export_manifest(path).model_dump_json().encode()
     folder = ModelFolder(path)

@@ -45,42 +45,43 @@ def transfer_weights(network: Network, old_sizes: Mapping[str, int]) -> None:
 def cannot_grow(network: Network, old_sizes: Mapping[str, int]) -> set[str]:
     """The modules with a grown vocabulary that some saved tensor does not fit, such as a table of n-gram counts."""
     grown = {part for part, size in old_sizes.items() if vocabulary_size(network.featurizers[part]) > size}
-    own = network.weights()
-    saved = (
-        {name: tensor for _, each in _saved_weights(network, old_sizes) for name, tensor in each.items()}
-        if grown
-        else {}
-    )
+    if not grown:
+        return set()
+    fresh = network.weights()
     return grown & {
-        name.partition("/")[0] for name in saved.keys() & own.keys() if saved[name].shape != own[name].shape
+        name.partition("/")[0]
+        for _, saved in _saved_weights(network, old_sizes)
+        for name in saved.keys() & fresh.keys()
+        if saved[name].shape != fresh[name].shape
     }
 
 
 def _saved_weights(network: Network, old_sizes: Mapping[str, int]) -> Iterator[tuple[Path, dict[str, Tensor]]]:
     """For each saved model, what the network takes from it: modules, and the bridge between two of them."""
-    config, own, tied = network.config, network.weights(), network.tied_weights()
+    config, weights, tied = network.config, network.weights(), network.tied_weights()
     for origin in dict.fromkeys(module.origin for _, _, module in config.modules() if module.origin):
         folder, taken = ModelFolder(origin), {}
         manifest, saved = folder.read_manifest(), folder.read_weights()
         saved |= {name: saved[stored] for name, stored in manifest.tied.items() if stored in saved}
         modules = [
-            (kind, name, str(each.from_module)) for kind, name, each in config.modules() if each.origin == origin
+            (kind, name, str(module.from_module)) for kind, name, module in config.modules() if module.origin == origin
         ]
         for kind, name, old in modules:
             part = f"{kind}.{name}"
             sizes = old_sizes[part], vocabulary_size(network.featurizers[part])
             starts = (manifest.config.start_names(old), config.start_names(name)) if kind == "decoder" else ([], [])
             for key, tensor in _renamed(saved, f"{kind}.{old}", part).items():
-                fresh = own.get(key := tied.get(key, key), tensor)
+                fresh = weights.get(key := tied.get(key, key), tensor)
                 if not fresh.numel() and len(starts[0]) != len(starts[1]):
                     raise CondgenError(f"The decoder '{name}' is fitted to its ids, so it must serve as many tasks.")
                 taken[key] = _resized(tensor, fresh, *sizes, *starts)
         for (kind, encoder, old_encoder), (other_kind, decoder, old_decoder) in product(modules, repeat=2):
             if (kind, other_kind) == ("encoder", "decoder"):
                 bridge = _renamed(saved, f"bridge.{old_encoder}.{old_decoder}", f"bridge.{encoder}.{decoder}")
-                kept = {name: tensor for name, tensor in bridge.items() if name in own}
-                # A loss on the targets starts anew if their vocabulary has grown.
-                taken |= {name: t for name, t in kept.items() if "/losses." not in name or t.shape == own[name].shape}
+                for name in bridge.keys() & weights.keys():
+                    # A loss on the targets starts anew if their vocabulary has grown.
+                    if "/losses." not in name or bridge[name].shape == weights[name].shape:
+                        taken[name] = bridge[name]
         yield origin, taken
 
 
@@ -88,15 +89,15 @@ def _renamed(saved: Mapping[str, Tensor], old: str, new: str) -> dict[str, Tenso
     return {new + name.removeprefix(old): tensor for name, tensor in saved.items() if name.startswith(f"{old}/")}
 
 
-def _resized(saved: Tensor, own: Tensor, old: int, new: int, old_starts: list[str], starts: list[str]) -> Tensor:
+def _resized(saved: Tensor, fresh: Tensor, old: int, new: int, old_starts: list[str], starts: list[str]) -> Tensor:
     """A tensor with a row for each id, for a vocabulary that has grown from `old` to `new` tokens.
 
-    A new token keeps its row of `own`. Each START takes its namesake's row, or else the first one's.
+    A new token keeps its row of `fresh`. Each START takes its namesake's row, or else the first one's.
     """
-    if not old or (saved.shape[:1], own.shape[:1]) != ((old + len(old_starts),), (new + len(starts),)):
+    if not old or (saved.shape[:1], fresh.shape[:1]) != ((old + len(old_starts),), (new + len(starts),)):
         return saved
     rows = [old + (old_starts.index(name) if name in old_starts else 0) for name in starts]
-    return torch.cat([saved[:old], own[old:new].detach().cpu(), saved[rows]])
+    return torch.cat([saved[:old], fresh[old:new].detach().cpu(), saved[rows]])
 
 
 def load_vectors(module: TrainedModule, featurizer: Featurizer, path: Path) -> None:
