@@ -110,3 +110,12 @@ def test_skip_unreadable_holds_for_a_featurizer_whose_fit_opens_the_files(here, 
     assert "Skipped 2 training pairs" in caplog.text
     with pytest.raises(condgen.CondgenError, match=r"memory:2.*missing\.txt"):
         condgen.prepare(tiny_config(data=data | {"skip_unreadable": False}) | {"encoder": "lengths"})
+
+
+def test_copying_from_an_input_without_text_is_pointed_out(caplog):
+    condgen.register("ignoring")(Ignoring)
+    condgen.check(tiny_config(decoder={"copy": True}))
+    assert "no text to copy" not in caplog.text
+    data = {"train": [([1], "one")], "dev": [([2], "two")]}
+    condgen.check(tiny_config(data=data, decoder={"copy": True}) | {"encoder": "ignoring"})
+    assert "no text to copy" in caplog.text
