@@ -156,7 +156,7 @@ def config(encoder, decoder=None, *, pairs=PAIRS[:16], **train):
     """Each half is a model's name or a whole section. By default the decoder is the encoder's other half."""
     sections = {"encoder": encoder, "decoder": decoder or encoder}
     return {
-        "data": {"train": pairs, "dev": pairs[:2]},
+        "data": {"train": pairs, "dev": pairs[:2], "drop_overlap": False},
         **{
             key: half(each) if isinstance(each, str | Path) and each != "none" else each
             for key, each in sections.items()

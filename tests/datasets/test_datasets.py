@@ -66,7 +66,7 @@ def test_corpus_arrives_with_a_recipe_that_is_ready(mirror, here, cli, local):
     source = "site" if local else mirror
     assert cli("data", "get", "e2e", "--from", source).startswith("condgen train data/e2e.yaml --out runs/e2e\n")
     assert (
-        condgen.check("data/e2e.yaml", overrides={"encoder.substitute": []})["sizes"]["tasks"]["main"]["examples"][
+        condgen.check("data/e2e.yaml", overrides={"encoder.substitute": [], "data.drop_overlap": False})["sizes"]["tasks"]["main"]["examples"][
             "train"
         ]
         == 20

@@ -162,7 +162,7 @@ def two_tasks(name, **train):
     return {
         "encoders": {"reader": single["encoder"]},
         "decoders": {"writer": single["decoder"]},
-        "tasks": {task: shared | {"data": {"train": pairs, "dev": pairs}} for task, pairs in tasks.items()},
+        "tasks": {task: shared | {"data": {"train": pairs, "dev": pairs, "drop_overlap": False}} for task, pairs in tasks.items()},
         "train": single["train"],
     }
 
@@ -191,8 +191,8 @@ def test_two_processes_make_the_updates_of_one_with_the_doubled_batch(here, monk
 
 def test_the_student_of_a_pretrained_teacher_has_no_pretrained_half(tmp_path):
     pairs = write_lines(tmp_path / "pairs.jsonl", [json.dumps({"de": de, "en": en}) for de, en in PAIRS[:16]])
-    data = {"source": "de", "target": "en", "train": pairs, "dev": pairs}
-    train(config("t5", steps=0) | {"data": data}, tmp_path / "teacher")
+    data = {"source": "de", "target": "en", "train": pairs}
+    train(config("t5", **FAST) | {"data": data}, tmp_path / "teacher")
     taught = condgen.distill(
         tmp_path / "teacher", out=tmp_path / "student", overrides={"train.steps": 1}, progress=False
     )

@@ -326,6 +326,6 @@ def test_small_data_gets_advice_and_unknown_tokens_are_counted(caplog):
     assert report["sizes"]["tasks"]["main"]["unknown_tokens"] == {"source": 0, "target": 0.2}
     assert "1 target tokens of the training data (20.00%) are unknown" in caplog.text
     assert "advice" not in condgen.check(tiny_config(data=data | {"train": PAIRS[:100] * 50}))
-    assert condgen.check(tiny_config(data={"train": PAIRS, "dev": PAIRS, "first": 7}))["sizes"]["tasks"]["main"][
+    assert condgen.check(tiny_config(data={"train": PAIRS, "dev": PAIRS[7:], "first": 7}))["sizes"]["tasks"]["main"][
         "examples"
     ] == {"train": 7, "dev": 7}
