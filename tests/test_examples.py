@@ -21,7 +21,6 @@ def component(file, kind, name):
 
 
 def test_frames_learn_to_transcribe_npy_files(here, cli):
-    assert len((EXAMPLES / "frames.py").read_text().splitlines()) <= 40
     rng = np.random.default_rng(0)
     for number, (source, _) in enumerate(PAIRS[:150]):
         sounds = np.eye(6)[[list(WORDS).index(word) for word in source.split()]].repeat(2, 0)

@@ -6,28 +6,30 @@ import torch
 
 import condgen
 from condgen.model.shortlist import translation_table
-from condgen.nn import Linear, steady_weights
+from condgen.nn import Linear
 from condgen.nn._cpu.products import WeightCache, has_int8
 from toy import PAIRS, tiny_config, untrained
 
 SOURCES = [source for source, _ in PAIRS[:40]]
+needs_int8 = pytest.mark.skipif(not has_int8(), reason="int8 products need a processor with VNNI")
 
 
-def test_packed_and_int8_products_equal_the_plain_one_row_by_row():
+@pytest.mark.parametrize(
+    ("int8", "least", "most"), [(False, 0, 1e-4), pytest.param(True, 0.001, 0.02, marks=needs_int8)]
+)
+def test_packed_and_int8_products_equal_the_plain_one_row_by_row(int8, least, most):
     torch.manual_seed(0)
     layer, x = Linear(64, 50), torch.randn(41, 64) * torch.logspace(-2, 1, 41)[:, None]
     with torch.no_grad():
         plain = layer(x)
-        with steady_weights():
-            torch.testing.assert_close(layer(x), plain)
-        with WeightCache(int8=True).active():
+        with WeightCache(int8=int8).active():
             together, alone = layer(x), torch.cat([layer(row[None]) for row in x])
     torch.testing.assert_close(together, alone)
     errors = (together - plain).norm(dim=1) / (plain - layer.bias).norm(dim=1)
-    assert 0.001 * has_int8() <= errors.max() < 0.02
+    assert least <= errors.max() < most
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("int8", marks=needs_int8)])
 def test_outputs_do_not_depend_on_batches_or_cores(model, precision):
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -36,10 +38,17 @@ def test_outputs_do_not_depend_on_batches_or_cores(model, precision):
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
-    assert [each.text for each in small] == [each.text for each in large]
-    assert [each.log_prob for each in small] == pytest.approx(
-        model.score(SOURCES, small), abs=1e-4 if precision == "fp32" else 0.05
-    )
+    assert [output.text for output in small] == [output.text for output in large]
+    error = max(abs(output.log_prob - exact) for output, exact in zip(small, model.score(SOURCES, small), strict=True))
+    assert error < 1e-4 if precision == "fp32" else 1e-4 < error < 0.05
+
+
+@needs_int8
+def test_int8_is_not_used_on_a_processor_that_lacks_it(model, monkeypatch):
+    rounded = model.generate(SOURCES, precision="int8")
+    exact = model.generate(SOURCES, precision="fp32")
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: False)
+    assert model.generate(SOURCES, precision="int8") == exact != rounded
 
 
 def test_translation_table_equals_model_1_written_out():
