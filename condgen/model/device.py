@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
+from pathlib import Path, PurePosixPath
 from weakref import WeakValueDictionary
 
 import psutil
 import torch
 
 from condgen.errors import CondgenError
+
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMORY_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: cgroups v2 and v1
 
 
 def choose_device(name: str) -> torch.device:
@@ -68,6 +72,19 @@ def out_of_memory(remedy: str) -> Iterator[None]:
         raise CondgenError(f"There is not enough memory. {remedy}") from None
 
 
+def total_memory() -> int:
+    """The machine's memory in bytes, or less if a cgroup limits this process, as in a container or a cluster job."""
+    limits = [psutil.virtual_memory().total]
+    for line in _OWN_CGROUPS.read_text(errors="surrogateescape").splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if name := _MEMORY_LIMIT_FILES.get(controller):
+            group = PurePosixPath(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # a container hides the groups above it, and "max" is no limit
+                    limits.append(int((_CGROUP_ROOT / controller / folder / name).read_text()))
+    return min(limits)
+
+
 @contextmanager
 def weights_must_fit() -> Iterator[None]:
     """Raises MemoryError once new parameters pass half of the memory, which leaves none for their gradients.
@@ -79,9 +96,9 @@ def weights_must_fit() -> Iterator[None]:
     def count(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
         if parameter is not None and not torch.nn.parameter.is_lazy(parameter):
             alive[id(parameter)] = parameter
-        if sum(each.nbytes for each in alive.values()) > limit:
+        if sum(weight.nbytes for weight in alive.values()) > limit:
             raise MemoryError
 
-    limit = psutil.virtual_memory().total // 2
+    limit = total_memory() // 2
     with torch.nn.modules.module.register_module_parameter_registration_hook(count):
         yield

@@ -279,6 +279,28 @@ def test_a_model_too_large_for_the_memory_is_refused(tmp_path):
         train(tiny_config(decoder={"hidden": 1_000_000}), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/", {"memory.max": "{}"}),  # a container
+        ("0::/job/step", {"job/memory.max": "{}", "job/step/memory.max": "max"}),  # a cluster's job
+        ("5:cpu,cpuacct:/docker/1\n4:memory:/docker/1\n0::/", {"memory/memory.limit_in_bytes": "{}"}),  # cgroups v1
+    ],
+)
+def test_a_model_too_large_for_its_container_is_refused(groups, limits, tmp_path, monkeypatch):
+    def check_within(limit):
+        for name, text in {"cgroup": groups, **limits}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text.format(limit) + "\n")
+        return condgen.check(tiny_config())
+
+    monkeypatch.setattr("condgen.model.device._OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("condgen.model.device._CGROUP_ROOT", tmp_path)
+    weights = 4 * check_within(2**30)["sizes"]["parameters"]
+    with pytest.raises(condgen.CondgenError, match="not enough memory"):
+        check_within(weights)
+
+
 def test_running_out_of_memory_in_a_step_is_explained(tmp_path, monkeypatch):
     monkeypatch.setattr(Task, "forward", lambda *_: torch.empty(2**50))
     with pytest.raises(condgen.CondgenError, match=r"not enough memory.*batch_tokens"):
