@@ -17,6 +17,7 @@ class FrameEncoder(condgen.Encoder):
         """How many frames make one position."""
 
     featurizer = condgen.ArrayFeaturizer
+    thread_safe = True  # `forward` keeps nothing on the module, so every core may run it
 
     def __init__(self, options: Options, inputs: condgen.ArrayFeaturizer) -> None:
         super().__init__(width=options.hidden)

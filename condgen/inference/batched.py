@@ -29,12 +29,16 @@ def run_batched(
     *,
     parallel: bool = False,
 ) -> list[T]:
-    """Calls `run` with the indices of each batch, and returns what it yields for each item, in the items' order."""
+    """Calls `run` with the indices of each batch, and returns what it yields for each item, in the items' order.
+
+    `parallel` says that all which `run` calls beside the task is safe on threads.
+    """
     results: list[Any] = [None] * len(items)
     lengths = np.array([task.codec.lengths(item) for item in items], np.int32).reshape(-1, 2)
     batches = [planned.tolist() for planned in plan_batches(lengths, tokens, rows=rows)]
+    on_threads = parallel and task.device.type == "cpu" and not task.unsafe_modules
     with out_of_memory("Use shorter inputs, a smaller batch_size, or a narrower beam."):
-        found = _map_on_threads(run, batches) if parallel and task.device.type == "cpu" else list(map(run, batches))
+        found = _map_on_threads(run, batches) if on_threads else list(map(run, batches))
     for indices, values in zip(batches, found, strict=True):
         for index, value in zip(indices, values, strict=True):
             results[index] = value

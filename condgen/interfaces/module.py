@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import cast
+from typing import ClassVar, cast
 
 from torch import nn
 
@@ -31,9 +31,13 @@ class TrainedModule(nn.Module):
 
     Attributes:
         max_default_epochs: The most epochs that a run with no budget should train it for, if it learns in few.
+        thread_safe: Whether training and search may run it on several threads at once, each with a part of the
+            inputs. That holds if no pass keeps anything on the module or its featurizer, and if its loss is a sum
+            over the pairs. It is not inherited: a subclass may add state, so each class declares it for itself.
     """
 
     max_default_epochs: float | None = None
+    thread_safe: ClassVar[bool] = False
 
     def initialize(self) -> None:
         """Loads pretrained weights. Called only when training starts afresh, so it may download."""
@@ -50,6 +54,11 @@ class TrainedModule(nn.Module):
         """
         marked = (part for part in self.modules() if hasattr(part, "pretrained_rate"))
         return [ParameterGroup(part.parameters(), lr_scale=cast(float, part.pretrained_rate)) for part in marked]
+
+
+def is_thread_safe(component: object) -> bool:
+    """Whether the component's own class, and not only a base class, declares `thread_safe`."""
+    return bool(vars(type(component)).get("thread_safe"))
 
 
 def brings_pretrained_weights(module: object) -> bool:

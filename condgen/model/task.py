@@ -18,6 +18,7 @@ from condgen.interfaces.decoder import Decoder, Loss, Targets
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.featurizer import Features, pad_arrays
 from condgen.interfaces.language_model import State, Step, map_tensors
+from condgen.interfaces.module import is_thread_safe
 from condgen.interfaces.tokens import Vocabulary
 from condgen.model.shortlist import Lexicon
 from condgen.nn import Linear
@@ -100,6 +101,11 @@ class Task(nn.Module):
     def is_trainable(self) -> bool:
         """False under a closed-form decoder, and when every module is frozen."""
         return bool(list(self.decoder.parameters())) and any(weight.requires_grad for weight in self.parameters())
+
+    @property
+    def unsafe_modules(self) -> list[str]:
+        """The class names of the encoders and the decoder that do not declare `thread_safe`."""
+        return [type(module).__name__ for module in (*self.encoders, self.decoder) if not is_thread_safe(module)]
 
     @property
     def per_pair_losses(self) -> list[str]:

@@ -5,7 +5,6 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -58,7 +57,7 @@ class ScheduledOptimizer:
                 part.grad_scale, part.found_inf = divisor, skip
                 jobs = [*part.updates(), *jobs] if isinstance(part, Muon) else [part.step, *jobs]
             elif not skip:
-                jobs.append(partial(_divide_and_step, part, divisor))
+                _divide_and_step(part, divisor)
         workers.map(operator.call, jobs)
 
     def gradients(self) -> list[Tensor]:

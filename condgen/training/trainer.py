@@ -17,7 +17,7 @@ from condgen.data.corpus import Corpus
 from condgen.data.examples import Example
 from condgen.errors import CondgenError, Diverged, Interrupted
 from condgen.inference.model import Model
-from condgen.interfaces.module import TrainedModule
+from condgen.interfaces.module import TrainedModule, is_thread_safe
 from condgen.model.device import autocast, compute_dtype, seed
 from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network
@@ -27,7 +27,7 @@ from condgen.training.callbacks import Callback, Update, Validation
 from condgen.training.checkpoint import RunState, checkpoint_file, read_checkpoint
 from condgen.training.clock import Clock
 from condgen.training.distributed import Distributed
-from condgen.training.objectives import CrossEntropy, Objective
+from condgen.training.objectives import Objective
 from condgen.training.optimization import ScheduledOptimizer, WeightAverage
 from condgen.training.schedule import MAX_DEFAULT_EPOCHS, Schedule, default_batch_tokens, default_dropout
 from condgen.training.stream import BatchStream
@@ -59,7 +59,9 @@ class Trainer:
         batch_tokens = max((stream.tokens for stream in self.streams.values()), default=0)
         self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale, batch_tokens)
         self.losses = group.wrap(losses) if self.optimizer.parameters else losses
-        is_one_pass = group.world_size == self.options.accumulate == 1 and objective is CrossEntropy
+        is_one_pass = group.world_size == self.options.accumulate == 1 and all(
+            map(is_thread_safe, losses.objectives.values())
+        )
         self._can_share = group.device.type == "cpu" and is_one_pass
         if self._can_share:
             self.state.workers = default_workers(batch_tokens, sum(p.numel() for p in self.network.parameters()))
@@ -84,6 +86,9 @@ class Trainer:
             )
         self.network.train()
         self.workers = Workers((self.options.workers or state.workers) if self._can_share else 1)
+        for task in self.streams if self.workers.count > 1 else ():
+            if unsafe := self.network.tasks[task].unsafe_modules:
+                self._stop_sharing(task, f"{unsafe[0]} does not declare 'thread_safe = True'")
         with closing(self.workers), self.clock.deferring_signals():
             while not self._is_over():
                 update = self.train_step()
@@ -174,14 +179,16 @@ class Trainer:
         """As `_backward`, or None if the pass proves unfit to share."""
         names = self.network.tasks[task].per_pair_losses
 
-        def forward(share: Indices) -> tuple[Tensor, Tensor]:
-            total, auxiliary, sums = self.losses(task, self.streams[task].batch(share), ())
+        def forward(batch: Batch) -> tuple[Tensor, Tensor]:
+            total, auxiliary, sums = self.losses(task, batch, ())
             if auxiliary != names:
                 raise UnfitToShare("it has an auxiliary loss, which may compare a batch's pairs")
             return total, sums
 
         try:
-            return names, *self.workers.backward(forward, pairs, self.optimizer.parameters, step_seed)
+            count = min(self.workers.count, len(pairs))
+            batches = (self.streams[task].batch(pairs[share::count]) for share in range(count))
+            return names, *self.workers.backward(forward, batches, self.optimizer.parameters, step_seed)
         except UnfitToShare as reason:
             self._stop_sharing(task, str(reason))
             return None

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from condgen.data.batching import Indices
+from condgen.model.task import Batch
 from condgen.nn._cpu.randomness import own_generator
 
 T = TypeVar("T")
@@ -50,28 +50,29 @@ class Workers:
 
     def backward(
         self,
-        forward: Callable[[Indices], tuple[Tensor, Tensor]],
-        pairs: Indices,
+        forward: Callable[[Batch], tuple[Tensor, Tensor]],
+        batches: Iterable[Batch],
         parameters: Sequence[nn.Parameter],
         seed: int,
     ) -> tuple[Tensor, Tensor]:
-        """Sets the gradients of the loss on `pairs`, which are dealt out in turn so that the shares are of one length.
+        """Sets the gradients of the loss on `batches`, which the calling thread makes: one share for each worker.
 
         `forward` gives a share's summed loss and its statistics. Returns their sum, and the gradients' norm.
         `UnfitToShare` leaves the gradients and torch's random numbers as they were.
         """
-        count, global_state = min(self.count, len(pairs)), torch.get_rng_state()
+        global_state = torch.get_rng_state()
 
-        def run(share: int) -> tuple[Tensor, Gradients]:
+        def run(numbered: tuple[int, Batch]) -> tuple[Tensor, Gradients]:
+            share, batch = numbered
             with own_generator(seed + share) as generator:
-                loss, statistics = forward(pairs[share::count])
+                loss, statistics = forward(batch)
                 drawn, gradients = generator.get_state(), torch.autograd.grad(loss, parameters, allow_unused=True)
             if not generator.get_state().equal(drawn):
                 raise UnfitToShare("gradient checkpointing would not repeat its dropout")
             return statistics, gradients
 
         try:
-            statistics, gradients = zip(*self.map(run, range(count)), strict=True)
+            statistics, gradients = zip(*self.map(run, enumerate(batches)), strict=True)
             if not torch.get_rng_state().equal(global_state):
                 raise UnfitToShare("a module draws from torch's global random numbers")
         except RuntimeError as error:  # as from reentrant checkpointing; a real fault comes again on one thread

@@ -45,6 +45,7 @@ class TransformerEncoder(condgen.Encoder):
 
     Options = TransformerOptions  # type: ignore[assignment]
     featurizer = condgen.TextFeaturizer
+    thread_safe = True
 
     def __init__(self, options: TransformerOptions, inputs: condgen.TextFeaturizer) -> None:
         super().__init__(width=options.hidden)
@@ -63,6 +64,7 @@ class TransformerDecoder(condgen.Decoder):
     """Layers of causal self-attention and cross-attention, with the output layer tied to the embeddings."""
 
     Options = TransformerOptions  # type: ignore[assignment]
+    thread_safe = True
 
     def __init__(self, options: TransformerOptions, vocabulary: condgen.Vocabulary) -> None:
         super().__init__(memory_width=options.hidden)

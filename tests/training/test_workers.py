@@ -8,8 +8,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import condgen
+from condgen.interfaces.module import is_thread_safe
+from condgen.model.task import Task
+from condgen.registry import registry
+from condgen_rnn.decoder import LstmDecoder
 from condgen_text.encoder import TextEncoder
-from toy import same_weights, tiny_config, two_tasks
+from toy import PAIRS, same_weights, tiny_config, two_tasks
 
 
 class StopAt(condgen.Callback):
@@ -23,6 +27,134 @@ class StopAt(condgen.Callback):
 
 def train(folder, config, **arguments):
     return condgen.train(config, folder, progress=False, **arguments)
+
+
+@pytest.fixture
+def two_cores():
+    """torch as on a machine with two cores, whatever OMP_NUM_THREADS says."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def threads_of(owner, method, monkeypatch):
+    """The threads on which a method is called from here on."""
+    threads, original = set(), getattr(owner, method)
+
+    def spy(*arguments):
+        threads.add(threading.current_thread())
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, spy)
+    return threads
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        {},
+        {"encoder": {"type": "transformer", "layers": 1}, "decoder": {"type": "transformer", "layers": 1}},
+    ],
+)
+def test_by_default_two_cores_share_the_steps_and_learn_what_one_does(tmp_path, two_cores, monkeypatch, modules):
+    config = tiny_config(steps=3, batch_tokens=400, dropout=0.0, optimizer="sgd", warmup=0, **modules)
+    torch.set_num_threads(1)
+    alone = train(tmp_path / "alone", config)
+    torch.set_num_threads(2)
+    passes, batches = threads_of(Task, "forward", monkeypatch), threads_of(Task, "collate", monkeypatch)
+    shared = train(tmp_path / "shared", config)
+    assert passes - {threading.current_thread()}
+    assert batches == {threading.current_thread()}  # so a tokenizer's `perturb` need not be safe on threads
+    assert torch.get_num_threads() == 2
+    torch.testing.assert_close(shared.network.weights(), alone.network.weights())
+
+
+def test_the_default_recipe_on_two_cores_learns_and_repeats_exactly(tmp_path, two_cores, monkeypatch):
+    passes, config = threads_of(Task, "forward", monkeypatch), tiny_config(steps=15, warmup=0, batch_tokens=400)
+    first, second = (train(tmp_path / name, config) for name in ("first", "second"))
+    assert passes - {threading.current_thread()}
+    assert same_weights(first, second)
+    before, after = (
+        sum(model.score(*zip(*PAIRS[:10], strict=True))) for model in (condgen.prepare(config).model, first)
+    )
+    assert after > before + 1
+
+
+def test_every_built_in_module_is_declared_safe():
+    modules = [entry.load() for entry in registry.entries() if entry.offer.kind in ("encoder", "decoder")]
+    built_in = [module for module in modules if module.__module__.startswith("condgen_")]
+    assert len(built_in) > 10
+    assert [module for module in built_in if not is_thread_safe(object.__new__(module))] == []
+
+
+def register_stateful_decoder(declared=False):
+    """A subclass of a safe decoder that keeps its input in a dict. Returns the threads that have done so."""
+    threads = set()
+
+    @condgen.register("stateful")
+    class Stateful(LstmDecoder):
+        kept = {}
+        if declared:
+            thread_safe = True
+
+        def keep(self, memory):
+            threads.add(threading.current_thread())
+            self.kept["memory"] = memory
+
+        def loss(self, memory, targets, smoothing):
+            self.keep(memory)
+            return super().loss(memory, targets, smoothing)
+
+        def start(self, memory):
+            self.keep(memory)
+            return super().start(memory)
+
+    return threads
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_module_that_is_not_declared_safe_trains_on_one_thread(tmp_path, two_cores, caplog, workers):
+    threads = register_stateful_decoder()
+    train(tmp_path, tiny_config(decoder={"type": "stateful"}, steps=3, batch_tokens=400, workers=workers))
+    assert threads == {threading.current_thread()}
+    assert ("Stateful does not declare 'thread_safe" in caplog.text) == bool(workers)
+
+
+def test_a_run_that_was_shared_resumes_on_one_thread_without_the_declaration(tmp_path):
+    config = tiny_config(decoder={"type": "stateful"}, workers=2)
+    threads = register_stateful_decoder(declared=True)
+    train(tmp_path, config, overrides={"train.steps": 2})
+    assert threads != {threading.current_thread()}
+    threads = register_stateful_decoder()
+    train(tmp_path, config, overrides={"train.steps": 4}, resume=True)
+    assert threads == {threading.current_thread()}
+
+
+def test_a_search_takes_threads_only_if_all_its_models_are_declared_safe(two_cores, monkeypatch):
+    register_stateful_decoder()
+    safe, stateful = (condgen.prepare(tiny_config(decoder={"type": name})).model for name in ("lstm", "stateful"))
+    threads = threads_of(Task, "start", monkeypatch)
+
+    def takes_threads(model, **search):
+        threads.clear()
+        model.generate([source for source, _ in PAIRS[:8]], batch_size=2, max_length=2, **search)
+        return threads != {threading.current_thread()}
+
+    assert takes_threads(safe)
+    assert not takes_threads(stateful)
+    assert not takes_threads(safe, ensemble=[stateful])
+
+
+def test_a_plugins_optimizer_steps_on_the_calling_thread(tmp_path, monkeypatch):
+    @condgen.register("plain")
+    class Plain(condgen.Optimizer):
+        def build(self, groups):
+            return torch.optim.SGD(groups)
+
+    threads = threads_of(torch.optim.SGD, "step", monkeypatch)
+    train(tmp_path, tiny_config(steps=3, workers=2, optimizer="plain"))
+    assert threads == {threading.current_thread()}
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "sgd"])
@@ -50,6 +182,8 @@ def register_encoder(change):
 
     @condgen.register("own")
     class Own(TextEncoder):
+        thread_safe = True
+
         def __init__(self, options, inputs):
             super().__init__(options, inputs)
             self.batch_norm = torch.nn.BatchNorm1d(16, affine=False)
@@ -95,6 +229,8 @@ DROPOUT = condgen.nn.Dropout(0.5)
 def test_a_pass_that_workers_would_change_is_done_on_one_thread(tmp_path, caplog, change, reason):
     @condgen.register("own")
     class Own(TextEncoder):
+        thread_safe = True
+
         def forward(self, batch):
             memory = super().forward(batch)
             states, losses = change(memory.states) if self.training else (memory.states, {})
