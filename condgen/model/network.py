@@ -12,9 +12,10 @@ from condgen.data.featurizers import make_featurizer
 from condgen.errors import CondgenError
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.module import TrainedModule
 from condgen.interfaces.tokens import Tokenizer, Vocabulary
 from condgen.model.frozen import FrozenStage
-from condgen.model.shortlist import Lexicon
+from condgen.model.lexicon import Lexicon
 from condgen.model.task import Bridge, Task
 
 
@@ -51,6 +52,11 @@ class Network(nn.Module):
             if module.freeze:
                 self.parts[f"{kind}.{name}"].requires_grad_(False)
         self._registered = nn.ModuleList(self.tasks.values())  # a ModuleDict refuses names such as "train"
+
+    @property
+    def trained_modules(self) -> list[TrainedModule]:
+        """The encoders and the decoders."""
+        return [part for part in self.parts.values() if isinstance(part, TrainedModule)]
 
     def weights(self) -> dict[str, Tensor]:
         """Every tensor by name, as in "decoder.english/embedding.weight". A tied one stands once."""
@@ -108,8 +114,8 @@ class Network(nn.Module):
             bridges.append(self.parts[bridge])
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
         starts, size = self.starts(task.decoder), vocabulary.size
-        own_starts = starts[name], starts.get(name + BACK_TRANSLATED, starts[name])
+        task_starts = starts[name], starts.get(name + BACK_TRANSLATED, starts[name])
         tokenizer = self._tokenizer(task.decoder)
-        codec = Codec(sources, tokenizer, *own_starts, size, decoder.copies, decoder.max_target_length)
+        codec = Codec(sources, tokenizer, *task_starts, size, decoder.copies, decoder.max_target_length)
         lexicon = self.parts.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
         return Task(name, codec, encoders, bridges, decoder, lexicon)  # type: ignore[arg-type]

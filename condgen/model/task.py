@@ -20,7 +20,7 @@ from condgen.interfaces.featurizer import Features, pad_arrays
 from condgen.interfaces.language_model import State, Step, map_tensors
 from condgen.interfaces.module import is_thread_safe
 from condgen.interfaces.tokens import Vocabulary
-from condgen.model.shortlist import Lexicon
+from condgen.model.lexicon import Lexicon
 from condgen.nn import Linear
 from condgen.search.spelling import Spellings
 
@@ -155,9 +155,9 @@ class Task(nn.Module):
         """The summed loss of the batch, with label `smoothing`."""
         memory = self.join(memories := self._encode(batch), batch.slots, len(batch))
         loss, auxiliary = self.decoder.loss(memory, batch.targets, smoothing), dict(memory.losses)
-        for bridge, own in zip(self._bridges, memories, strict=True):
+        for bridge, encoded in zip(self._bridges, memories, strict=True):
             for name, target_loss in bridge.losses.items():
-                auxiliary[name] = auxiliary.get(name, 0) + target_loss(own, batch.targets)
+                auxiliary[name] = auxiliary.get(name, 0) + target_loss(encoded, batch.targets)
         return replace(loss, auxiliary={**auxiliary, **loss.auxiliary})
 
     def score(self, batch: Batch) -> Tensor:
@@ -166,14 +166,15 @@ class Task(nn.Module):
 
     def score_targets(self, inputs: Batch, rows: Sequence[int], targets: Sequence[Sequence[int]]) -> Tensor:
         """log p(targets[n] | the input in rows[n]), [N]. Each input is encoded once, however many targets it has."""
-        memory, lengths = replace(self.memory(inputs), losses={}), np.array([(0, len(each)) for each in targets])
+        memory = replace(self.memory(inputs), losses={})
+        lengths = np.array([(0, len(target)) for target in targets])
         batches, sums = plan_batches(lengths, _SCORED_TOKENS), []
         for indices in batches:
-            own_rows = torch.tensor([rows[index] for index in indices], device=self.device)
-            own_memory = map_tensors(partial(torch.index_select, dim=0, index=own_rows), memory)
+            batch_rows = torch.tensor([rows[index] for index in indices], device=self.device)
+            batch_memory = map_tensors(partial(torch.index_select, dim=0, index=batch_rows), memory)
             padded = collate_targets([targets[index] for index in indices], [self.codec.start])
             padded = map_tensors(lambda tensor: tensor.to(self.device), padded)
-            sums.append(_target_log_probs(self.decoder, own_memory, padded).sum(1))
+            sums.append(_target_log_probs(self.decoder, batch_memory, padded).sum(1))
         return torch.cat(sums)[np.concatenate(batches).argsort()]
 
     def start(self, inputs: Batch) -> Step:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import condgen
-from condgen.model.shortlist import translation_table
+from condgen.model.lexicon import translation_table
 from condgen.nn import Linear
 from condgen.nn._cpu.products import WeightCache, has_int8
 from toy import PAIRS, tiny_config, untrained
@@ -68,15 +68,19 @@ def test_translation_table_equals_model_1_written_out():
 
 
 def test_shortlist_renormalizes_over_each_inputs_own_tokens(monkeypatch, tmp_path):
-    monkeypatch.setattr("condgen.model.shortlist._FREQUENT", 1)
+    monkeypatch.setattr("condgen.model.lexicon._FREQUENT", 1)
     model = untrained(tiny_config() | {"lexicon": True})
     search = {"beam": 9, "n_best": 9, "max_length": 1, "details": True}
     (whole,), (short, _) = (
         model.generate(["eins zwei"], **search),
         model.generate(["eins zwei", "vier"], shortlist=1, **search),
     )
-    probs = {each.text: math.exp(each.details[0].log_prob) for each in whole.n_best if each.text in ("", "one", "two")}
-    found = {each.text: math.exp(each.details[0].log_prob) for each in short.n_best}
+    probs = {
+        output.text: math.exp(output.details[0].log_prob)
+        for output in whole.n_best
+        if output.text in ("", "one", "two")
+    }
+    found = {output.text: math.exp(output.details[0].log_prob) for output in short.n_best}
     assert found == pytest.approx({text: value / sum(probs.values()) for text, value in probs.items()})
     model.save(tmp_path)
     assert condgen.load(tmp_path).task().lexicon.best.equal(model.task().lexicon.best)
