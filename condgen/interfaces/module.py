@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from torch import nn
 
@@ -31,12 +31,15 @@ class TrainedModule(nn.Module):
 
     Attributes:
         max_default_epochs: The most epochs that a run with no budget should train it for, if it learns in few.
+        has_pretrained_weights: Whether `initialize` loads any. If so, `distill` gives the student a smaller encoder,
+            and `check` does not advise a pretrained model.
         thread_safe: Whether training and search may run it on several threads at once, each with a part of the
             inputs. That holds if no pass keeps anything on the module or its featurizer, and if its loss is a sum
             over the pairs. It is not inherited: a subclass may add state, so each class declares it for itself.
     """
 
     max_default_epochs: float | None = None
+    has_pretrained_weights: bool = False
     thread_safe: ClassVar[bool] = False
 
     def initialize(self) -> None:
@@ -48,12 +51,8 @@ class TrainedModule(nn.Module):
         return embedding if isinstance(embedding, nn.Embedding) else None
 
     def optimizer_groups(self) -> Iterable[ParameterGroup]:
-        """Parameters that the default recipe does not suit. A later group overrides an earlier one.
-
-        By default, a group for each submodule with the attribute `pretrained_rate`, which is its `lr_scale`.
-        """
-        marked = (part for part in self.modules() if hasattr(part, "pretrained_rate"))
-        return [ParameterGroup(part.parameters(), lr_scale=cast(float, part.pretrained_rate)) for part in marked]
+        """Parameters that the default recipe does not suit. A later group overrides an earlier one."""
+        return ()
 
 
 def is_thread_safe(component: object) -> bool:
@@ -62,4 +61,4 @@ def is_thread_safe(component: object) -> bool:
 
 
 def brings_pretrained_weights(module: object) -> bool:
-    return getattr(type(module), "initialize", None) is not TrainedModule.initialize
+    return isinstance(module, TrainedModule) and module.has_pretrained_weights
