@@ -1,10 +1,15 @@
 """Scaled embeddings, and dropout that follows the trainer's schedule."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor, nn
 
 from condgen.interfaces.tokens import UNKNOWN
-from condgen.nn._cpu.randomness import GENERATOR
+
+_GENERATOR: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)  # None is torch's global one
 
 
 class Embedding(nn.Embedding):
@@ -45,7 +50,7 @@ class Dropout(nn.Module):
             return nn.functional.dropout(values, self.rate)
         # Drawing random numbers is most of dropout's cost on a CPU, so each draw serves four values.
         draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64)
-        draws.random_(-(2**63), None, generator=GENERATOR.get())
+        draws.random_(-(2**63), None, generator=_GENERATOR.get())
         uniform = draws.view(torch.int16)[: values.numel()].view(values.shape)
         kept = uniform >= int(self.rate * 2**16) - 2**15
         return values * kept.to(values.dtype).div_(1 - self.rate)
@@ -56,3 +61,13 @@ def set_dropout(network: nn.Module, rate: float) -> None:
     for module in network.modules():
         if isinstance(module, Dropout) and module.scheduled:
             module.rate = rate
+
+
+@contextmanager
+def dropout_generator(seed: int) -> Iterator[torch.Generator]:
+    """Inside, this thread's dropout on a CPU follows from `seed`, whatever other threads draw."""
+    token = _GENERATOR.set(generator := torch.Generator().manual_seed(seed))
+    try:
+        yield generator
+    finally:
+        _GENERATOR.reset(token)

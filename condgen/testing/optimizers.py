@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from condgen.interfaces.optimizer import Optimizer
 from condgen.testing.expectations import expect, expect_same
-from condgen.training.optimization import load_state, save_state
+from condgen.training.optimizers import load_state, save_state
 
 _SHAPES = {"matrix": (12, 10), "other": (10,), "pretrained": (10, 12)}
 

@@ -23,7 +23,7 @@ class Update:
     Attributes:
         task: The task that it trained.
         seconds: The time spent on training and validation, across resumes.
-        spent: The progress: the fraction of the budget that is used.
+        progress: The fraction of the budget that is used.
         learning_rate: That of the modules without one of their own.
         tokens: The target tokens in the step.
         loss: Negative log-likelihood per token.
@@ -34,7 +34,7 @@ class Update:
     task: str
     epoch: float
     seconds: float
-    spent: float
+    progress: float
     learning_rate: float
     tokens: int
     loss: float

@@ -1,4 +1,4 @@
-"""Data-parallel training under torchrun. A lone process is a group of one, for which all of this does nothing."""
+"""The processes that torchrun starts. A lone process is a group of one, for which all of this does nothing."""
 
 import atexit
 import os
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from condgen.config.manifest import model_files
 from condgen.errors import CondgenError
@@ -42,12 +42,6 @@ class Distributed:
     def require_same(self, value: object, what: str) -> None:
         if self.all_reduce(torch.tensor(float(self.broadcast(value) != value))):
             raise CondgenError(f"The processes differ in {what}. Make them the same on every host.")
-
-    def wrap(self, module: nn.Module) -> nn.Module:
-        """`module` with its gradients averaged over the processes. A task may leave other tasks' weights unused."""
-        if self.world_size == 1:
-            return module
-        return nn.parallel.DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
 
     @contextmanager
     def folder(self, path: str | os.PathLike[str]) -> Iterator[ModelFolder]:
@@ -99,10 +93,10 @@ def _placement(device_name: str) -> tuple[str, str]:
     if not gpus:
         return device_name.replace("auto", "cpu"), "gloo"
     if device_name in ("auto", "cuda"):
-        device_name, own_gpu = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}", processes <= gpus
+        device_name, has_gpu_to_itself = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}", processes <= gpus
     else:
-        own_gpu = processes == 1
-    return device_name, "nccl" if own_gpu and dist.is_nccl_available() else "gloo"
+        has_gpu_to_itself = processes == 1
+    return device_name, "nccl" if has_gpu_to_itself and dist.is_nccl_available() else "gloo"
 
 
 def _is_initialized() -> bool:

@@ -60,15 +60,15 @@ class ProgressDisplay(Callback):
             return
         self._tokens += update.tokens
         seconds = max(update.seconds - self._first.seconds, 1e-9)
-        left = (1 - update.spent) * seconds / max(update.spent - self._first.spent, 1e-6)
+        left = (1 - update.progress) * seconds / max(update.progress - self._first.progress, 1e-6)
         status = (
             f"epoch {update.epoch:.2f}  loss {self._loss:.2f}  {self._tokens / seconds:,.0f} tokens/s  "
             f"{timedelta(seconds=round(left))} left"
         )
-        self.bar.update(self._row, completed=update.spent, description=status)
+        self.bar.update(self._row, completed=update.progress, description=status)
         if not self.console.is_terminal and time.monotonic() - self._printed > _PRINT_EVERY:
             self._printed = time.monotonic()
-            self.console.print(f"{update.spent:4.0%}  {status}")
+            self.console.print(f"{update.progress:4.0%}  {status}")
 
     def on_validation(self, validation: Validation) -> None:
         for task, scores in validation.scores.items():

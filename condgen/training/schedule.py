@@ -1,9 +1,17 @@
-"""How long a run lasts, and how the learning rate and dropout move over it."""
+"""How long a run lasts, how the learning rate and dropout move over it, and the clock that times it."""
 
 import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from condgen.config.schema import TrainOptions
+from condgen.training.distributed import Distributed
 
 _SHORT_RUN = 800  # steps. Past this, the best peak rate falls with the root of the run's length.
 MAX_DEFAULT_EPOCHS = 40  # on 500 pairs more gain nothing, and their small batches are slow
@@ -14,14 +22,9 @@ def default_batch_tokens(tokens: int) -> int:
     return min(max(tokens // 40, 100), 1000)
 
 
-def default_dropout(passes: float) -> float:
-    """None while every example is new, then more with each doubling of the passes."""
-    return min(0.15 * math.log2(max(passes, 1)), 0.4)
-
-
 @dataclass(frozen=True)
 class Schedule:
-    """The budget of a run over `pairs` training pairs, and its learning-rate schedule."""
+    """The budget of a run over `pairs` training pairs, and its schedules for the learning rate and for dropout."""
 
     options: TrainOptions
     pairs: int
@@ -54,4 +57,52 @@ class Schedule:
 
     def long_run_factor(self, step: int, progress: float) -> float:
         """√(800 / the run's expected steps), at most 1. It lowers default learning rates, and no given one."""
-        return math.sqrt(min(_SHORT_RUN * progress / step, 1.0)) if step > self.options.warmup else 1.0
+        if self.options.learning_rate or step <= self.options.warmup:
+            return 1.0
+        return math.sqrt(min(_SHORT_RUN * progress / step, 1.0))
+
+    def dropout(self, epochs: float) -> float:
+        """Unless it is given: 0 while every example is new, then more with each doubling of a task's epochs."""
+        if self.options.dropout is not None:
+            return self.options.dropout
+        return min(0.15 * math.log2(max(epochs, 1)), 0.4)
+
+
+class Clock:
+    """A run's elapsed time and the requests to stop it, on which all processes agree.
+
+    Its values change only at a `tick`, which every process must make at the same points.
+    """
+
+    def __init__(self, distributed: Distributed, seconds: float) -> None:
+        self.distributed, self.seconds = distributed, seconds
+        self.interrupted = self.stopped = self._signalled = False
+        self._origin = time.monotonic() - seconds
+
+    def tick(self, *, stopped: bool = False) -> None:
+        seconds = (time.monotonic() - self._origin) * self.distributed.is_main
+        readings = [seconds, float(self._signalled), float(stopped)]
+        if self.distributed.world_size > 1:
+            readings = self.distributed.all_reduce(torch.tensor(readings, dtype=torch.float64)).tolist()
+        self.seconds = readings[0]
+        self.interrupted |= bool(readings[1])
+        self.stopped |= bool(readings[2])
+
+    @contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Inside, a first Ctrl-C or SIGTERM only sets `interrupted` at the next tick. A second acts at once."""
+        numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+
+        def restore() -> None:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+        def request_stop(*_: object) -> None:
+            self._signalled = True
+            restore()
+
+        previous = {number: signal.signal(number, request_stop) for number in numbers}
+        try:
+            yield
+        finally:
+            restore()

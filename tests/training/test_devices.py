@@ -5,9 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import condgen
 from condgen.model.folder import ModelFolder
 from condgen.training import distributed
-from condgen.training.optimization import ScheduledOptimizer
+from condgen.training.optimizers import ScheduledOptimizer
+from condgen.training.strategies import Strategy
 from condgen.training.trainer import Trainer
-from condgen.training.workers import Workers
 from equations import assert_same_values_and_gradients
 from toy import PAIRS, batch_of, tiny_config, untrained
 
@@ -38,7 +38,7 @@ def test_a_step_has_no_operation_that_would_wait_for_a_gpu(decoder, monkeypatch)
     batch = stream.batch(stream.draw())  # made on the host
     monkeypatch.setattr(stream, "batch", lambda _: batch)
     with Waits():
-        trainer.train_step()
+        trainer.train_step(Strategy(trainer.losses))
     assert "_fused_adamw_" in Waits.seen
     assert not Waits.seen & {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount"}
 
@@ -56,11 +56,11 @@ def test_unrolled_products_give_the_plain_gradients(decoder, monkeypatch):
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_a_step_on_a_gpu_waits_for_it_only_to_read_the_loss(decoder):
     trainer = trainer_on("cuda", decoder)
-    trainer.train_step()
+    trainer.train_step(Strategy(trainer.losses))
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchronizing") as waits:
-            trainer.train_step()
+            trainer.train_step(Strategy(trainer.losses))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 1
@@ -73,9 +73,9 @@ def test_a_step_on_a_gpu_waits_for_it_only_to_read_the_loss(decoder):
 )
 def test_search_on_a_gpu_finds_what_the_cpu_does(trained, model, search):
     found, expected = (
-        each.generate(["eins drei", "vier"], **search) for each in (condgen.load(trained, device="cuda"), model)
+        loaded.generate(["eins drei", "vier"], **search) for loaded in (condgen.load(trained, device="cuda"), model)
     )
-    assert [each.text for each in found] == [each.text for each in expected]
+    assert [output.text for output in found] == [output.text for output in expected]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_on_mps_the_optimizer_scales_and_skips_by_itself(skip):
         optimizer = ScheduledOptimizer(network, torch.float32)
         if divisor.is_mps:  # as its kernels do
             optimizer.parts[0].register_step_pre_hook(lambda sgd, *_: vars(sgd).update(grad_scale=None, found_inf=None))
-        optimizer.step(1, 1, divisor, torch.tensor(skip), Workers(1))
+        optimizer.step(divisor, torch.tensor(skip), lambda jobs: [job() for job in jobs])
         return network.weights()
 
     torch.testing.assert_close(after_a_step(torch.tensor(7.0).as_subclass(OnMps)), after_a_step(torch.tensor(7.0)))

@@ -3,9 +3,7 @@ import torch
 
 import condgen
 from condgen.training.checkpoint import read_checkpoint
-from condgen.training.optimization import ScheduledOptimizer
-from condgen.training.optimizers import orthogonalize
-from condgen.training.workers import Workers
+from condgen.training.optimizers import ScheduledOptimizer, orthogonalize
 from condgen_text.encoder import TextEncoder
 from toy import tiny_config
 
@@ -30,7 +28,7 @@ def rates(config, long_run_factor=1.0):
     """Each weight's optimizer and learning rate."""
     network = condgen.prepare(config).model.network
     optimizer = ScheduledOptimizer(network, torch.float32)
-    optimizer.step(1.0, long_run_factor, torch.tensor(1.0), torch.tensor(0.0), Workers(1))
+    optimizer.set_learning_rates(1.0, long_run_factor)
     groups = [(type(part).__name__, group) for part in optimizer.parts for group in part.param_groups]
     found = {parameter: (name, round(group["lr"], 9)) for name, group in groups for parameter in group["params"]}
     return {name: found.get(weight) for name, weight in network.weights().items()}
@@ -59,15 +57,8 @@ class Declared(TextEncoder):
         return [condgen.ParameterGroup(self.layers.parameters(), lr_scale=0.1)]
 
 
-class Marked(TextEncoder):
-    def __init__(self, options, inputs):
-        super().__init__(options, inputs)
-        self.layers.pretrained_rate = 0.1
-
-
-@pytest.mark.parametrize("encoder", [Declared, Marked])
-def test_pretrained_weights_go_to_adamw_at_their_own_scale(encoder):
-    condgen.register("own")(encoder)
+def test_pretrained_weights_go_to_adamw_at_their_own_scale():
+    condgen.register("own")(Declared)
     found = rates(tiny_config(encoder={"type": "own"}))
     assert (found[f"encoder.{MATRIX}"], found["encoder.main/embedding.weight"]) == (("AdamW", 0.001), ("AdamW", 0.015))
 

@@ -94,7 +94,7 @@ def test_timed_run_anneals_and_ends_on_time_at_any_speed(tmp_path, monkeypatch, 
             return tick * len(self.updates)
 
     clock = Clock()
-    monkeypatch.setattr("condgen.training.clock.time", clock)
+    monkeypatch.setattr("condgen.training.schedule.time", clock)
     train(tiny_config(minutes=1, warmup=0), tmp_path, clock)
     assert 57 <= clock.monotonic() <= 60 + 2 * tick
     assert clock.updates[-1].learning_rate < 0.1 * clock.updates[0].learning_rate
@@ -351,3 +351,11 @@ def test_small_data_gets_advice_and_unknown_tokens_are_counted(caplog):
     assert condgen.check(tiny_config(data={"train": PAIRS, "dev": PAIRS, "first": 7}))["sizes"]["tasks"]["main"][
         "examples"
     ] == {"train": 7, "dev": 7}
+
+
+def test_a_model_with_pretrained_weights_gets_no_advice_to_use_them():
+    @condgen.register("loaded")
+    class Loaded(TextEncoder):
+        has_pretrained_weights = True
+
+    assert "advice" not in condgen.check(tiny_config(encoder={"type": "loaded"}))

@@ -50,15 +50,8 @@ def threads_of(owner, method, monkeypatch):
     return threads
 
 
-@pytest.mark.parametrize(
-    "modules",
-    [
-        {},
-        {"encoder": {"type": "transformer", "layers": 1}, "decoder": {"type": "transformer", "layers": 1}},
-    ],
-)
-def test_by_default_two_cores_share_the_steps_and_learn_what_one_does(tmp_path, two_cores, monkeypatch, modules):
-    config = tiny_config(steps=3, batch_tokens=400, dropout=0.0, optimizer="sgd", warmup=0, **modules)
+def test_by_default_two_cores_share_the_steps_and_learn_what_one_does(tmp_path, two_cores, monkeypatch):
+    config = tiny_config(steps=3, batch_tokens=400, dropout=0.0, optimizer="sgd", warmup=0)
     torch.set_num_threads(1)
     alone = train(tmp_path / "alone", config)
     torch.set_num_threads(2)
@@ -79,6 +72,14 @@ def test_the_default_recipe_on_two_cores_learns_and_repeats_exactly(tmp_path, tw
         sum(model.score(*zip(*PAIRS[:10], strict=True))) for model in (condgen.prepare(config).model, first)
     )
     assert after > before + 1
+
+
+def test_workers_give_a_transformer_the_steps_of_one_thread(tmp_path, monkeypatch):
+    module, passes = {"type": "transformer", "layers": 1}, threads_of(Task, "forward", monkeypatch)
+    config = tiny_config(encoder=module, decoder=module, steps=3, dropout=0.0, optimizer="sgd", warmup=0)
+    alone, shared = (train(tmp_path / str(n), config, overrides={"train.workers": n}) for n in (1, 2))
+    assert passes - {threading.current_thread()}
+    torch.testing.assert_close(shared.network.weights(), alone.network.weights())
 
 
 def test_every_built_in_module_is_declared_safe():
