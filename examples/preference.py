@@ -20,7 +20,7 @@ class Preference(condgen.Objective):
     lr_scale = 0.1
 
     def loss(self, batch: condgen.Batch, examples: Sequence[condgen.Example]) -> condgen.Loss:
-        rejected = [own[0] for own in self.sample(examples, 1)]
+        rejected = [samples[0] for samples in self.sample(examples, 1)]
         chosen, lengths = self.task.score(batch).sum(1), batch.targets.mask.sum(1)
         sampled = self.model.log_probs(examples, rejected, task=self.task.name)
         sampled = sampled / sampled.new_tensor([len(output.tokens) + 1 for output in rejected])

@@ -80,7 +80,7 @@ def test_package_with_a_tokenizer_and_an_optimizer_trains_resumes_and_searches(h
     )
     assert same_weights(cut, whole)
     model = condgen.load("cut")
-    assert [each.text for each in model.generate(WORDS.keys())] == [target for _, target in pairs]
+    assert [output.text for output in model.generate(WORDS.keys())] == [target for _, target in pairs]
     assert model.generate(["eins"], require=["fünf"], ban=["eins"])[0].text.split().count("fünf") == 1
 
 

@@ -47,7 +47,7 @@ def decode(
     those keys of `search:` that need no text and no other model, such as `beam=5` or `method="sample"`.
     """
     options = SearchOptions().changed(search | {"max_length": max_length})
-    for name in sorted(search.keys() - _TOKEN_LEVEL):
+    if name := min(search.keys() - _TOKEN_LEVEL, default=None):
         raise CondgenError(f"{name} needs a whole model, not only a ConditionalLM. Use Model.generate.")
     if options.method == "exact" and len(inputs) > 1:
         raise CondgenError("Exact search takes one input at a time.")
@@ -65,7 +65,7 @@ def run_search(
     rule: ScoreRule | None = None,
 ) -> list[list[Hypothesis]]:
     """The outputs for each of a batch of inputs, best first. Exact search takes one input at a time."""
-    limits, rules = [each.max_length for each in batch], _rules(batch, options, rule)
+    limits, rules = [row.max_length for row in batch], _rules(batch, options, rule)
     found = beam_search(lm, inputs, limits, stop, _selection(batch, options, rules), rules)
     if options.method != "exact":
         return found
@@ -73,32 +73,32 @@ def run_search(
 
 
 def _selection(batch: Sequence[Constraints], options: SearchOptions, rules: Sequence[Rule]) -> Selection:
-    """For exact search, this is the beam that gives the first bound."""
-    beam = max(options.beam, options.n_candidates), options.n_candidates, options.applied_length_penalty
+    """The selection that the options ask for. For exact search, it is the beam that gives the first bound."""
+    settings = max(options.beam, options.n_candidates), options.n_candidates, options.applied_length_penalty
     if rules and isinstance(rules[-1], Required):
-        return DynamicAllocation(rules[-1], *beam)
+        return DynamicAllocation(rules[-1], *settings)
     if options.method == "sample":
-        seeds = [np.random.SeedSequence(options.seed, spawn_key=[each.index]) for each in batch]
+        seeds = [np.random.SeedSequence(options.seed, spawn_key=[row.index]) for row in batch]
         return Sampling(options, list(map(np.random.default_rng, seeds)))
     if options.diversity:
         return Diverse(options)
-    return Selection(*beam) if options.margin is None or options.beam == 1 else Margin(options.margin, *beam)
+    return Selection(*settings) if options.margin is None or options.beam == 1 else Margin(options.margin, *settings)
 
 
 def _rules(batch: Sequence[Constraints], options: SearchOptions, rule: ScoreRule | None) -> list[Rule]:
     rules: list[Rule] = []
     if rule:
-        rules.append(UserRule(rule, [each.index for each in batch], may_raise=options.method != "exact"))
+        rules.append(UserRule(rule, [row.index for row in batch], may_raise=options.method != "exact"))
     if options.min_length:
         rules.append(MinLength(options.min_length))
     if options.no_repeat_ngram:
         rules.append(NoRepeats(options.no_repeat_ngram))
-    if any(each.prefix for each in batch):
-        rules.append(Prefixes([each.prefix for each in batch]))
+    if any(row.prefix for row in batch):
+        rules.append(Prefixes([row.prefix for row in batch]))
     if options.coverage_penalty:
         rules.append(CoveragePenalty(options.coverage_penalty))
     if batch[0].banned:
-        rules.append(Banned(batch[0].banned, [each.unseen for each in batch]))
-    if any(each.required for each in batch):
-        rules.append(Required([each.required for each in batch]))
+        rules.append(Banned(batch[0].banned, [row.unseen for row in batch]))
+    if any(row.required for row in batch):
+        rules.append(Required([row.required for row in batch]))
     return rules

@@ -56,7 +56,7 @@ class Phrase:
         return self._states([*output, self.matcher.spellings.tokenizer.stop])[-1] == self.matcher.found
 
     def _states(self, tokens: Sequence[int]) -> list[int]:
-        """The matcher's, before and after each token."""
+        """The matcher's states, before and after each token."""
         spellings = self.matcher.spellings
         words = {id: word for word, id in self.unseen.items()}
         pieces = [spellings.of_word(words[id]) if id in words else spellings.tokens[id] for id in tokens]
@@ -84,12 +84,12 @@ class Required(Rule):
 
     def __init__(self, phrases: Sequence[Sequence[Phrase]]) -> None:
         self.phrases, count = phrases, max(map(len, phrases))
-        longest = max(phrase.matcher.found for own in phrases for phrase in own)
+        longest = max(phrase.matcher.found for required in phrases for phrase in required)
         self.states = torch.zeros(len(phrases), 1, count, dtype=torch.long)  # [B, K, P]
         self.found = torch.zeros_like(self.states)  # a missing phrase is found from the start
         self.progress = torch.zeros(len(phrases), count, longest + 1, dtype=torch.long)
-        for input, own in enumerate(phrases):
-            for index, phrase in enumerate(own):
+        for input, required in enumerate(phrases):
+            for index, phrase in enumerate(required):
                 self.states[input, 0, index], self.found[input, 0, index] = phrase.matcher.first, phrase.matcher.found
                 self.progress[input, index, : phrase.matcher.found + 1] = torch.tensor(phrase.progress)
 
@@ -135,8 +135,8 @@ class DynamicAllocation(Selection):
         size, best = scores.size(2), best_extensions(scores, beams.totals, self.width)
         pulled = torch.add(scores.unsqueeze(2), self.required.pull, alpha=_PULL).max(-1).indices  # [B, K, P]
         offsets = size * torch.arange(scores.size(1), device=scores.device)[:, None]
-        own = torch.cat([pulled, scores.topk(2).indices], -1) + offsets
-        index = torch.cat([best.parents * size + best.tokens, own.flatten(1)], 1).sort().values
+        proposed = torch.cat([pulled, scores.topk(2).indices], -1) + offsets
+        index = torch.cat([best.parents * size + best.tokens, proposed.flatten(1)], 1).sort().values
         totals = beams.totals.gather(1, index // size) + scores.flatten(1).gather(1, index)
         totals[:, 1:].masked_fill_(index[:, 1:] == index[:, :-1], -torch.inf)  # proposed twice
         totals, order = totals.sort(descending=True, stable=True)

@@ -58,13 +58,14 @@ class Diverse(Selection):
         self.diversity, self.n_results = options.diversity, options.n_candidates
 
     def choose(self, scores: Tensor, beams: Beams) -> Extensions:
-        own, tokens = scores.topk(min(self.width, scores.size(2)))  # the best few of every hypothesis
-        totals, each = (beams.totals.unsqueeze(-1) + own).flatten(1), tokens.size(2)
-        texts = torch.cat([beams.tokens.repeat_interleave(each, 1), tokens.flatten(1).unsqueeze(-1)], -1)  # [B, C, T]
+        top_scores, tokens = scores.topk(min(self.width, scores.size(2)))  # the best few of every hypothesis
+        totals, per_parent = (beams.totals.unsqueeze(-1) + top_scores).flatten(1), tokens.size(2)
+        histories = beams.tokens.repeat_interleave(per_parent, 1)
+        texts = torch.cat([histories, tokens.flatten(1).unsqueeze(-1)], -1)  # [B, C, T]
         rows, left, shared, picks = torch.arange(len(texts)), totals.clone(), torch.zeros_like(totals), []
         for _ in range(min(self.width, totals.size(1))):
             pick = (left - self.diversity * shared).argmax(1)
-            picks.append((pick // each, texts[rows, pick, -1], left[rows, pick]))
+            picks.append((pick // per_parent, texts[rows, pick, -1], left[rows, pick]))
             left[rows, pick] = -torch.inf
             used = torch.zeros_like(scores[:, 0], dtype=torch.bool).scatter(1, texts[rows, pick], True)  # [B, V]
             shared = shared.maximum(used.gather(1, texts.flatten(1)).view_as(texts).sum(-1))

@@ -84,10 +84,10 @@ def _check_independence(decoder: Decoder, memory: Memory, tokens: Tensor, log_pr
         "The memory's padding changes the output. Attend only where memory.mask is true.",
     )
     for row in range(len(tokens)):
-        own, prefix = map_tensors(lambda tensor: tensor[row : row + 1], (memory, tokens))  # noqa: B023
+        alone, prefix = map_tensors(lambda tensor: tensor[row : row + 1], (memory, tokens))  # noqa: B023
         expect_same(
             [log_probs[row]],
-            [decoder(own, prefix)[0]],
+            [decoder(alone, prefix)[0]],
             "Batch mates change the output. Take no statistic over dimension 0, and check batch_first.",
         )
 

@@ -33,8 +33,8 @@ def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
     memory = _encode(encoder, batch)
     _check_shapes(memory, len(values), encoder.width)
     expect_same([memory.states[memory.mask]], [_encode(encoder, batch).states[memory.mask]], RANDOM_IN_EVAL)
-    for row, own in enumerate(arrays):
-        alone = _visible(_encode(encoder, featurizer.collate([own])), 0)
+    for row, sample in enumerate(arrays):
+        alone = _visible(_encode(encoder, featurizer.collate([sample])), 0)
         if all(len(tensor) == len(arrays) for tensor in batch.tensors.values()):
             padded = _encode(encoder, map_tensors(lambda tensor: tensor[row : row + 1], batch))  # noqa: B023
             expect_same(
@@ -56,18 +56,19 @@ def check_encoder(component: Any, options: Any, samples: Sequence[Any]) -> None:
     _check_loading(component, options, featurizer, encoder, values)
     trained = _encode(encoder.train(), batch)
     outputs = [*(tensor for row in range(len(values)) for tensor in _visible(trained, row)), *trained.losses.values()]
-    expect_gradients(encoder, torch.stack([(each * torch.rand_like(each)).sum() for each in outputs]).sum())
+    expect_gradients(encoder, torch.stack([(output * torch.rand_like(output)).sum() for output in outputs]).sum())
 
 
 def _featurize(featurizer: Featurizer, values: Sequence[Any]) -> list[Arrays]:
     arrays = list(map(featurizer.featurize, values))
-    for each in arrays:
+    for sample in arrays:
         expect(
-            isinstance(each, dict) and each and all(isinstance(a, np.ndarray) and a.ndim for a in each.values()),
+            isinstance(sample, dict) and sample and all(isinstance(a, np.ndarray) and a.ndim for a in sample.values()),
             "'featurize' must return a dict of NumPy arrays, each with at least one dimension.",
         )
         expect(
-            [(name, a.shape[1:]) for name, a in each.items()] == [(name, a.shape[1:]) for name, a in arrays[0].items()],
+            [(name, a.shape[1:]) for name, a in sample.items()]
+            == [(name, a.shape[1:]) for name, a in arrays[0].items()],
             "'featurize' must give every value the same names, and shapes that differ only in the first dimension.",
         )
     return arrays

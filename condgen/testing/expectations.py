@@ -38,14 +38,14 @@ def expect_gradients(module: nn.Module, value: Tensor) -> None:
 
 def copy_weights(source: nn.Module, target: nn.Module) -> None:
     """Copies the state dict, as saving and loading a model would."""
-    saved, own = source.state_dict(), target.state_dict(keep_vars=True)
-    for name in saved.keys() | own.keys():
+    saved, built = source.state_dict(), target.state_dict(keep_vars=True)
+    for name in saved.keys() | built.keys():
         expect(
-            name in saved and name in own and (saved[name].shape == own[name].shape or not own[name].numel()),
+            name in saved and name in built and (saved[name].shape == built[name].shape or not built[name].numel()),
             f"'{name}' differs in shape or presence when the module is built again, so it could not be loaded. "
             "Make every tensor in __init__, from the options and from what the featurizer saves.",
         )
-        own[name].data = saved[name].clone()
+        built[name].data = saved[name].clone()
 
 
 UNSAVED = (

@@ -68,7 +68,7 @@ def test_cudnn_gets_flat_bf16_weights_with_autocast_off(name, gates, bias, as_if
     calls = []
 
     def kernel(x, state, weights, *settings):
-        calls.append((torch.is_autocast_enabled("cpu"), {each.dtype for each in (x, *state, *weights)}, weights))
+        calls.append((torch.is_autocast_enabled("cpu"), {tensor.dtype for tensor in (x, *state, *weights)}, weights))
         return (x.new_zeros(3, 5, 6), *state) if name == "lstm" else (x.new_zeros(3, 5, 6), state)
 
     monkeypatch.setattr(torch, name, kernel)

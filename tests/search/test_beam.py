@@ -76,7 +76,7 @@ def test_any_language_model_can_be_searched_with_its_own_stop_token():
 
     lm = Shifted([0.0, 0.6, 0.4], [0.4, 0.3, 0.3], [0.9, 0.05, 0.05])
     found = condgen.decode(lm, "ab", max_length=5, n_best=2, length_penalty=0)
-    assert [[each.tokens for each in own] for own in found] == [[(B,), (A,)]] * 2
+    assert [[output.tokens for output in outputs] for outputs in found] == [[(B,), (A,)]] * 2
     ((exact,),) = condgen.decode(lm, "a", max_length=5, stop=B, method="exact")
     assert (exact.tokens, exact.log_prob, exact.proved) == ((), pytest.approx(math.log(0.4)), True)
     with pytest.raises(condgen.CondgenError, match="ban needs a whole model"):
@@ -106,4 +106,4 @@ def test_a_wide_margin_changes_nothing(model):
     for settings in ({"n_best": 3}, {"coverage_penalty": 0.2, "ensemble": [model]}):
         wide, plain = (model.generate(sources, margin=margin, **settings) for margin in (1000, None))
         assert [(e.text, e.score) for e in wide] == [(e.text, pytest.approx(e.score, abs=1e-4)) for e in plain]
-    assert all(len(each.n_best) == 3 for each in model.generate(sources, margin=0, n_best=3))
+    assert all(len(output.n_best) == 3 for output in model.generate(sources, margin=0, n_best=3))

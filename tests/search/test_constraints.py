@@ -62,7 +62,7 @@ def test_wide_beam_and_exact_search_find_the_best_allowed_outputs(names, tokeniz
     for search, penalty in (({"beam": 400, "length_penalty": 1}, 1), ({"method": "exact", "beam": 1}, 0)):
         for found, outputs in zip(model.generate(SOURCES, **settings, **search), every, strict=True):
             best = sorted(allowed(outputs, names), key=lambda pair: -pair[0] / (len(pair[1]) + 1) ** penalty)[:3]
-            assert [(each.log_prob, each.tokens) for each in found.n_best] == [
+            assert [(output.log_prob, output.tokens) for output in found.n_best] == [
                 (pytest.approx(p), ids) for p, ids in best
             ]
             assert found.proved == (None if penalty else True)
@@ -75,18 +75,18 @@ def test_narrow_beams_samples_and_diverse_lists_keep_the_constraints(names):
     others = [] if "require" in names else [{"method": "sample", "seed": 0}, {"diversity": 1}]
     for search in [{"beam": 2}, *others]:
         together, apart = (model.generate(SOURCES, **settings, **search, batch_size=size) for size in (2, 1))
-        assert [each.text for found in together for each in found.n_best] == [
-            each.text for found in apart for each in found.n_best
+        assert [output.text for found in together for output in found.n_best] == [
+            output.text for found in apart for output in found.n_best
         ]
-        for each in (each for found in together for each in found.n_best):
-            assert each.log_prob > -math.inf
-            assert all(CONSTRAINTS[name][1](each.text, each.tokens) for name in names)
+        for output in (output for found in together for output in found.n_best):
+            assert output.log_prob > -math.inf
+            assert all(CONSTRAINTS[name][1](output.text, output.tokens) for name in names)
 
 
 def test_samples_come_as_often_as_the_model_says():
     model, (outputs, _) = world("words", 0)
     (found,) = model.generate(SOURCES[:1], method="sample", n_best=10_000, max_length=3, seed=0)
-    counts = Counter(each.tokens for each in found.n_best)
+    counts = Counter(output.tokens for output in found.n_best)
     for log_prob, _, ids in outputs:
         if len(ids) < 3:
             assert counts[ids] == pytest.approx(
@@ -107,7 +107,7 @@ def test_temperature_top_k_and_top_p_reshape_the_distribution(settings):
         if sum(kept.values()) < settings.get("top_p", 1) * sum(weight for weight, _ in ranked) and weight:
             kept[id] = weight
     (found,) = model.generate(SOURCES[:1], method="sample", n_best=10_000, max_length=1, seed=0, **settings)
-    counts = Counter((*each.tokens, 1)[0] for each in found.n_best)
+    counts = Counter((*output.tokens, 1)[0] for output in found.n_best)
     assert {id: count / 10_000 for id, count in counts.items()} == pytest.approx(
         {id: w / sum(kept.values()) for id, w in kept.items()}, abs=0.02
     )
@@ -133,19 +133,20 @@ def test_coverage_penalty_ranks_by_its_formula():
     search = {"beam": 200, "max_length": 3, "length_penalty": 0, "details": True}
     (plain,) = model.generate(SOURCES[:1], n_best=40, **search)
     scores = [
-        each.log_prob
-        + 0.5 * sum(math.log(min(1, sum(column))) for column in zip(*(d.attention for d in each.details), strict=True))
-        for each in plain.n_best
+        output.log_prob
+        + 0.5
+        * sum(math.log(min(1, sum(column))) for column in zip(*(d.attention for d in output.details), strict=True))
+        for output in plain.n_best
     ]
     found, _ = model.generate(SOURCES, n_best=3, coverage_penalty=0.5, **search)
-    assert [each.score for each in found.n_best] == pytest.approx(sorted(scores, reverse=True)[:3])
+    assert [output.score for output in found.n_best] == pytest.approx(sorted(scores, reverse=True)[:3])
 
 
 @pytest.mark.parametrize("metric", ["chrf", "wer"])
 def test_mbr_picks_the_candidate_with_the_best_mean_score(metric):
     model, _ = world("chars", 1)
     search = {"method": "sample", "seed": 3, "min_length": 2, "max_length": 6, "prefix": "x"}
-    texts = [each.text for each in model.generate(SOURCES[:1], n_best=8, **search)[0].n_best]
+    texts = [output.text for output in model.generate(SOURCES[:1], n_best=8, **search)[0].n_best]
     sign = -1 if metric == "wer" else 1
     utility = {a: sign * sum(condgen.compute_metrics([a], [b], [metric])[metric] for b in texts) / 8 for a in texts}
     (found,) = model.generate(SOURCES[:1], mbr=metric, candidates=8, **search)

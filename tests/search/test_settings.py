@@ -12,7 +12,7 @@ SOURCES = [source for source, _ in PAIRS[:3]]
 
 def first_token(model, source, **search):
     (found,) = model.generate([source], beam=9, n_best=9, max_length=1, details=True, **search)
-    return {each.tokens: math.exp(each.details[0].log_prob) for each in found.n_best}
+    return {output.tokens: math.exp(output.details[0].log_prob) for output in found.n_best}
 
 
 def test_ensemble_is_the_mean_of_the_probabilities():
@@ -47,9 +47,9 @@ def test_reverse_model_reranks_by_the_sum():
     reverse = untrained(tiny_config(data={"train": [pair[::-1] for pair in PAIRS[:50]]}))
     search = {"min_length": 1, "max_length": 3, "length_penalty": 0, "n_best": 5}
     (plain,) = model.generate(["eins zwei"], **search)
-    sums = [each.log_prob + 2 * reverse.score([each.text], ["eins zwei"])[0] for each in plain.n_best]
+    sums = [output.log_prob + 2 * reverse.score([output.text], ["eins zwei"])[0] for output in plain.n_best]
     (found,) = model.generate(["eins zwei"], reverse=reverse, reverse_weight=2, **search)
-    assert [each.score for each in found.n_best] == pytest.approx(sorted(sums, reverse=True))
+    assert [output.score for output in found.n_best] == pytest.approx(sorted(sums, reverse=True))
 
 
 def test_diverse_lists_share_fewer_words():
@@ -57,17 +57,19 @@ def test_diverse_lists_share_fewer_words():
 
     def shared(**search):
         lists = [found.n_best for found in model.generate(SOURCES, n_best=3, min_length=3, max_length=3, **search)]
-        assert all(len({each.tokens for each in own}) == 3 for own in lists)
-        return sum(len(set(a.tokens) & set(b.tokens)) for own in lists for a, b in combinations(own, 2))
+        assert all(len({output.tokens for output in outputs}) == 3 for outputs in lists)
+        return sum(len(set(a.tokens) & set(b.tokens)) for outputs in lists for a, b in combinations(outputs, 2))
 
     assert shared(diversity=5) < shared() / 2
 
 
 def test_details_add_up(model):
-    for each in (each for found in model.generate(SOURCES, n_best=2, details=True) for each in found.n_best):
-        assert "".join(detail.text for detail in each.details) == each.text
-        assert sum(detail.log_prob for detail in each.details) == pytest.approx(each.log_prob, abs=1e-4)
-        assert [sum(detail.attention) for detail in each.details] == pytest.approx([1] * len(each.details), abs=1e-5)
+    for output in (output for found in model.generate(SOURCES, n_best=2, details=True) for output in found.n_best):
+        assert "".join(detail.text for detail in output.details) == output.text
+        assert sum(detail.log_prob for detail in output.details) == pytest.approx(output.log_prob, abs=1e-4)
+        assert [sum(detail.attention) for detail in output.details] == pytest.approx(
+            [1] * len(output.details), abs=1e-5
+        )
 
 
 def test_a_table_supplies_its_own_phrases():
@@ -114,8 +116,8 @@ def test_impossible_demands_give_a_blank_and_a_warning(model, caplog):
 
 def test_samples_depend_on_the_seed_and_the_place_alone():
     model, search = untrained(tiny_config()), {"method": "sample", "seed": 1, "min_length": 6}
-    whole = [each.tokens for each in model.generate(["eins"] * 4, **search)]
-    assert [each.tokens for chunk in model.stream([["eins"], ["eins"] * 3], **search) for each in chunk] == whole
+    whole = [output.tokens for output in model.generate(["eins"] * 4, **search)]
+    assert [output.tokens for chunk in model.stream([["eins"], ["eins"] * 3], **search) for output in chunk] == whole
     assert len(set(whole)) == 4
 
 
@@ -160,5 +162,5 @@ def test_a_search_that_cannot_work_is_noticed_before_training(caplog):
 def test_requiring_what_is_written_anyway_changes_nothing():
     model, sources = untrained(tiny_config(), spread=0.5), [source for source, _ in PAIRS[:30]]
     free = model.generate(sources, beam=3, min_length=4, max_length=6)
-    phrases = [[word for word in each.text.split() if word.isalpha()][-1:] for each in free]
+    phrases = [[word for word in output.text.split() if word.isalpha()][-1:] for output in free]
     assert model.generate(sources, beam=3, min_length=4, max_length=6, require=phrases) == free
