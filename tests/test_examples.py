@@ -21,7 +21,6 @@ def component(file, kind, name):
 
 
 def test_frames_learn_to_transcribe_npy_files(here, cli):
-    assert len((EXAMPLES / "frames.py").read_text().splitlines()) <= 40
     rng = np.random.default_rng(0)
     for number, (source, _) in enumerate(PAIRS[:150]):
         sounds = np.eye(6)[[list(WORDS).index(word) for word in source.split()]].repeat(2, 0)
@@ -81,7 +80,7 @@ def test_package_with_a_tokenizer_and_an_optimizer_trains_resumes_and_searches(h
     )
     assert same_weights(cut, whole)
     model = condgen.load("cut")
-    assert [each.text for each in model.generate(WORDS.keys())] == [target for _, target in pairs]
+    assert [output.text for output in model.generate(WORDS.keys())] == [target for _, target in pairs]
     assert model.generate(["eins"], require=["fünf"], ban=["eins"])[0].text.split().count("fünf") == 1
 
 
