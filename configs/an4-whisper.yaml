@@ -5,6 +5,6 @@ data:
   test: ${CONDGEN_DATA}/an4/etc/an4_test.transcription
   split: {dev: 0.1}
 encoder: {type: pretrained, model: openai/whisper-tiny}
-decoder: {type: pretrained, model: openai/whisper-tiny}
+decoder: {type: pretrained, model: openai/whisper-tiny, language: en}
 metrics: [wer]
 train: {epochs: 4}

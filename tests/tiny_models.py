@@ -2,9 +2,10 @@
 
 import io
 import json
+import shutil
 import string
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import sentencepiece
@@ -70,6 +71,22 @@ def _whisper(_):
     return transformers.WhisperTokenizer(**_byte_level("<|endoftext|>", *special), additional_special_tokens=special)
 
 
+def _polyglot_whisper(_):
+    special = ["<|startoftranscript|>", "<|en|>", "<|de|>", "<|es|>", "<|transcribe|>", "<|notimestamps|>"]
+    return transformers.WhisperTokenizer(**_byte_level("<|endoftext|>", *special), additional_special_tokens=special)
+
+
+def _mbart(kind, _):
+    pieces = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")] + [(f"▁{word}", -2.0) for word in _WORDS]
+    pieces += [(piece, -5.0) for piece in "▁" + _CHARACTERS]
+    return kind(vocab=[*pieces, *((token, 0.0) for token in ("en_XX", "de_DE", "<mask>"))])
+
+
+def _nllb(_):
+    pairs = _byte_pairs(tokenizers.pre_tokenizers.Metaspace(), ["<s>", "<pad>", "</s>", "<unk>"], list(_CHARACTERS))
+    return transformers.NllbTokenizer(**pairs, extra_special_tokens=["eng_Latn", "deu_Latn"])
+
+
 def _roberta(_):
     return transformers.RobertaTokenizer(**_byte_level("<s>", "<pad>", "</s>", "<unk>", "<mask>"))
 
@@ -82,7 +99,7 @@ def _llama(_):
 
 def _word_pieces(_):
     letters = _CHARACTERS.lower()
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *_WORDS, *letters, *(f"##{each}" for each in letters)]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *_WORDS, *letters, *(f"##{c}" for c in letters)]
     return transformers.BertTokenizer(vocab={token: id for id, token in enumerate(dict.fromkeys(tokens))})
 
 
@@ -110,8 +127,13 @@ _MODELS = {
         _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     ),
     "bart": ("BartForConditionalGeneration", _roberta, _BART),
+    "untied-bart": ("BartForConditionalGeneration", _roberta, _BART | {"tie_word_embeddings": False}),
+    "mbart": ("MBartForConditionalGeneration", partial(_mbart, transformers.MBartTokenizer), _BART),
+    "mbart-50": ("MBartForConditionalGeneration", partial(_mbart, transformers.MBart50Tokenizer), _BART),
+    "nllb": ("M2M100ForConditionalGeneration", _nllb, _BART),
     "marian": ("MarianMTModel", _marian, _BART | {"scale_embedding": True}),
     "whisper": ("WhisperForConditionalGeneration", _whisper, _WHISPER),
+    "polyglot-whisper": ("WhisperForConditionalGeneration", _polyglot_whisper, _WHISPER),
     "gpt2": ("GPT2LMHeadModel", _gpt2, {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS}),
     "llama": ("LlamaForCausalLM", _llama, _BERT | {"num_key_value_heads": 2, "max_position_embeddings": POSITIONS}),
     "bert": ("BertForMaskedLM", _word_pieces, _BERT | {"max_position_embeddings": POSITIONS}),
@@ -133,6 +155,7 @@ def tiny(name):
         settings = settings | {f"{key}_token_id": getattr(tokenizer, f"{key}_token_id") for key in ("pad", "eos")}
         settings |= {"vocab_size": len(tokenizer) + 3 * ("t5" in name), "bos_token_id": tokenizer.bos_token_id}
         settings |= {"decoder_start_token_id": tokenizer.pad_token_id} if name == "marian" else {}
+        settings |= {"vocab_size": 51_865} if name == "polyglot-whisper" else {}  # the size tells that it is one
     else:
         moments = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
         transformers.ViTImageProcessor(size={"height": 32, "width": 32}, **moments).save_pretrained(folder)
@@ -148,6 +171,17 @@ def tiny(name):
     return folder
 
 
+def copy_of(name, folder, file="config.json", **settings):
+    """A copy of a model in `folder`, with other settings in one of its files."""
+    copy = shutil.copytree(tiny(name), folder / name)
+    update(copy / file, settings)
+    return copy
+
+
+def update(path, values):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | values))
+
+
 def half(name, **options):
     return {"type": "pretrained", "model": str(tiny(name) if name in _MODELS else name), **options}
 
@@ -155,12 +189,10 @@ def half(name, **options):
 def config(encoder, decoder=None, *, pairs=PAIRS[:16], **train):
     """Each half is a model's name or a whole section. By default the decoder is the encoder's other half."""
     sections = {"encoder": encoder, "decoder": decoder or encoder}
+    names = {key: name for key, name in sections.items() if isinstance(name, str | Path) and name != "none"}
     return {
         "data": {"train": pairs, "dev": pairs[:2]},
-        **{
-            key: half(each) if isinstance(each, str | Path) and each != "none" else each
-            for key, each in sections.items()
-        },
+        **sections | {key: half(name) for key, name in names.items()},
         "metrics": ["perplexity"],
         "train": {"device": "cpu", "precision": "fp32", "warmup": 0, **train},
     }

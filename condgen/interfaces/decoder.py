@@ -61,6 +61,8 @@ class Decoder(TrainedModule):
     Attributes:
         reads_memory: False for a decoder that ignores its input. Pairing it with an encoder gives a warning.
         default_label_smoothing: What suits it, if not the usual default of `train.label_smoothing`.
+        untrained_options: Other defaults for its options under `train.steps: 0`, which saves a model as it came.
+        changeable_options: The options that no weight depends on, so that a saved model may be opened with others.
         memory_width: D, the width of the memory that it reads. The core projects any other to this.
         copies: Whether it gets `memory.slots`, and may read and write ids past the vocabulary.
     """
@@ -68,6 +70,8 @@ class Decoder(TrainedModule):
     kind: ClassVar = "decoder"
     reads_memory: ClassVar[bool] = True
     default_label_smoothing: ClassVar[float | None] = None
+    untrained_options: ClassVar[Mapping[str, object]] = {}
+    changeable_options: ClassVar[tuple[str, ...]] = ()
 
     class Options(TextOptions):
         pass

@@ -1,21 +1,24 @@
 """A pretrained model as a decoder: the second half of an encoder-decoder, or a causal language model."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import condgen
-from condgen.nn import OutputLayer, Shortlist
-from condgen_pretrained import attention, whisper
+from condgen.nn import OutputLayer, Shortlist, cached_in_search
+from condgen_pretrained import attention
 from condgen_pretrained.attention import KeyValues, additive, as_cache, from_cache
-from condgen_pretrained.encoder import PretrainedEncoder
+from condgen_pretrained.encoder import CHECKED_TOKENS, PretrainedEncoder, sample_ids
 from condgen_pretrained.hub import HubOptions, require
 from condgen_pretrained.tokenizer import ModelTokenizer
-from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, Tunable
+from condgen_pretrained.tuning import MAX_DEFAULT_EPOCHS, NEW_ROW_GAIN, AddedRows, Tunable
 
 _POSITION_LIMITS = "max_position_embeddings", "max_target_positions", "sliding_window"
-_TASK_SCALE = 20  # so that tasks part within a few dozen steps
+_CHECKED_STEPS = 4
+_ADDED_BIAS = -3.0  # so that an added character does not start as the rival of the token that it resembles
+_SUPPRESSED_BIAS = -50.0  # finite, so that a reference which holds such a token still has a perplexity
 _TASK_ROWS = 32  # so that a decoder can start `from` one that served another number of tasks
 
 
@@ -31,9 +34,14 @@ class PretrainedDecoder(condgen.Decoder):
     """An encoder-decoder attends to the memory. A causal model reads it as the embeddings before its output."""
 
     class Options(HubOptions):
-        language: str | None = None
-        """Whisper: the language that is spoken, as a code such as de. By default English."""
+        pass
 
+    logit_bias: Tensor  # [V]: for added characters and suppressed tokens
+    languages: Tensor  # the ids that Whisper detects a language among
+    stops: Tensor  # the ids that end an output, the tokenizer's first
+
+    untrained_options = {"grow_vocabulary": False}
+    changeable_options = ("language",)
     max_default_epochs = MAX_DEFAULT_EPOCHS
     default_label_smoothing = 0.0  # it was pretrained without, and a short run is better spent on the task
 
@@ -49,16 +57,31 @@ class PretrainedDecoder(condgen.Decoder):
         config, head = whole.config, whole.get_output_embeddings()
         super().__init__(memory_width=config.hidden_size)
         self.is_causal, self.size = self.architecture.family == "causal", len(tokenizer)
-        self.is_speech, self.body = self.architecture.family == "speech", Tunable(whole.get_decoder(), options.lora)
+        self.is_speech = self.architecture.family == "speech"
+        self.body = Tunable(
+            whole.get_decoder(), options.lora, self.architecture.stored_names(whole, whole.get_decoder())
+        )
+        self.shares_embeddings = self._shares_embeddings(whole)
         limits = (getattr(config, key, None) for key in _POSITION_LIMITS)
         self.max_positions = min(filter(None, limits), default=None)
         self.output_scale = config.hidden_size**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
-        self.output = OutputLayer(condgen.Vocabulary(self.size, ()), head.in_features)
+        self.output = OutputLayer(condgen.Vocabulary(tokenizer.model_size, ()), head.in_features)
         self.output.bias.requires_grad_(False)
         self.output.embedding.requires_grad_(not options.lora)
         if head.weight is self.get_input_embeddings().weight and not self.architecture.has_own_head:
             self.output.embedding.weight = head.weight
-        self.start_ids = _start_ids(tokenizer, options)
+        self.added_inputs = AddedRows(tokenizer, self.get_input_embeddings().embedding_dim)
+        self.added_outputs = AddedRows(tokenizer, head.in_features)
+        logit_bias = torch.zeros(self.size)
+        logit_bias[tokenizer.model_size :], logit_bias[tokenizer.suppressed] = _ADDED_BIAS, _SUPPRESSED_BIAS
+        self.has_plain_output = not logit_bias.any()
+        language = tokenizer.language_id(options.language)
+        self.start_ids = _start_ids(tokenizer, language)
+        self.detects_language = self.is_speech and language is None and bool(tokenizer.languages)
+        self.has_several_stops = bool(tokenizer.other_stops)
+        self.register_buffer("logit_bias", logit_bias, persistent=False)
+        self.register_buffer("languages", torch.tensor(list(tokenizer.languages.values())), persistent=False)
+        self.register_buffer("stops", torch.tensor([tokenizer.stop, *tokenizer.other_stops]), persistent=False)
         tasks = vocabulary.size - self.size
         self.task_embedding = nn.Embedding.from_pretrained(
             torch.zeros(max(tasks, _TASK_ROWS), config.hidden_size), freeze=tasks == 1
@@ -75,6 +98,14 @@ class PretrainedDecoder(condgen.Decoder):
             self._tune_together(encoder)
         return False
 
+    def _shares_embeddings(self, whole: Any) -> bool:
+        """Whether the model's two halves read one table."""
+        if self.architecture.family != "encoder-decoder":
+            return self.is_causal
+        if self.architecture.version is None:  # then it was stored with one, unless it is a Marian that has two
+            return getattr(whole.config, "share_encoder_decoder_embeddings", True)
+        return whole.get_encoder().get_input_embeddings().weight is self.get_input_embeddings().weight
+
     def _tune_together(self, encoder: PretrainedEncoder) -> None:
         assert encoder.body is not None
         if rank := encoder.body.lora or self.body.lora:
@@ -82,8 +113,7 @@ class PretrainedDecoder(condgen.Decoder):
             for half in (encoder.body, self.body):
                 if not half.lora:
                     half.add_adapters(rank)
-        is_shared = getattr(self.body.model.config, "share_encoder_decoder_embeddings", True)  # Marian's may differ
-        if is_shared and not self.is_speech:
+        if self.shares_embeddings:
             encoder.get_input_embeddings().weight = self.get_input_embeddings().weight
 
     def max_target_length(self, source_length: int) -> int | None:
@@ -91,52 +121,62 @@ class PretrainedDecoder(condgen.Decoder):
         return self.max_positions and self.max_positions - used + 1
 
     def optimizer_groups(self) -> list[condgen.ParameterGroup]:
-        return [self.body.group(self.output.parameters())]
+        others = self.output, self.added_inputs, self.added_outputs
+        return [self.body.group(parameter for module in others for parameter in module.parameters())]
 
     @torch.no_grad()
     def initialize(self) -> None:
         """Loads the weights, and refuses a model for which this class does not compute what transformers does."""
         whole, was_training = self.architecture.download(), self.training
-        ids = torch.arange(3, 8)[None] % self.size
+        size, device = len(self.output.bias), self.output.bias.device
+        ids = sample_ids(size, min(CHECKED_TOKENS, self.max_target_length(2) or CHECKED_TOKENS), whole)
         with self.architecture.checking():
             states = whole.get_input_embeddings()(ids[:, :2])
-            if self.is_causal:
-                logits = whole(input_ids=ids).logits[:, 1:]
-            else:
-                starts = torch.cat([torch.tensor([self.start_ids]), ids[:, 2:]], 1)
-                logits = whole(encoder_outputs=(states,), decoder_input_ids=starts).logits[:, -4:]
+            logits = self._reference_logits(whole, states, ids)
             head = whole.get_output_embeddings()
             self.output.embedding.weight.copy_(head.weight)
             if (bias := getattr(whole, "final_logits_bias", head.bias)) is not None:
                 self.output.bias.copy_(bias.flatten())
             self.body.load(whole.get_decoder())
-            device = self.output.bias.device
             memory = condgen.Memory(states.to(device), torch.ones(1, 2, dtype=torch.bool, device=device))
             tokens = torch.cat([torch.tensor([[self.size]]), ids[:, 2:]], 1).to(device)
             found, state = [self.eval()(memory, tokens)], self.start(memory)
-            for token in tokens.split(1, dim=1):
+            for token in tokens[:, :_CHECKED_STEPS].split(1, dim=1):
                 found.append((step := self.step(token, state)).log_probs)
                 state = step.state
         self.train(was_training)
-        if not torch.allclose(torch.cat(found, 1).cpu(), logits.log_softmax(-1).repeat(1, 2, 1), rtol=1e-2, atol=1e-2):
-            raise self.architecture.unsupported("its outputs here differ from those of transformers")
+        wanted = torch.cat([logits, logits[:, :_CHECKED_STEPS]], 1) + self.logit_bias[:size].cpu()
+        compared = ~torch.isin(torch.arange(size), self.stops.cpu())  # those are merged here
+        ours = torch.cat(found, 1)[..., :size].cpu()
+        self.architecture.expect_same(ours[..., compared].log_softmax(-1), wanted[..., compared].log_softmax(-1))
+
+    def _reference_logits(self, whole: Any, states: Tensor, ids: Tensor) -> Tensor:
+        """Those of transformers for the output `ids[:, 2:]`, after an input whose two embeddings are `states`."""
+        if self.is_causal:
+            return whole(input_ids=ids).logits[:, 1:]
+        inputs = torch.cat([torch.tensor([self.start_ids]), ids[:, 2:]], 1)
+        if self.detects_language:
+            first, languages = whole(encoder_outputs=(states,), decoder_input_ids=inputs[:, :1]), self.languages.cpu()
+            inputs[0, 1] = languages[first.logits[0, 0, languages].argmax()]
+        return whole(encoder_outputs=(states,), decoder_input_ids=inputs).logits[:, len(self.start_ids) - 1 :]
 
     def forward(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
-        return self.output(self._decode(memory, tokens))
+        return self._merge_stops(self._output_layer()(self._decode(memory, tokens)))
 
     def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
-        return self.output.loss(self._decode(memory, targets.inputs), targets, smoothing)
+        """Of several stop tokens, it teaches the tokenizer's."""
+        return self._output_layer().loss(self._decode(memory, targets.inputs), targets, smoothing)
 
     def start(self, memory: condgen.Memory) -> condgen.State:
         """`moving` becomes the cache of the output so far: [B, K, H, T, d] for each layer's keys and values."""
-        return condgen.State(_Fixed(memory, memory.mask, (), self.output.shortlist(memory)), ())
+        return condgen.State(_Fixed(memory, memory.mask, (), self._output_layer().shortlist(memory)), ())
 
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
         fixed, source = state.fixed, attention.Source()
         own = as_cache([(keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in state.moving])
         if fixed.memory is None:
             starts = fixed.starts.expand_as(tokens).reshape(-1, 1)
-            embedded = self._mark_task(self.get_input_embeddings()(tokens.reshape(-1, 1)), starts)
+            embedded = self._mark_task(self._look_up(tokens.reshape(-1, 1)), starts)
         else:
             embedded, fixed = self._embed(fixed.memory, tokens), fixed._replace(starts=tokens)
         step = self._causal_step if self.is_causal else self._cross_attending_step
@@ -144,9 +184,32 @@ class PretrainedDecoder(condgen.Decoder):
         hidden = (hidden[:, -1] * self.output_scale).unflatten(0, tokens.shape)
         moving = [tuple(part.unflatten(0, tokens.shape) for part in layer) for layer in from_cache(own)]
         return condgen.Step(
-            fixed.shortlist.log_probs(hidden) if fixed.shortlist else self.output(hidden),
+            self._merge_stops(fixed.shortlist.log_probs(hidden) if fixed.shortlist else self._output_layer()(hidden)),
             condgen.State(fixed._replace(memory=None, key_values=key_values), moving),
             attention=weights.unflatten(0, tokens.shape),
+        )
+
+    def _output_layer(self) -> OutputLayer:
+        """`output`, with the rows of the added characters and with `logit_bias`."""
+        if self.has_plain_output:
+            return self.output
+        return cached_in_search(self, self._extend_output) or self._extend_output()
+
+    def _extend_output(self) -> OutputLayer:
+        weight, bias = self.output.embedding.weight, self.output.bias
+        if self.added_outputs.offsets:
+            rows = self.added_outputs(lambda ids: nn.functional.embedding(ids, self.output.embedding.weight))
+            weight, bias = torch.cat([weight, rows]), torch.cat([bias, bias[self.added_outputs.ids[:, 0]]])
+        return _ComputedOutput(weight, bias + self.logit_bias)
+
+    def _merge_stops(self, log_probs: Tensor) -> Tensor:
+        """Search knows one stop token, so that one gets the probability of them all."""
+        if not self.has_several_stops:
+            return log_probs
+        ids = torch.arange(self.size, device=log_probs.device)
+        total = log_probs.index_select(-1, self.stops).logsumexp(-1, keepdim=True)
+        return torch.where(
+            ids == self.stops[0], total, log_probs.masked_fill((ids[:, None] == self.stops).any(1), -torch.inf)
         )
 
     def _cross_attending_step(
@@ -186,14 +249,17 @@ class PretrainedDecoder(condgen.Decoder):
             mask = torch.cat([_split_last(memory.mask)[0], torch.ones_like(tokens, dtype=torch.bool)], dim=1)
             hidden = self._run_causal(torch.cat([memory.states, embedded], dim=1), mask, None)
         else:
-            hidden = self.body.model(
-                inputs_embeds=embedded,
-                attention_mask=additive(_causal(embedded)),
-                encoder_hidden_states=memory.states,
-                **self._memory_mask(memory.mask),
-                use_cache=False,
-            ).last_hidden_state
+            hidden = self._run_cross_attending(embedded, memory)
         return hidden[:, -tokens.size(1) :] * self.output_scale
+
+    def _run_cross_attending(self, embedded: Tensor, memory: condgen.Memory) -> Tensor:
+        return self.body.model(
+            inputs_embeds=embedded,
+            attention_mask=additive(_causal(embedded)),
+            encoder_hidden_states=memory.states,
+            **self._memory_mask(memory.mask),
+            use_cache=False,
+        ).last_hidden_state
 
     def _memory_mask(self, mask: Tensor) -> dict[str, Tensor]:
         """As a keyword argument. Whisper's decoder takes none, but hands unknown ones on to `attention.attend`."""
@@ -214,16 +280,27 @@ class PretrainedDecoder(condgen.Decoder):
 
         A causal model goes on directly from its prompt, so it begins with the memory's last position.
         """
-        embed = self.get_input_embeddings()
-        start = embed(tokens.new_tensor(self.start_ids)).expand(len(tokens), -1, -1)
+        start = self._look_up(tokens.new_tensor(self.start_ids)).expand(len(tokens), -1, -1)
+        if self.detects_language:
+            language = self._look_up(self._detect_language(start[:, :1], memory))
+            start = torch.cat([start[:, :1], language, start[:, 2:]], dim=1)
         if self.is_causal:
             last = (memory.states * _split_last(memory.mask)[1].unsqueeze(-1)).sum(1, keepdim=True)
             start = torch.where((last != 0).any(-1, keepdim=True), last, start)  # it is zero without an encoder
-        return self._mark_task(torch.cat([start, embed(tokens[:, 1:])], dim=1), tokens[:, :1])
+        return self._mark_task(torch.cat([start, self._look_up(tokens[:, 1:])], dim=1), tokens[:, :1])
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        return self.added_inputs.embed(self.get_input_embeddings(), tokens)
+
+    @torch.no_grad()
+    def _detect_language(self, first: Tensor, memory: condgen.Memory) -> Tensor:
+        """The language tokens [B, 1] that are the most probable after Whisper's `first` embedding."""
+        logits = self._run_cross_attending(first, memory) @ self.output.embedding.weight[self.languages].T
+        return self.languages[logits.argmax(-1)]
 
     def _mark_task(self, embedded: Tensor, starts: Tensor) -> Tensor:
         """Adds the task's embedding, in units of the tokens' own. It is zero, and frozen, if there is one task."""
-        return embedded + _TASK_SCALE * self.task_embedding(starts - self.size) * embedded.detach().std(
+        return embedded + NEW_ROW_GAIN * self.task_embedding(starts - self.size) * embedded.detach().std(
             -1, keepdim=True
         )
 
@@ -232,15 +309,29 @@ class PretrainedDecoder(condgen.Decoder):
         return positions.clamp(0, self.max_positions and self.max_positions - 1)
 
 
-def _start_ids(tokenizer: ModelTokenizer, options: PretrainedDecoder.Options) -> list[int]:
-    """The tokens that the model's own outputs begin with."""
-    architecture = tokenizer.architecture
-    if architecture.family == "speech":
-        return whisper.start_ids(tokenizer, options.language)
-    options.refuse("language", meant_for="Whisper")
+class _ComputedOutput(OutputLayer):
+    """An output layer whose weights are computed from parameters, and so are none themselves."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        nn.Module.__init__(self)
+        allowed = torch.ones_like(bias, dtype=torch.bool)
+        vars(self).update(embedding=SimpleNamespace(weight=weight), bias=bias, allowed=allowed)
+
+
+def _start_ids(tokenizer: ModelTokenizer, language: int | None) -> list[int]:
+    """The tokens that the model's own outputs begin with, for the token of a `language`."""
+    architecture, before = tokenizer.architecture, tokenizer.template.ids_before
     if architecture.family == "causal":
-        return tokenizer.template.ids_before[:1] or [tokenizer.stop]
-    return [architecture.config().decoder_start_token_id, *tokenizer.template.ids_before]
+        return before[:1] or [tokenizer.stop]
+    if architecture.family == "speech":
+        task = [language or 0, tokenizer.tokens.index("<|transcribe|>")] if tokenizer.languages else []
+        return [tokenizer.tokens.index("<|startoftranscript|>"), *task, tokenizer.tokens.index("<|notimestamps|>")]
+    config = architecture.config()
+    if language is None:
+        return [config.decoder_start_token_id, *before]
+    if config.model_type == "mbart":  # it starts from a target's last token: the language, or for mBART-50 the stop
+        return [tokenizer.stop, language] if before else [language]
+    return [config.decoder_start_token_id, language]
 
 
 def _causal(x: Tensor) -> Tensor:

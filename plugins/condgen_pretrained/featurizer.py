@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt
 
 import condgen
 from condgen_image.pictures import PictureFeaturizer
+from condgen_pretrained.characters import is_in_another_script
 from condgen_pretrained.hub import Architecture, HubOptions
 from condgen_pretrained.sound import SoundInputs
 from condgen_pretrained.tokenizer import ModelTokenizer
@@ -53,6 +54,15 @@ class PretrainedFeaturizer(condgen.Featurizer):
             tokenizer.fit(())
             has_tables = any(not _is_text(value) for value in islice(values, 1))
             self.load(tokenizer.save() | ({_TABLES: b""} if has_tables else {}))
+            if self.options.grow_vocabulary is not False:
+                self.extend(values)
+
+    def extend(self, values: Iterable[Any]) -> None:
+        """Only the tuned encoder of a model that also writes gains characters."""
+        is_tuned = getattr(self.options, "finetune", None) is not False
+        if isinstance(self.inner, TextInputs) and self.architecture.family == "encoder-decoder" and is_tuned:
+            self.tokenizer.extend(map(self.inner.prompted, values))
+            self._files |= self.tokenizer.save()
 
     def save(self) -> Mapping[str, bytes]:
         return self._files | self.architecture.save()
@@ -60,12 +70,13 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def load(self, files: Mapping[str, bytes]) -> None:
         self._files, self.architecture = dict(files), Architecture.load(self.options, files)
         if self.architecture.family == "speech":
+            self.options.refuse("language", meant_for="Whisper's decoder, and not its encoder")
             self.inner = SoundInputs(self.options, self.architecture)
         else:
             self.options.refuse("trim", meant_for="a model that reads sound")
             self.inner = (PictureInputs if "preprocessor.json" in files else TextInputs)(self.options, files)
         self.extensions, self.tokenizer = self.inner.extensions, self.inner.tokenizer
-        self.requirements = ("pillow", "tokenizers", *self.inner.requirements)
+        self.requirements = ("pillow", *ModelTokenizer.requirements, *self.inner.requirements)
 
     def featurize(self, value: Any) -> condgen.Arrays:
         return self.inner.featurize(value)
@@ -115,19 +126,27 @@ class TextInputs(condgen.Featurizer):
         self.tokenizer.load(files)
         self.max_tokens = self.tokenizer.architecture.facts.get("max_position_embeddings", MAX_TOKENS)
         before, _, after = options.prompt.partition("{source}")
-        template = self.tokenizer.template
-        self._before, self._after = template.text_before + before, after + template.text_after
+        template, language = self.tokenizer.template, self.tokenizer.language_id(options.language)
+        if language is not None:
+            template = template.with_tokens(dict.fromkeys(self.tokenizer.languages.values(), language))
+        self._template, self._before, self._after = template, template.text_before + before, after + template.text_after
         self._reads_tables = _TABLES in files
         self._warned: set[str] = set()
 
+    def prompted(self, value: Any) -> str:
+        return self._before + self._as_text(value) + self._after
+
     def featurize(self, value: Any) -> condgen.Arrays:
-        template, text = self.tokenizer.template, self._before + self._as_text(value) + self._after
-        ids = self.tokenizer.encode(text)
-        for message in self._unspellable(text) if self.tokenizer.unknown in ids else ():
+        text = self._as_text(value)
+        ids = self.tokenizer.encode(prompted := self._before + text + self._after)
+        self._check_script(text)
+        for message in self._unspellable(prompted) if self.tokenizer.unknown in ids else ():
+            if self.tokenizer.added is not None:
+                raise condgen.CondgenError(f"{message} Remove it, or choose another model.")
             if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
                 self._warned.add(message)
-                logger.warning(message)
-        ids = [*template.ids_before, *ids, *template.ids_after] or [self.tokenizer.stop]
+                logger.warning(f"{message} A model that is trained anew can.")
+        ids = [*self._template.ids_before, *ids, *self._template.ids_after] or [self.tokenizer.stop]
         if len(ids) > self.max_tokens:
             raise condgen.TooLong(
                 f"the input has {len(ids):,} tokens, and {self.options.model} reads {self.max_tokens:,}. Shorten it."
@@ -139,7 +158,7 @@ class TextInputs(condgen.Featurizer):
 
     def texts(self, value: Any) -> list[str]:
         """The prompt's and the template's positions have none."""
-        template, text = self.tokenizer.template, self._as_text(value)
+        template, text = self._template, self._as_text(value)
         starts = [max(t.start - len(self._before), 0) for t in self.tokenizer.locate(self._before + text + self._after)]
         own = [(text + " ")[start:end] for start, end in pairwise([*starts, len(text) + 1])]
         return [*[""] * len(template.ids_before), *own, *[""] * len(template.ids_after)] or [""]
@@ -159,6 +178,15 @@ class TextInputs(condgen.Featurizer):
             words = value if isinstance(value, list | tuple) else [value]
             return self.tokenizer.normalize(" ".join(map(str, words))).strip()
         return "; ".join(_record_as_text(list(cells)) for _, cells in groupby(read_cells(value), lambda c: c.entity))
+
+    def _check_script(self, text: str) -> None:
+        """A foreign name can be transliterated, but a text that is mostly in an unknown script would be noise."""
+        lacking = {c for c in set(text) if is_in_another_script(c) and self.tokenizer.lacks(c)}
+        words = [word for word in text.split() if not lacking.isdisjoint(word)]
+        if 2 * len("".join(words)) > len("".join(text.split())):
+            raise condgen.CondgenError(
+                f"{self.options.model} cannot read the script of {words[0]!r:.40}. Choose a multilingual model."
+            )
 
     def _unspellable(self, text: str) -> list[str]:
         unknown = (
@@ -185,7 +213,7 @@ class PictureInputs(PictureFeaturizer):
     """A picture to `pixels` [side, side, 3]. The memory is the class token, and then the pooled grid of patches."""
 
     def __init__(self, options: Any, files: Mapping[str, bytes]) -> None:
-        options.refuse("prompt", meant_for="text, and this model reads pictures")
+        options.refuse("prompt", "language", meant_for="text, and this model reads pictures")
         self.settings, facts = json.loads(files["preprocessor.json"]), Architecture.load(options, files).facts
         usual = self.settings.get("crop_size") or self.settings.get("size") or facts["image_size"]
         side = options.size or (min(usual.values()) if isinstance(usual, dict) else usual)

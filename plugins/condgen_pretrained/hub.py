@@ -4,7 +4,7 @@ import importlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -25,7 +25,7 @@ _WEIGHTS = ["model.safetensors", "model-*.safetensors"]
 # Keys with which a configuration could name code to fetch, pickled weights, or a folder of the machine that wrote it.
 _UNSAFE_KEYS = ("implementation", "auto_map", "kernel", "name_or_path", "transformers_weights")
 FAMILIES = (
-    "Supported are encoder-decoders such as T5, BART, Marian and Whisper; causal models such as GPT-2 and "
+    "Supported are encoder-decoders such as T5, BART, Marian, NLLB and Whisper; causal models such as GPT-2 and "
     "SmolLM2; and, as encoders, BERT's family, ViT and DINOv2."
 )
 
@@ -39,6 +39,12 @@ class HubOptions(condgen.Options):
     """Train only LoRA adapters of this rank. Given for one half of a model, it holds for both."""
     dropout: float | None = Field(default=None, ge=0, lt=1)
     """By default the model's own."""
+    language: str | None = None
+    """mBART and NLLB: this half's language, as a code such as de_DE or deu_Latn. Whisper's decoder: the language
+    that is spoken, such as de. By default Whisper detects it for each input."""
+    grow_vocabulary: bool | None = None
+    """Add the characters that the training data needs and the tokenizer lacks. By default true, except under
+    `train.steps: 0`."""
 
     def refuse(self, *names: str, meant_for: str) -> None:
         """Raises if any of these options, which can have no effect here, is set."""
@@ -59,12 +65,19 @@ def require(module: str = "transformers") -> Any:
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that rebuilds a model without the Hub: its config.json, and the commit that it came from."""
+    """All that rebuilds a model without the Hub: its config.json, and the commit that it came from.
+
+    Attributes:
+        version: That of the transformers which first built it, if that was recorded.
+        checkpoint_names: For each weight that this version renames as it loads: its name in a checkpoint.
+    """
 
     name: str
     settings: Mapping[str, Any]
     revision: str | None
     stored_facts: Mapping[str, Any] | None = None
+    version: str | None = None
+    checkpoint_names: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def fetch(cls, options: HubOptions) -> tuple["Architecture", Path]:
@@ -72,13 +85,17 @@ class Architecture:
         if is_folder := Path(options.model).is_dir():
             options.refuse("revision", meant_for="a model on the Hub, and not for a folder")
         folder = _snapshot(options.model, options.revision, _SETTINGS)
-        try:
-            settings = json.loads((folder / "config.json").read_bytes())
-        except (OSError, ValueError) as error:
+        if (folder / "adapter_config.json").exists():
             raise condgen.CondgenError(
-                f"{options.model} has no readable config.json ({error}). Name a model that transformers saved."
-            ) from None
-        return cls(options.model, _safe(settings), None if is_folder else folder.name), folder
+                f"{options.model} holds adapter_config.json, which describes a PEFT adapter. Merge it into its "
+                "model (merge_and_unload), and name the result; or, if the file is left over, delete it."
+            )
+        if not (settings := read_settings(folder / "config.json")):
+            raise condgen.CondgenError(f"{options.model} has no config.json. Name a model that transformers saved.")
+        found = cls(options.model, _safe(settings), None if is_folder else folder.name)
+        with require("torch").device("meta"):
+            names = _checkpoint_names(found.build(None, None))
+        return replace(found, version=require().__version__, checkpoint_names=names), folder
 
     @property
     def identity(self) -> str:
@@ -87,12 +104,26 @@ class Architecture:
 
     def save(self) -> dict[str, bytes]:
         stored = {"revision": self.revision, "config": self.settings, "facts": self.facts}
+        stored |= {"transformers": self.version, "checkpoint_names": self.checkpoint_names}
         return {"model.json": json.dumps(stored, indent=2).encode()}
 
     @classmethod
     def load(cls, options: HubOptions, files: Mapping[str, bytes]) -> "Architecture":
         stored = json.loads(files["model.json"])
-        return cls(options.model, _safe(stored["config"]), stored["revision"], stored.get("facts"))
+        recorded = stored.get("facts"), stored.get("transformers"), stored.get("checkpoint_names", {})
+        return cls(options.model, _safe(stored["config"]), stored["revision"], *recorded)
+
+    def stored_names(self, whole: Any, part: Any) -> dict[str, str]:
+        """For each weight of a part of the model: the name that it has in the recorded version of transformers.
+
+        Its inner names change between versions, and those in checkpoints do not, so the way leads through the latter.
+        """
+        if self.version in (None, require().__version__):
+            return {}
+        prefix = next(f"{name}.".lstrip(".") for name, module in whole.named_modules() if module is part)
+        today, recorded = _checkpoint_names(whole), {fixed: name for name, fixed in self.checkpoint_names.items()}
+        in_checkpoints = {name: today.get(prefix + name, prefix + name) for name in part.state_dict()}
+        return {name: recorded.get(fixed, fixed).removeprefix(prefix) for name, fixed in in_checkpoints.items()}
 
     def config(self, dropout: float | None = None) -> Any:
         """A new configuration object for transformers, with any `dropout` in place of all the model's own."""
@@ -119,6 +150,8 @@ class Architecture:
 
     def _find_family(self) -> Family:
         config, auto = self.config(), require("transformers.models.auto.modeling_auto")
+        if hasattr(config, "mask_ratio"):
+            raise self.unsupported(f"a '{config.model_type}' model hides and shuffles a picture's patches at random")
         if config.model_type == "whisper":
             return "speech"
         if config.is_encoder_decoder and config.model_type in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
@@ -148,6 +181,8 @@ class Architecture:
 
     def download(self) -> Any:
         """The whole model as transformers itself loads it."""
+        if any("softcap" in key and value for key, value in self.config().to_dict().items()):
+            raise self.unsupported("it caps its logits, as Gemma 2 does")  # which shows on few inputs
         is_cached = _has_weights(_snapshot(self.name, self.revision, _SETTINGS))
         folder = _snapshot(self.name, self.revision, _WEIGHTS, show_progress=not is_cached)
         if not _has_weights(folder):
@@ -162,6 +197,11 @@ class Architecture:
         if missing := [key for key in report["missing_keys"] if "pooler" not in key]:
             raise condgen.CondgenError(f"{self.name} lacks weights, such as {min(missing)}. Choose another model.")
         return model.eval()
+
+    def expect_same(self, ours: Any, theirs: Any) -> None:
+        """Refuses a model for which condgen does not compute the tensor that transformers does."""
+        if ours.shape != theirs.shape or not ours.cpu().allclose(theirs, rtol=1e-2, atol=1e-2):
+            raise self.unsupported("its outputs here differ from those of transformers")
 
     def unsupported(self, cause: str) -> condgen.CondgenError:
         return condgen.CondgenError(f"The architecture of {self.name} is not supported: {cause}. {FAMILIES}")
@@ -183,6 +223,22 @@ class Architecture:
     @property
     def _auto_class(self) -> Any:
         return getattr(require(), WRITERS.get(self.family, "AutoModel"))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files; empty if it has none."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise condgen.CondgenError(f"{path} cannot be read ({error}). Fetch or save the model again.") from None
+
+
+def _checkpoint_names(model: Any) -> dict[str, str]:
+    """The names under which transformers would save weights, where they differ from its inner ones."""
+    weights = model.state_dict()
+    saved = require("transformers.core_model_loading").revert_weight_conversion(model, weights)
+    names = {id(tensor): name for name, tensor in saved.items()}
+    return {name: names[id(tensor)] for name, tensor in weights.items() if names.get(id(tensor), name) != name}
 
 
 def _safe(settings: Mapping[str, Any]) -> dict[str, Any]:

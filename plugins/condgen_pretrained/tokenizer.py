@@ -3,17 +3,21 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field
 
 import condgen
-from condgen_pretrained.hub import WRITERS, Architecture, HubOptions, require
+from condgen_pretrained import characters
+from condgen_pretrained.hub import WRITERS, Architecture, HubOptions, read_settings, require
 
 _USUAL_STOPS = ("</s>", "<|im_end|>", "<|endoftext|>", "<eos>", "[SEP]")
 _SOURCE = "\ue000"  # stands for the input while a template is filled in
+_UNKNOWN = "\U0010fffd"  # in no vocabulary, so it comes back as the unknown token
+_ODD_SPACE = r"[^\S ]|(?<!\S) | (?!\S)"  # any white space but one space between two words
+_MULTILINGUAL_WHISPER = 51_865  # the least vocabulary of one that takes a language and a task
 # Byte-level BPE shows each byte as a printable character: as itself if it is one, and else as one past Latin-1.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -48,12 +52,12 @@ class _FastTokenizer(condgen.Tokenizer):
         ]
 
     def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
-        if unseen and not unseen.keys().isdisjoint(ids):
+        if self.unknown in ids or (unseen and not unseen.keys().isdisjoint(ids)):
             return super().decode(ids, unseen).encode(errors="surrogateescape").decode(errors="replace").strip()
         return self._backend.decode(list(ids), skip_special_tokens=True).removeprefix(" ")
 
     def written(self, token: str, id: int | None) -> str:
-        if id is None or not token:
+        if id in (None, self.unknown) or not token:
             return token
         if id in self._special:
             return ""
@@ -130,9 +134,30 @@ class Template:
     ids_after: list[int]
     is_chat: bool
 
+    def with_tokens(self, changes: Mapping[int, int]) -> Self:
+        before, after = ([changes.get(id, id) for id in ids] for ids in (self.ids_before, self.ids_after))
+        return replace(self, ids_before=before, ids_after=after)
+
 
 class ModelTokenizer(_FastTokenizer):
-    """A pretrained model's own tokenizer, which is saved together with the model's `architecture`."""
+    """A pretrained model's own tokenizer, which is saved together with the model's `architecture`.
+
+    The characters that the training texts need and the model lacks get ids after the model's own. Any other that it
+    lacks is paraphrased in a source, and is `unknown` in a target.
+
+    Attributes:
+        model_size: The number of the model's own ids.
+        added: For each training that added characters: each of those, with the ids of similar tokens.
+            None in a model that was saved without this, whose texts get just the model's own ids.
+        other_stops: Further ids that end an output.
+        suppressed: Ids that the model is not meant to write.
+        languages: The id of each language's token, for Whisper, mBART and NLLB.
+        default_language: The one that the model names for this side.
+    """
+
+    requirements = ("anyascii", "tokenizers")
+    scores_unknown = False
+    added: list[dict[str, list[int]]] | None
 
     class Options(condgen.TokenizerOptions):
         model: str = Field(min_length=1, json_schema_extra={"format": "name-or-path"})
@@ -140,16 +165,18 @@ class ModelTokenizer(_FastTokenizer):
         revision: str | None = None
         """A branch, tag or commit on the Hub; by default main."""
 
-    def __init__(self, options: Options, *, for_targets: bool = True) -> None:
+    def __init__(self, options: Options, hub: HubOptions | None = None, *, for_targets: bool = True) -> None:
+        """`hub` has the options of the pretrained half that it serves, if it serves one."""
         super().__init__(options)
-        self._hub_options, self._for_targets = HubOptions(model=options.model, revision=options.revision), for_targets
+        self._hub = hub or HubOptions(model=options.model, revision=options.revision)
+        self._serves_its_model, self._for_targets = hub is not None, for_targets
 
     @classmethod
     def of(cls, hub: HubOptions, *, for_targets: bool) -> Self:
-        return cls(cls.Options(type="pretrained", model=hub.model, revision=hub.revision), for_targets=for_targets)
+        return cls(cls.Options(type="pretrained", model=hub.model, revision=hub.revision), hub, for_targets=for_targets)
 
     def fit(self, texts: Iterable[str]) -> None:
-        architecture, folder = Architecture.fetch(self._hub_options)
+        architecture, folder = Architecture.fetch(self._hub)
         if self._for_targets and architecture.family not in WRITERS:
             raise architecture.unsupported(f"it is a {architecture.family}, and cannot write")
         if (folder / "target_vocab.json").exists():
@@ -167,29 +194,192 @@ class ModelTokenizer(_FastTokenizer):
         marks_start = getattr(backend.pre_tokenizer, "prepend_scheme", None) == "first"
         if marks_start and template.is_chat and template.ids_before and not self._for_targets:
             backend.pre_tokenizer.prepend_scheme = "never"
-        stop = architecture.settings.get("eos_token_id", 0) if stop is None else stop
-        self._set_up(architecture, backend.to_str(), stop, template)
+        generation = {**architecture.settings, **read_settings(folder / "generation_config.json")}
+        stops = [id for ids in (stop, generation.get("eos_token_id")) for id in _as_list(ids)] or [0]
+        stop, *other_stops = dict.fromkeys(stops)
+        stored = {
+            "stop": stop,
+            "template": asdict(template),
+            "added": [],
+            "other_stops": other_stops,
+            "suppressed": [id for id in _as_list(generation.get("suppress_tokens")) if id not in stops],
+            "language": None,
+        }
+        self._set_up(architecture, backend.to_str(), stored)
+        if self.languages and architecture.family != "speech" and self._serves_its_model:
+            self._find_default_language(read_settings(folder / "tokenizer_config.json"), generation)
+        if self._hub.grow_vocabulary is not False:
+            self.extend(texts)
+
+    def extend(self, texts: Iterable[str]) -> None:
+        """Adds the characters that the texts need, and lifts the suppression of the tokens in them."""
+        seen: set[str] = set()
+        suppressed = set(self.suppressed if self._for_targets else ())
+        for text in map(self.normalize, texts):
+            seen.update(text.replace(" ", ""))
+            if re.search(r"(?<!\S) | (?!\S)" if self._for_targets else "\n ", text):  # of a source's, only indents
+                seen.add(" ")
+            if suppressed:
+                suppressed.difference_update(self.tokenize(text))
+        new = [character for character in sorted(seen - self._added_ids.keys()) if self._needs_token(character)]
+        self.suppressed = sorted(suppressed)
+        self._set_added([*(self.added or []), *([{c: self._similar_ids(c) for c in new}] if new else [])])
 
     def save(self) -> dict[str, bytes]:
-        own = {"stop": self.stop, "template": asdict(self.template)}
-        return super().save() | self.architecture.save() | {"template.json": json.dumps(own).encode()}
+        stored = {
+            "stop": self.stop,
+            "template": asdict(self.template),
+            "added": self.added,
+            "other_stops": self.other_stops,
+            "suppressed": self.suppressed,
+            "language": self.default_language,
+        }
+        return super().save() | self.architecture.save() | {"template.json": json.dumps(stored).encode()}
 
     def load(self, files: Mapping[str, bytes]) -> None:
-        architecture, own = Architecture.load(self._hub_options, files), json.loads(files["template.json"])
-        self._set_up(architecture, files["tokenizer.json"].decode(), own["stop"], Template(**own["template"]))
+        architecture = Architecture.load(self._hub, files)
+        self._set_up(architecture, files["tokenizer.json"].decode(), json.loads(files["template.json"]))
 
-    def _set_up(self, architecture: Architecture, serialized: str, stop: int, template: Template) -> None:
-        self.architecture, self.stop, self.template = architecture, stop, template
-        self._use(serialized, size := architecture.facts["vocab_size"])
-        if len(self) > size:
-            raise architecture.unsupported(f"its tokenizer has {len(self):,} ids, and the model {size:,}")
-        continues_a_prompt = self._for_targets and architecture.family in ("causal", "speech") and not template.is_chat
-        self.leading_space = " " if continues_a_prompt and not self._adds_leading_space() else ""
+    def encode_plain(self, text: str) -> tuple[list[int], list[int]]:
+        """An added character that is white space parts words, so the word after it is spelt as after a space."""
+        if self.added is None or self.lossless:
+            return super().encode_plain(text)
+        tokens, start = [], 0
+        for space in re.finditer(_ODD_SPACE, text):
+            if space[0] in self._added_ids:
+                tokens += [*self._encode_words(text, start, space.start()), (self._added_ids[space[0]], space.start())]
+                start = space.end()
+        tokens += self._encode_words(text, start, len(text))
+        return [id for id, _ in tokens], [start for _, start in tokens]
+
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
+        if not any(self.model_size <= id < len(self) for id in ids):
+            return super().decode(ids, unseen)
+        text = ""
+        for id in ids:
+            piece = self.written(self.tokens[id], id) if id < len(self) else (unseen or {})[id]
+            drops_space = id < self.model_size and not text[-1:].strip()
+            text += piece.removeprefix(" ") if drops_space else piece
+        return text
+
+    def written(self, token: str, id: int | None) -> str:
+        return super().written(token, None if id is None or id >= self.model_size else id)
+
+    def language_id(self, code: str | None) -> int | None:
+        """The token of a language, by default the model's own; or None if there is neither."""
+        name, code = self.architecture.name, code or self.default_language
+        if code is None or code in self.languages:
+            return self.languages.get(code or "")
+        if self.languages:
+            raise condgen.CondgenError(f"{name} has no language '{code}'. {self._some_languages(code)}")
+        if self.architecture.family != "speech":
+            raise condgen.CondgenError(f"{name}: 'language' is for Whisper, mBART and NLLB. Leave it out.")
+        if code != "en":
+            raise condgen.CondgenError(f"{name} knows only English. Leave 'language' out, or choose another model.")
+        return None
+
+    def lacks(self, character: str) -> bool:
+        """Whether a source's character reaches the model only as a paraphrase."""
+        paraphrases = self.added is not None and not self.lossless
+        return paraphrases and self._stand_in(character) not in (character, _UNKNOWN)
+
+    @property
+    def ordinary_ids(self) -> list[int]:
+        """Those of the model's own tokens that stand for text."""
+        return [id for id in range(self.model_size) if self.tokens[id] and id not in self._special]
+
+    def _set_up(self, architecture: Architecture, serialized: str, stored: Mapping[str, Any]) -> None:
+        self.architecture, self.model_size = architecture, architecture.facts["vocab_size"]
+        self.stop, self.template = stored["stop"], Template(**stored["template"])
+        self.other_stops: list[int] = stored.get("other_stops", [])
+        self.suppressed: list[int] = stored.get("suppressed", [])
+        self.default_language: str | None = stored.get("language", "en" if architecture.family == "speech" else None)
+        self._use(serialized, self.model_size)
+        if not self._special.issuperset(range(self.model_size, len(self))):  # no text gives a special one
+            raise architecture.unsupported(f"its tokenizer has {len(self):,} ids, and the model {self.model_size:,}")
+        self._special = {id for id in self._special if id < self.model_size}
+        self._set_added(stored.get("added"))
+        self.languages = self._find_languages()
+        continues_a_prompt = architecture.family in ("causal", "speech") and not self.template.is_chat
+        self.leading_space = " " if self._for_targets and continues_a_prompt and not self._adds_leading_space() else ""
+
+    def _set_added(self, added: list[dict[str, list[int]]] | None) -> None:
+        spellings = [character for group in added or () for character in group]
+        self.added, self.tokens = added, self.tokens[: self.model_size] + spellings
+        self._added_ids = {character: id for id, character in enumerate(spellings, self.model_size)}
+        self._stand_ins: dict[str, str] = {}
+
+    def _encode_words(self, text: str, start: int, end: int) -> list[tuple[int, int]]:
+        """The id and the start of each token in a span of the text."""
+        stand_ins = list(map(self._stand_in, text[start:end]))
+        plain, origins = "".join(stand_ins), [at for at, stand_in in enumerate(stand_ins, start) for _ in stand_in]
+        encoding, tokens = self._backend.encode(plain, add_special_tokens=False), []
+        for id, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
+            if id != self.unknown and id not in self._special:
+                tokens.append((id, origins[min(first, len(origins) - 1)]))
+                continue
+            # A run of unknown characters, or a special token that was typed: each character stands for itself.
+            for at in range(first, last):
+                known = self._added_ids.get(text[origins[at]], self._backend.token_to_id(plain[at]))
+                tokens.append((self.unknown if known is None else known, origins[at]))
+        return tokens
+
+    def _stand_in(self, character: str) -> str:
+        """What the model's own tokenizer is given for a character."""
+        if character not in self._stand_ins:
+            if character == " " or (character not in self._added_ids and self._knows(character)):
+                self._stand_ins[character] = character
+            elif character in self._added_ids or self._for_targets:
+                self._stand_ins[character] = _UNKNOWN
+            else:
+                readable = (text for text in characters.paraphrases(character) if all(map(self._knows, text)))
+                self._stand_ins[character] = next(readable, _UNKNOWN)
+        return self._stand_ins[character]
+
+    def _knows(self, character: str) -> bool:
+        """Whether the model's own tokens write the character exactly; or, in a source, read it with its meaning."""
+        normalizer, ids = self._backend.normalizer, self._backend.encode(character, add_special_tokens=False).ids
+        is_kept = not character.isspace() and character in (
+            normalizer.normalize_str(character) if normalizer else character
+        )
+        return self.unknown not in ids and (is_kept or not (self._for_targets or characters.is_number_form(character)))
+
+    def _needs_token(self, character: str) -> bool:
+        return not self.lossless and (character in " \n\t" or not self._knows(character))
+
+    def _similar_ids(self, character: str) -> list[int]:
+        ids = [id for id in map(self._backend.token_to_id, characters.lookalike(character)) if id is not None]
+        return ids or [self.unknown or 0]
+
+    def _find_languages(self) -> dict[str, int]:
+        is_speech = self.architecture.family == "speech"
+        pattern = re.compile(r"<\|([a-z]{2,3})\|>" if is_speech else r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")
+        ids = {found[1]: id for id in sorted(self._special) if (found := pattern.fullmatch(self.tokens[id]))}
+        in_template = not set(ids.values()).isdisjoint(self.template.ids_before + self.template.ids_after)
+        return ids if (self.model_size >= _MULTILINGUAL_WHISPER if is_speech else in_template) else {}
+
+    def _find_default_language(self, settings: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
+        """That of a translator which was tuned for one direction. Any other must be told its languages."""
+        firsts = generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id")
+        forced = [code for code, id in self.languages.items() if id in firsts]
+        named = [*forced, settings.get("tgt_lang")] if self._for_targets else [settings.get("src_lang")]
+        self.default_language = next(filter(self.languages.__contains__, named), None)
+        if not (self.default_language or self._hub.language):
+            half = "decoder" if self._for_targets else "encoder"
+            raise condgen.CondgenError(f"{self._hub.model} needs a 'language' for its {half}. {self._some_languages()}")
+
+    def _some_languages(self, wanted: str = "en") -> str:
+        nearest = sorted(self.languages, key=lambda code: not code.startswith(wanted[:2].lower()))
+        return f"Give a code such as {', '.join(nearest[:3])}."
 
     def _adds_leading_space(self) -> bool:
         """True of SentencePiece, and not of GPT-2's tokenizer."""
         first = self.encode_plain("a")[0][0]
         return self.written(self.tokens[first], first).startswith(" ")
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []
 
 
 def _from_transformers(folder: Path) -> tuple[Any, str | None, int | None]:

@@ -1,30 +1,41 @@
-"""A part of a transformers model as condgen trains it: on the fast layers, whole or through LoRA adapters."""
+"""A part of a transformers model as condgen trains it: whole or through LoRA, and with the characters that it gains."""
 
+import hashlib
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import condgen
-from condgen.nn import Dropout, Linear
+from condgen.nn import Dropout, Linear, cached_in_search
 from condgen_pretrained import attention
 from condgen_pretrained.hub import require
+from condgen_pretrained.tokenizer import ModelTokenizer
 
 MAX_DEFAULT_EPOCHS = 4
 # T5's weights are ten times BERT's, and so is the learning rate that suits it. So the default follows their size.
 _LR_PER_RMS = 2e-3
 _LORA_LR = 1e-3
+NEW_ROW_GAIN = 20  # a new embedding moves this much faster than pretrained weights, to be learnt in a few dozen steps
+_SIMILAR = 4  # the most tokens that an added character is likened to
+_DONORS, _DONOR_WEIGHT = 16, 0.2  # together 0.8 of a token's length
 
 
 class Tunable(nn.Module):
-    """Wraps the part as `model`. Until `load`, its weights are placeholders."""
+    """Wraps the part as `model`. Until `load`, its weights are placeholders.
+
+    `stored_names` has the names that its weights are stored by, where transformers has changed them since.
+    """
 
     weight_rms: Tensor  # of the median matrix, as it was pretrained
 
-    def __init__(self, model: nn.Module, lora: int | None) -> None:
+    def __init__(self, model: nn.Module, lora: int | None, stored_names: Mapping[str, str]) -> None:
         super().__init__()
+        self.stored_names = stored_names
         self.model: Any = model
         self.lora: int | None = None
         for weight in _use_fast_layers(model).parameters():
@@ -36,6 +47,18 @@ class Tunable(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         attention.implementation()  # the process that unpickles it may not have registered that yet
+
+    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
+        weights, inner = super().state_dict(*arguments, prefix=prefix, **options), f"{prefix}model."
+        if self.stored_names:
+            names = [name.removeprefix(inner) for name in weights if name.startswith(inner)]
+            weights.update({inner + self._stored_name(name): weights.pop(inner + name) for name in names})
+        return weights
+
+    def _stored_name(self, name: str) -> str:
+        if adapted := re.fullmatch(r"(.+?)(\.(?:base_layer|lora_).+)", name):
+            return self.stored_names[f"{adapted[1]}.weight"].removesuffix(".weight") + adapted[2]
+        return self.stored_names.get(name, name)
 
     def add_adapters(self, rank: int) -> None:
         """Freezes the model, and puts a LoRA adapter on each of its linear layers."""
@@ -66,6 +89,44 @@ class Tunable(nn.Module):
         """Its parameters and `others`, for AdamW at a rate that suits them, without weight decay."""
         learning_rate = _LORA_LR if self.lora else _LR_PER_RMS * self.weight_rms.item()
         return condgen.ParameterGroup([*self.parameters(), *others], learning_rate=learning_rate, weight_decay=0.0)
+
+
+class AddedRows(nn.Module):
+    """The rows of an embedding table for the characters that its tokenizer has gained. They are trained under LoRA too.
+
+    A row is the mean of similar tokens' rows, so that Ł is first used like L; plus a mixture of other tokens' rows, by
+    which the model tells the two apart; plus a learnt offset. The mixture depends only on the character, so that it
+    is the same in the encoder and the decoder, and the model carries it over as it does any token.
+    """
+
+    ids: Tensor  # [characters, _SIMILAR + _DONORS]
+    shares: Tensor  # the weight of each of those
+
+    def __init__(self, tokenizer: ModelTokenizer, width: int) -> None:
+        super().__init__()
+        groups = tokenizer.added or []
+        self.first_id, ordinary = tokenizer.model_size, np.array(tokenizer.ordinary_ids if groups else ())
+        self.offsets = nn.ParameterList(torch.zeros(len(group), width) for group in groups)
+        ids = []
+        for character, similar in (item for group in groups for item in group.items()):
+            draws = np.frombuffer(hashlib.shake_128(character.encode()).digest(4 * _DONORS), "<u4")
+            ids.append([*np.resize(similar, _SIMILAR), *ordinary[draws % len(ordinary)]])
+        shares = [1 / _SIMILAR] * _SIMILAR + [_DONOR_WEIGHT, -_DONOR_WEIGHT] * (_DONORS // 2)
+        self.register_buffer("ids", torch.tensor(ids, dtype=torch.long), persistent=False)
+        self.register_buffer("shares", torch.tensor(shares)[:, None], persistent=False)
+
+    def forward(self, table: Callable[[Tensor], Tensor]) -> Tensor:
+        """The rows [characters, D] that belong after those of `table`."""
+        start = (table(self.ids).detach() * self.shares).sum(1)
+        return start + NEW_ROW_GAIN * start.std(-1, keepdim=True) * torch.cat(list(self.offsets))
+
+    def embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
+        """`table(tokens)`, where a token may be an added one."""
+        if not self.offsets:
+            return table(tokens)
+        rows, is_added = cached_in_search(self, lambda: self(table)), tokens >= self.first_id
+        added = nn.functional.embedding((tokens - self.first_id).clamp(min=0), self(table) if rows is None else rows)
+        return torch.where(is_added.unsqueeze(-1), added, table(tokens.masked_fill(is_added, 0)))
 
 
 class _Dropout(Dropout):

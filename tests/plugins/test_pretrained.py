@@ -20,7 +20,7 @@ from condgen.serving.app import make_app
 from condgen_pretrained.decoder import PretrainedDecoder
 from condgen_pretrained.encoder import PretrainedEncoder
 from condgen_pretrained.tokenizer import JsonTokenizer
-from tiny_models import POSITIONS, SOURCES, WRITERS, half, pictures, prepared, tiny, untuned
+from tiny_models import POSITIONS, SOURCES, WRITERS, copy_of, half, pictures, prepared, tiny, untuned
 
 LSTM = {"type": "lstm", "hidden": 16, "tokenizer": "words"}
 BOTH_KINDS = pytest.mark.parametrize("name", ["t5", "llama"])
@@ -71,7 +71,7 @@ def expect_greedy_search_of_transformers(model, folder, sources):
 @pytest.mark.parametrize("name", [*WRITERS, "bert", "roberta"])
 def test_inputs_get_the_tokens_and_the_template_of_transformers(name):
     model = untuned(name) if name in WRITERS else reader(name)
-    for text in [*SOURCES, "eins  zwei", "ﬁve 日本 one", ">>en<< eins"]:
+    for text in [*SOURCES, "eins  zwei", "ﬁve one", ">>en<< eins"]:
         assert our_ids(model, text) == their_ids(tiny(name), text), text
 
 
@@ -107,10 +107,7 @@ def test_special_tokens_typed_in_a_text_stay_text_also_after_pickling(name):
         typed, plain = (our_ids(each, source) for source in (f"eins {text}", "eins"))
         assert [id for id in typed if id in special] == [id for id in plain if id in special]
         own = each.network.featurizers["encoder.main"].tokenizer
-        if name in ("t5", "flan-t5", "marian"):  # a unigram model has it as a piece too, which is read as unknown
-            assert own.locate(text)[-1][:2] == (own.unknown, text)
-        else:
-            assert own.decode(own.encode(text)).replace(" ", "").lower() == text.lower()
+        assert own.decode(own.encode(text)).replace(" ", "").lower() == text.lower()
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -258,14 +255,40 @@ def test_output_ends_at_the_last_position_and_a_longer_target_is_refused(name, s
         model.score(sources[:1], [" ".join(["one"] * (rooms[0] + 1))])
 
 
-def test_text_that_the_tokenizer_cannot_spell_is_reported(caplog):
-    model = prepared("t5", pairs=[("eins", "one"), ("zwei {", "two } }")])
-    assert "1 source tokens of the training data" in caplog.text
-    assert "2 target tokens of the training data" in caplog.text
-    model.generate(["drei ~ eins"], max_length=1)
-    assert "cannot spell '~' in an input" in caplog.text
-    with pytest.raises(condgen.CondgenError, match="cannot write '}'"):
-        model.generate(["drei"], require=["}"])
+@pytest.mark.parametrize(
+    ("name", "source", "target"),
+    [("mbart", "de_DE", "en_XX"), ("mbart-50", "de_DE", "en_XX"), ("nllb", "deu_Latn", "eng_Latn")],
+)
+def test_translator_reads_and_writes_its_languages_as_transformers_does(name, source, target):
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tiny(name))
+    model = prepared(half(name, language=source), half(name, language=target))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(name), src_lang=source, tgt_lang=target)
+    pair = tokenizer("eins zwei", text_target="one two", return_tensors="pt")
+    log_probs = theirs(**pair).logits.log_softmax(-1)[0].gather(1, pair.labels.T)[:, 0]
+    wanted = log_probs[pair.labels[0] != tokenizer.convert_tokens_to_ids(target)].sum().item()
+    assert model.score(["eins zwei"], ["one two"]) == pytest.approx([wanted], abs=1e-3)
+
+
+def test_translator_must_be_told_a_language_that_it_does_not_name_itself(tmp_path):
+    with pytest.raises(condgen.CondgenError, match="needs a 'language' for its decoder. Give a code such as en_XX"):
+        prepared("mbart-50")
+    with pytest.raises(condgen.CondgenError, match="has no language 'de'. Give a code such as deu_Latn"):
+        prepared(half("nllb", language="de"), half("nllb", language="eng_Latn"))
+    german = transformers.AutoTokenizer.from_pretrained(tiny("mbart-50")).convert_tokens_to_ids("de_DE")
+    folder = copy_of("mbart-50", tmp_path, "generation_config.json", forced_bos_token_id=german)
+    assert prepared(folder).task().decoder.start_ids == [2, german]
+
+
+def test_bart_with_a_table_for_each_half_equals_transformers():
+    expect_greedy_search_of_transformers(prepared("untied-bart"), tiny("untied-bart"), SOURCES[:1])
+
+
+def test_every_stop_token_of_a_chat_model_ends_the_output(tmp_path):
+    (free,) = untuned("llama").generate(SOURCES[:1], beam=1, max_length=3)
+    folder = copy_of("llama", tmp_path, "generation_config.json", eos_token_id=[2, free.tokens[2]])
+    (output,) = (model := prepared(folder)).generate(SOURCES[:1], beam=1, max_length=9)
+    assert (output.tokens, output.finished) == (free.tokens[: free.tokens.index(free.tokens[2])], True)
+    assert model.score(SOURCES[:1], [output]) == pytest.approx([output.log_prob], abs=1e-3)
 
 
 def from_the_hub(*halves):
@@ -281,6 +304,14 @@ def test_t5_small_writes_what_it_does_in_transformers():
     model = from_the_hub("google-t5/t5-small")
     sources = ["translate English to German: The house is wonderful.", "translate English to French: Thanks."]
     expect_greedy_search_of_transformers(model, "google-t5/t5-small", sources)
+    readings = {
+        "2½ rooms": "2 1/2 rooms",
+        "10²": "10 superscript two",
+        "Dvořák": "Dvorák",
+        "a < b": "a less-than sign b",
+    }
+    for text, reading in readings.items():
+        assert our_ids(model, text) == their_ids("google-t5/t5-small", reading)
 
 
 def test_minilm_has_the_states_of_transformers_and_its_revision_is_recorded():

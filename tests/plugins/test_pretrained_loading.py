@@ -1,21 +1,27 @@
 """A pretrained model is fetched safely, opens offline afterwards, and is refused with a reason where it cannot work."""
 
+import copy
 import hashlib
 import json
+import re
 import shutil
 import socket
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import httpx2
 import huggingface_hub
 import pytest
+import torch
 import transformers
 from huggingface_hub import errors
 
 import condgen
-from tiny_models import SOURCES, config, half, pictures, prepared, tiny, untuned
+from condgen.model.network import Network
+from condgen_pretrained import attention
+from tiny_models import SOURCES, config, copy_of, half, pictures, prepared, tiny, untuned, update
 
 LSTM = {"type": "lstm", "hidden": 8, "tokenizer": "words"}
 CODE = {
@@ -41,14 +47,12 @@ def _nothing_is_fetched(monkeypatch):
     assert not attempts
 
 
-def copy_of(name, tmp_path, **settings):
-    folder = shutil.copytree(tiny(name), tmp_path / name)
-    update(folder / "config.json", settings)
-    return folder
-
-
-def update(path, values):
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | values))
+def update_architectures(run, values):
+    sums = json.loads((run / "condgen.json").read_bytes())["files"]
+    for path in run.glob("*.model.json"):
+        update(path, values)
+        sums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
+    update(run / "condgen.json", {"files": sums})
 
 
 def refused(match):
@@ -73,11 +77,7 @@ def test_code_that_a_fetched_or_stored_configuration_names_never_runs(tmp_path):
     update(source / "tokenizer_config.json", {"auto_map": CODE["auto_map"]})
     (source / "own.py").write_text("raise SystemExit('it ran')")
     condgen.train(config(source, steps=0), run, progress=False)
-    sums = json.loads((run / "condgen.json").read_bytes())["files"]
-    for path in run.glob("*.model.json"):
-        update(path, {"config": json.loads(path.read_bytes())["config"] | CODE})
-        sums[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
-    update(run / "condgen.json", {"files": sums})
+    update_architectures(run, {"config": json.loads((run / "decoder.main.model.json").read_bytes())["config"] | CODE})
     assert condgen.load(run).score(SOURCES, SOURCES) == untuned("gpt2").score(SOURCES, SOURCES)
 
 
@@ -133,7 +133,7 @@ def test_pickled_weights_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "files", "message"),
     [
-        ("t5", "config.json", "has no readable config.json"),
+        ("t5", "config.json", "has no config.json"),
         ("t5", "token*", "has no tokenizer"),
         ("gpt2", "token*", "has no tokenizer"),
         ("bert", "token*", "has no tokenizer"),
@@ -180,6 +180,57 @@ def test_decoder_that_transformers_computes_otherwise_is_refused(monkeypatch):
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "forward", doubled)
     with refused("its outputs here differ from those of transformers"):
         condgen.prepare(settings)
+
+
+def test_encoder_that_transformers_computes_otherwise_is_refused(monkeypatch):
+    settings = config("t5")
+    monkeypatch.setattr(attention, "additive", lambda allowed: torch.where(allowed.cumsum(-1) > 5, -1e30, 0.0))
+    with refused("its outputs here differ from those of transformers"):
+        condgen.prepare(settings)
+
+
+def test_model_that_caps_its_logits_is_refused(tmp_path):
+    with refused("not supported: it caps its logits"):
+        prepared(copy_of("llama", tmp_path, model_type="gemma2", head_dim=4))
+
+
+def test_masked_autoencoder_is_refused(tmp_path):
+    with refused("not supported: a 'vit_mae' model hides and shuffles"):
+        prepared(copy_of("vit", tmp_path, model_type="vit_mae"), LSTM, pairs=pictures(tmp_path))
+
+
+def test_left_over_adapter_is_named(tmp_path):
+    ((folder := copy_of("t5", tmp_path)) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with refused("holds adapter_config.json.*Merge it.*delete it"):
+        prepared(folder)
+
+
+def test_tokenizer_may_have_a_special_token_that_the_model_lacks(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := copy_of("bart", tmp_path))
+    tokenizer.add_special_tokens({"mask_token": "<gap>"})
+    tokenizer.save_pretrained(folder)
+    assert prepared(folder).score(["eins <gap>"], ["<gap>"]) == untuned("bart").score(["eins <gap>"], ["<gap>"])
+
+
+def test_weights_that_another_transformers_named_otherwise_are_found(tmp_path):
+    """Earlier versions had a checkpoint's names inside too, such as attention.attention.query for attention.q_proj."""
+    settings, run = config(half("dinov2", lora=2), LSTM, pairs=pictures(tmp_path), steps=1), tmp_path / "run"
+    saved = condgen.train(settings, run, progress=False).network
+    stored = json.loads((run / "encoder.main.model.json").read_bytes())
+    assert stored["transformers"] == transformers.__version__
+    featurizers = saved.featurizers | {"encoder.main": copy.copy(saved.featurizers["encoder.main"])}
+    architecture = featurizers["encoder.main"].architecture
+    featurizers["encoder.main"].architecture = replace(architecture, version="5.0.0", checkpoint_names={})
+    layers = {
+        "q_proj": "attention.query",
+        "k_proj": "attention.key",
+        "v_proj": "attention.value",
+        "o_proj": "output.dense",
+    }
+    earlier = {re.sub(r"[qkvo]_proj", lambda found: layers[found[0]], name): w for name, w in saved.weights().items()}
+    assert earlier.keys() != saved.weights().keys()
+    (network := Network(saved.config, featurizers)).load_weights(earlier)
+    torch.testing.assert_close(list(network.parameters()), list(saved.parameters()), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "family"), [("bert", "text encoder"), ("vit", "picture encoder")])

@@ -7,7 +7,7 @@ import transformers
 
 import condgen
 from condgen_audio.sound import read_sound
-from tiny_models import config, half, tiny
+from tiny_models import config, copy_of, half, tiny
 from toy import batch_of, tone
 
 
@@ -54,6 +54,40 @@ def test_cached_states_of_a_frozen_encoder_are_augmented_anew_in_each_epoch(pair
     clean = batch_of(bench.model.task(), pairs[:1]).sources[0]["states"]
     assert first.equal(again) and not all(map(first.equal, later))
     assert np.all((first == clean).numpy() | (first == 0).numpy())
+
+
+def test_language_is_detected_for_each_clip_unless_the_saved_model_is_told_one(here):
+    paths = [tone(here / f"{hertz}.wav", seconds=s, hertz=hertz) for s, hertz in [(0.1, 300), (1.9, 3000)]]
+    theirs = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder := copy_of("polyglot-whisper", here))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = {code: tokenizer.convert_tokens_to_ids(f"<|{code}|>") for code in ("en", "de", "es")}
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
+    features = extractor(list(map(read_sound, paths)), sampling_rate=16000, return_tensors="pt").input_features
+    with torch.no_grad():  # so that the first clip sounds German, and the second Spanish
+        first, second = theirs.model(features, decoder_input_ids=torch.ones(2, 1).long()).last_hidden_state[:, 0]
+        rows = torch.linalg.pinv(torch.stack([first, second])).T
+        theirs.proj_out.weight[list(ids.values())] = torch.cat([0 * rows[:1], rows / rows.norm(dim=1, keepdim=True)])
+    theirs.save_pretrained(folder)
+    theirs.generation_config.lang_to_id = ids
+    assert theirs.detect_language(features).tolist() == [ids["de"], ids["es"]]
+
+    model = condgen.train(config(folder, pairs=[(path, "one") for path in paths], steps=0), "model", progress=False)
+    german, spanish = (
+        condgen.load("model", overrides={"decoder.language": code}).score(paths, ["one"] * 2) for code in ("de", "es")
+    )
+    assert german != pytest.approx(spanish, abs=1e-2)
+    assert model.score(paths, ["one"] * 2) == pytest.approx([german[0], spanish[1]], abs=1e-3)
+    outputs = model.generate(paths, beam=2, max_length=2)
+    assert [output.log_prob for output in outputs] == pytest.approx(model.score(paths, outputs), abs=1e-3)
+
+
+def test_suppressed_tokens_are_not_written_unless_the_targets_hold_them(pairs, here):
+    path, free = pairs[0][0], condgen.prepare(config("whisper", pairs=pairs)).model
+    favourite, (needed,) = free.generate([path], beam=1, max_length=1)[0].tokens[0], free.token_ids("one")
+    folder = copy_of("whisper", here, "generation_config.json", suppress_tokens=[favourite, needed])
+    model = condgen.prepare(config(folder, pairs=pairs)).model
+    assert favourite not in model.generate([path], beam=1, max_length=4)[0].tokens
+    assert model.score([path], ["one"]) >= free.score([path], ["one"])
 
 
 def test_refusals(pairs, here):
