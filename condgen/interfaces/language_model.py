@@ -22,7 +22,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
         if isinstance(node, Mapping):
             return {key: visit(value) for key, value in node.items()}
         if is_dataclass(node) and not isinstance(node, type):
-            return replace(node, **{each.name: visit(getattr(node, each.name)) for each in fields(node) if each.init})
+            return replace(node, **{f.name: visit(getattr(node, f.name)) for f in fields(node) if f.init})
         return node
 
     return visit(tree)
@@ -65,7 +65,7 @@ class State:
         """The state of the hypotheses that survive a step. Override this for a state with another layout."""
         selected, inputs = copy.copy(self), survivors.inputs  # a copy keeps the subclass and its other attributes
         if inputs is not None:
-            object.__setattr__(selected, "fixed", map_tensors(lambda each: each.index_select(0, inputs), self.fixed))
+            object.__setattr__(selected, "fixed", map_tensors(lambda rows: rows.index_select(0, inputs), self.fixed))
         object.__setattr__(selected, "moving", map_tensors(survivors.take, self.moving))
         return selected
 

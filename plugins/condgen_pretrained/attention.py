@@ -19,7 +19,7 @@ _MASKED = -1e30  # finite, so that a row with no key at all gives no NaN
 
 @dataclass
 class Source:
-    """What a search step hands through the model to `attend`, and gets back."""
+    """The source's side of a search step: passed through the model to `attend`, which adds its attention weights."""
 
     prompt: KeyValues = ()  # of a causal model: [B, H, S, d], to be attended to before the model's own keys
     prompt_mask: Tensor | None = None  # [N, 1, 1, S]

@@ -22,7 +22,9 @@ _SUPPRESSED_BIAS = -50.0  # finite, so that a reference which holds such a token
 _TASK_ROWS = 32  # so that a decoder can start `from` one that served another number of tasks
 
 
-class _Fixed(NamedTuple):
+class _SourceState(NamedTuple):
+    """The fixed part of a search's state, which the hypotheses of an input share."""
+
     memory: condgen.Memory | None  # until the first step has read it
     mask: Tensor  # [B, S]
     key_values: KeyValues  # the source's part of the cache: [B, H, S, d]
@@ -44,6 +46,8 @@ class PretrainedDecoder(condgen.Decoder):
     changeable_options = ("language",)
     max_default_epochs = MAX_DEFAULT_EPOCHS
     default_label_smoothing = 0.0  # it was pretrained without, and a short run is better spent on the task
+    thread_safe = True
+    has_pretrained_weights = True
 
     @classmethod
     def make_tokenizer(cls, options: HubOptions) -> ModelTokenizer:
@@ -169,20 +173,20 @@ class PretrainedDecoder(condgen.Decoder):
 
     def start(self, memory: condgen.Memory) -> condgen.State:
         """`moving` becomes the cache of the output so far: [B, K, H, T, d] for each layer's keys and values."""
-        return condgen.State(_Fixed(memory, memory.mask, (), self._output_layer().shortlist(memory)), ())
+        return condgen.State(_SourceState(memory, memory.mask, (), self._output_layer().shortlist(memory)), ())
 
     def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
         fixed, source = state.fixed, attention.Source()
-        own = as_cache([(keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in state.moving])
+        past = as_cache([(keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in state.moving])
         if fixed.memory is None:
             starts = fixed.starts.expand_as(tokens).reshape(-1, 1)
             embedded = self._mark_task(self._look_up(tokens.reshape(-1, 1)), starts)
         else:
             embedded, fixed = self._embed(fixed.memory, tokens), fixed._replace(starts=tokens)
         step = self._causal_step if self.is_causal else self._cross_attending_step
-        hidden, key_values, weights = step(embedded, own, fixed, source, tokens.size(1))
+        hidden, key_values, weights = step(embedded, past, fixed, source, tokens.size(1))
         hidden = (hidden[:, -1] * self.output_scale).unflatten(0, tokens.shape)
-        moving = [tuple(part.unflatten(0, tokens.shape) for part in layer) for layer in from_cache(own)]
+        moving = [tuple(part.unflatten(0, tokens.shape) for part in layer) for layer in from_cache(past)]
         return condgen.Step(
             self._merge_stops(fixed.shortlist.log_probs(hidden) if fixed.shortlist else self._output_layer()(hidden)),
             condgen.State(fixed._replace(memory=None, key_values=key_values), moving),
@@ -196,11 +200,11 @@ class PretrainedDecoder(condgen.Decoder):
         return cached_in_search(self, self._extend_output) or self._extend_output()
 
     def _extend_output(self) -> OutputLayer:
-        weight, bias = self.output.embedding.weight, self.output.bias
-        if self.added_outputs.offsets:
-            rows = self.added_outputs(lambda ids: nn.functional.embedding(ids, self.output.embedding.weight))
-            weight, bias = torch.cat([weight, rows]), torch.cat([bias, bias[self.added_outputs.ids[:, 0]]])
-        return _ComputedOutput(weight, bias + self.logit_bias)
+        weight, bias, added = self.output.embedding.weight, self.output.bias, self.added_outputs
+        if not added.offsets:
+            return _ComputedOutput(weight, bias + self.logit_bias)
+        rows = added(lambda ids: nn.functional.embedding(ids, weight))
+        return _ComputedOutput(torch.cat([weight, rows]), torch.cat([bias, bias[added.ids[:, 0]]]) + self.logit_bias)
 
     def _merge_stops(self, log_probs: Tensor) -> Tensor:
         """Search knows one stop token, so that one gets the probability of them all."""
@@ -213,7 +217,7 @@ class PretrainedDecoder(condgen.Decoder):
         )
 
     def _cross_attending_step(
-        self, embedded: Tensor, own: Any, fixed: _Fixed, source: attention.Source, width: int
+        self, embedded: Tensor, past: Any, fixed: _SourceState, source: attention.Source, width: int
     ) -> tuple[Tensor, KeyValues, Tensor]:
         cross = as_cache(fixed.key_values)
         hidden = self.body.model(
@@ -221,13 +225,13 @@ class PretrainedDecoder(condgen.Decoder):
             attention_mask=None if fixed.memory is None else additive(_causal(embedded)),
             encoder_hidden_states=embedded if fixed.memory is None else fixed.memory.states,  # unread once cached
             **self._memory_mask(fixed.mask.repeat_interleave(width, 0)),
-            cache=require().EncoderDecoderCache(own, cross),
+            cache=require().EncoderDecoderCache(past, cross),
             source=source,
         ).last_hidden_state
         return hidden, fixed.key_values or _contiguous(from_cache(cross)), torch.stack(source.weights).mean(0)
 
     def _causal_step(
-        self, embedded: Tensor, own: Any, fixed: _Fixed, source: attention.Source, width: int
+        self, embedded: Tensor, past: Any, fixed: _SourceState, source: attention.Source, width: int
     ) -> tuple[Tensor, KeyValues, Tensor]:
         prefix_mask, last = _split_last(fixed.mask)
         source.prompt = fixed.key_values
@@ -236,8 +240,8 @@ class PretrainedDecoder(condgen.Decoder):
             source.prompt = _contiguous(from_cache(cache))
         prefix_mask, last = prefix_mask.repeat_interleave(width, 0), last.repeat_interleave(width, 0)
         source.prompt_mask = additive(prefix_mask[:, None, None])
-        positions = self._within_limit(prefix_mask.sum(1, keepdim=True) + own.get_seq_length())
-        hidden = self.body.model(inputs_embeds=embedded, position_ids=positions, cache=own, source=source)
+        positions = self._within_limit(prefix_mask.sum(1, keepdim=True) + past.get_seq_length())
+        hidden = self.body.model(inputs_embeds=embedded, position_ids=positions, cache=past, source=source)
         weights = torch.stack(source.weights).mean(0)
         weights = weights[:, :-1] + last * weights[:, -1:]
         return hidden.last_hidden_state, source.prompt, weights / weights.sum(1, keepdim=True)
@@ -262,11 +266,11 @@ class PretrainedDecoder(condgen.Decoder):
         ).last_hidden_state
 
     def _memory_mask(self, mask: Tensor) -> dict[str, Tensor]:
-        """As a keyword argument. Whisper's decoder takes none, but hands unknown ones on to `attention.attend`."""
+        """The cross-attention mask as a keyword argument. Whisper has none, but hands any on to `attention.attend`."""
         return {"memory_mask" if self.is_speech else "encoder_attention_mask": additive(mask[:, None, None])}
 
     def _run_causal(self, embedded: Tensor, mask: Tensor, cache: Any) -> Tensor:
-        """Padding may stand anywhere in `mask` [B, L]: it takes up no position."""
+        """A causal model's hidden states. Padding may stand anywhere in `mask` [B, L], and takes up no position."""
         return self.body.model(
             inputs_embeds=embedded.to(self.output.bias.dtype),
             attention_mask=additive(_causal(embedded) & mask[:, None, None]),
@@ -305,7 +309,7 @@ class PretrainedDecoder(condgen.Decoder):
         )
 
     def _within_limit(self, positions: Tensor) -> Tensor:
-        """Only padding can stand outside the model's positions: longer texts have been refused."""
+        """Clamps positions to the model's. That moves only padding, since longer texts have been refused."""
         return positions.clamp(0, self.max_positions and self.max_positions - 1)
 
 
@@ -346,6 +350,6 @@ def _split_last(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _contiguous(key_values: KeyValues) -> KeyValues:
-    """Laid out, once, as every step's attention reads them."""
+    """The keys and values, converted once to the layout and precision in which attention reads them."""
     dtype = torch.promote_types(key_values[0][0].dtype, torch.float32)
     return [(keys.to(dtype).contiguous(), values.to(dtype).contiguous()) for keys, values in key_values]

@@ -28,6 +28,8 @@ class PretrainedEncoder(condgen.Encoder):
         a model that also writes, and with `lora`; false for BERT's family, ViT and DINOv2."""
 
     featurizer = PretrainedFeaturizer
+    thread_safe = True
+    has_pretrained_weights = True
     untrained_options = {"trim": False, "grow_vocabulary": False}
 
     def __init__(self, options: Options, inputs: PretrainedFeaturizer) -> None:
@@ -80,7 +82,7 @@ class PretrainedEncoder(condgen.Encoder):
 
 
 class _Body(Tunable):
-    """From `tokens`, `pixels` or `mel` to `states` [B, S, D]."""
+    """The encoder's network, from `tokens`, `pixels` or `mel` to `states` [B, S, D]."""
 
     moments: Tensor  # [(mean, std), 3]
     pooling: Tensor  # [grid, patches]
@@ -105,11 +107,11 @@ class _Body(Tunable):
                 self.added = AddedRows(inputs.tokenizer, self.model.get_input_embeddings().embedding_dim)
 
     def extra_repr(self) -> str:
-        """Part of the key of the cache."""
+        """Names the grid, since the key of a frozen stage's cache holds its repr."""
         return f"grid={getattr(self, 'grid', None)}"
 
     def forward(self, batch: condgen.Features) -> condgen.Features:
-        """As a frozen stage. Half precision halves the cache; T5's states would overflow it."""
+        """Encodes as a frozen stage. Half precision halves the cache; T5's states would overflow it."""
         with steady_weights():
             features = self.encode(batch)
         states = features["states"] if self.family == "encoder-decoder" else features["states"].half()

@@ -27,7 +27,7 @@ logger = logging.getLogger("condgen")
 
 
 class PretrainedFeaturizer(condgen.Featurizer):
-    """Stands for the featurizer that suits the model, which is known only once that is fetched or loaded."""
+    """Delegates to the featurizer that suits the model, which is known only once that is fetched or loaded."""
 
     class Options(HubOptions):
         prompt: str = ""
@@ -157,11 +157,11 @@ class TextInputs(condgen.Featurizer):
         return self._unspellable(self._as_text(value))
 
     def texts(self, value: Any) -> list[str]:
-        """The prompt's and the template's positions have none."""
+        """The input's text at each position; empty at those of the prompt and the template."""
         template, text = self._template, self._as_text(value)
         starts = [max(t.start - len(self._before), 0) for t in self.tokenizer.locate(self._before + text + self._after)]
-        own = [(text + " ")[start:end] for start, end in pairwise([*starts, len(text) + 1])]
-        return [*[""] * len(template.ids_before), *own, *[""] * len(template.ids_after)] or [""]
+        pieces = [(text + " ")[start:end] for start, end in pairwise([*starts, len(text) + 1])]
+        return [*[""] * len(template.ids_before), *pieces, *[""] * len(template.ids_after)] or [""]
 
     def phrases(self, value: Any, fields: Sequence[str]) -> list[str]:
         cells = read_cells(value)
@@ -199,7 +199,7 @@ class TextInputs(condgen.Featurizer):
 
 
 def _is_text(value: Any) -> bool:
-    """A text, a number or a list of words."""
+    """Whether the value is a text, a number or a list of words."""
     return all(isinstance(item, str | int | float) for item in (value if isinstance(value, list | tuple) else [value]))
 
 
@@ -226,7 +226,7 @@ class PictureInputs(PictureFeaturizer):
         return [condgen.Label("whole picture"), *super().labels(value)]
 
     def size(self, arrays: condgen.Arrays) -> int:
-        """Tuning the encoder costs by its patches, and not by the pooled grid."""
+        """The number of patches before pooling, since the cost of tuning the encoder follows that."""
         return self.patches**2
 
     def limited_length(self, arrays: condgen.Arrays) -> int:

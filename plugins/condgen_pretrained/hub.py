@@ -65,7 +65,7 @@ def require(module: str = "transformers") -> Any:
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that rebuilds a model without the Hub: its config.json, and the commit that it came from.
+    """A model's config.json and the commit that it came from, which rebuild it without the Hub.
 
     Attributes:
         version: That of the transformers which first built it, if that was recorded.
@@ -81,7 +81,7 @@ class Architecture:
 
     @classmethod
     def fetch(cls, options: HubOptions) -> tuple["Architecture", Path]:
-        """With the folder that holds its tokenizer's files."""
+        """The architecture of the named model, and the folder that holds its tokenizer's files."""
         if is_folder := Path(options.model).is_dir():
             options.refuse("revision", meant_for="a model on the Hub, and not for a folder")
         folder = _snapshot(options.model, options.revision, _SETTINGS)
@@ -99,7 +99,7 @@ class Architecture:
 
     @property
     def identity(self) -> str:
-        """The same for the two halves of one model, by whichever of its names on the Hub."""
+        """A key that is the same for the two halves of one model, by whichever of its names on the Hub."""
         return self.revision or self.name
 
     def save(self) -> dict[str, bytes]:
@@ -208,7 +208,7 @@ class Architecture:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Inside, transformers is quiet, and its errors become messages."""
+        """A context in which transformers is quiet, and its errors become CondgenErrors."""
         try:
             with _quiet():
                 yield

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -26,9 +26,9 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class _FastTokenizer(condgen.Tokenizer):
-    """Ids are the wrapped tokenizer's own. A special token that stands in a text is ordinary text."""
+    """Wraps a `tokenizers` tokenizer, and keeps its ids. A special token that stands in a text is ordinary text."""
 
-    requirements = ("tokenizers",)
+    requirements: ClassVar[tuple[str, ...]] = ("tokenizers",)
     pad = None
     leading_space = ""  # what comes before a text, so that its first word is spelt like any other
 
@@ -158,6 +158,7 @@ class ModelTokenizer(_FastTokenizer):
     requirements = ("anyascii", "tokenizers")
     scores_unknown = False
     added: list[dict[str, list[int]]] | None
+    suppressed: list[int]
 
     class Options(condgen.TokenizerOptions):
         model: str = Field(min_length=1, json_schema_extra={"format": "name-or-path"})
@@ -241,7 +242,7 @@ class ModelTokenizer(_FastTokenizer):
         self._set_up(architecture, files["tokenizer.json"].decode(), json.loads(files["template.json"]))
 
     def encode_plain(self, text: str) -> tuple[list[int], list[int]]:
-        """An added character that is white space parts words, so the word after it is spelt as after a space."""
+        """The ids and their starts. A word after added white space, such as a line break, keeps its usual tokens."""
         if self.added is None or self.lossless:
             return super().encode_plain(text)
         tokens, start = [], 0
@@ -292,7 +293,7 @@ class ModelTokenizer(_FastTokenizer):
         self.architecture, self.model_size = architecture, architecture.facts["vocab_size"]
         self.stop, self.template = stored["stop"], Template(**stored["template"])
         self.other_stops: list[int] = stored.get("other_stops", [])
-        self.suppressed: list[int] = stored.get("suppressed", [])
+        self.suppressed = stored.get("suppressed", [])
         self.default_language: str | None = stored.get("language", "en" if architecture.family == "speech" else None)
         self._use(serialized, self.model_size)
         if not self._special.issuperset(range(self.model_size, len(self))):  # no text gives a special one
@@ -359,7 +360,7 @@ class ModelTokenizer(_FastTokenizer):
         return ids if (self.model_size >= _MULTILINGUAL_WHISPER if is_speech else in_template) else {}
 
     def _find_default_language(self, settings: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
-        """That of a translator which was tuned for one direction. Any other must be told its languages."""
+        """Takes the language that a translator's files name for this side. Without one, it must be told."""
         firsts = generation.get("forced_bos_token_id"), generation.get("decoder_start_token_id")
         forced = [code for code, id in self.languages.items() if id in firsts]
         named = [*forced, settings.get("tgt_lang")] if self._for_targets else [settings.get("src_lang")]
@@ -373,7 +374,7 @@ class ModelTokenizer(_FastTokenizer):
         return f"Give a code such as {', '.join(nearest[:3])}."
 
     def _adds_leading_space(self) -> bool:
-        """True of SentencePiece, and not of GPT-2's tokenizer."""
+        """Whether it puts a space before a text, as SentencePiece does and GPT-2's tokenizer does not."""
         first = self.encode_plain("a")[0][0]
         return self.written(self.tokens[first], first).startswith(" ")
 
@@ -391,7 +392,7 @@ def _from_transformers(folder: Path) -> tuple[Any, str | None, int | None]:
 
 
 def _template(backend: Any, chat: str | None) -> Template:
-    """A chat template is rendered once and kept as plain data, so that loading a model never runs it."""
+    """The template around an input. A chat's is kept as plain data, so that loading a model never runs it."""
     if not chat:
         encoding = backend.encode("a")
         first, count = encoding.special_tokens_mask.index(0), encoding.special_tokens_mask.count(0)
@@ -409,7 +410,7 @@ def _template(backend: Any, chat: str | None) -> Template:
 
 
 def _marian(folder: Path, side: str) -> Any:
-    """Marian has a SentencePiece model for each side and one table of ids, which transformers cannot export."""
+    """One side's `tokenizers` tokenizer, from its SentencePiece model and the shared ids. transformers has none."""
     library = require("tokenizers")
     model = require("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(
         (folder / f"{side}.spm").read_bytes()

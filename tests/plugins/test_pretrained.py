@@ -103,11 +103,11 @@ def test_special_tokens_typed_in_a_text_stay_text_also_after_pickling(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(name))
     special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id} or {tokenizer.eos_token_id}
     model, text = untuned(name) if name in WRITERS else reader(name), tokenizer.eos_token or tokenizer.sep_token
-    for each in (model, pickle.loads(pickle.dumps(model))):
-        typed, plain = (our_ids(each, source) for source in (f"eins {text}", "eins"))
+    for copy in (model, pickle.loads(pickle.dumps(model))):
+        typed, plain = (our_ids(copy, source) for source in (f"eins {text}", "eins"))
         assert [id for id in typed if id in special] == [id for id in plain if id in special]
-        own = each.network.featurizers["encoder.main"].tokenizer
-        assert own.decode(own.encode(text)).replace(" ", "").lower() == text.lower()
+        ours = copy.network.featurizers["encoder.main"].tokenizer
+        assert ours.decode(ours.encode(text)).replace(" ", "").lower() == text.lower()
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -120,7 +120,7 @@ def test_beam_search_reports_what_scoring_gives(name):
     model = untuned(name)
     for source, output in zip(SOURCES, model.generate(SOURCES, beam=3, n_best=3, max_length=5), strict=True):
         wanted = model.score([source] * 3, output.n_best)
-        assert [each.log_prob for each in output.n_best] == pytest.approx(wanted, abs=1e-3)
+        assert [found.log_prob for found in output.n_best] == pytest.approx(wanted, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -181,9 +181,11 @@ def test_samples_repeat_with_their_seed_and_mbr_chooses_among_them(name):
     model, search = untuned(name), {"method": "sample", "seed": 1, "max_length": 4}
     first, again = (model.generate(SOURCES[:1], n_best=4, **search)[0].n_best for _ in range(2))
     assert first == again
-    assert len({each.tokens for each in first}) == 4
-    assert [each.log_prob for each in first] == pytest.approx(model.score(SOURCES[:1] * 4, first), abs=1e-3)
-    assert model.generate(SOURCES[:1], mbr="chrf", candidates=4, **search)[0].tokens in [each.tokens for each in first]
+    assert len({found.tokens for found in first}) == 4
+    assert [found.log_prob for found in first] == pytest.approx(model.score(SOURCES[:1] * 4, first), abs=1e-3)
+    assert model.generate(SOURCES[:1], mbr="chrf", candidates=4, **search)[0].tokens in [
+        found.tokens for found in first
+    ]
 
 
 @BOTH_KINDS
@@ -191,7 +193,10 @@ def test_exact_search_finds_what_a_beam_over_all_tokens_does(name):
     model, search = untuned(name), {"min_length": 1, "max_length": 1}
     (exact,) = model.generate(SOURCES[:1], method="exact", **search)
     (wide,) = model.generate(SOURCES[:1], beam=400, n_best=50, length_penalty=0, **search)
-    assert (exact.proved, exact.log_prob) == (True, pytest.approx(max(each.log_prob for each in wide.n_best), abs=1e-3))
+    assert (exact.proved, exact.log_prob) == (
+        True,
+        pytest.approx(max(found.log_prob for found in wide.n_best), abs=1e-3),
+    )
 
 
 def test_ensemble_averages_the_probabilities_of_its_members():
@@ -222,7 +227,7 @@ def test_server_answers_as_generate_does_and_refuses_a_long_input():
     model = untuned("gpt2")
     with TestClient(make_app(model)) as client:
         good, bad = (client.post("/generate", json={"inputs": inputs}) for inputs in (SOURCES, ["eins " * POSITIONS]))
-    assert [output["text"] for output in good.json()["outputs"]] == [each.text for each in model.generate(SOURCES)]
+    assert [output["text"] for output in good.json()["outputs"]] == [found.text for found in model.generate(SOURCES)]
     assert (bad.status_code, "Shorten it" in bad.text) == (422, True)
 
 
@@ -270,9 +275,9 @@ def test_translator_reads_and_writes_its_languages_as_transformers_does(name, so
 
 
 def test_translator_must_be_told_a_language_that_it_does_not_name_itself(tmp_path):
-    with pytest.raises(condgen.CondgenError, match="needs a 'language' for its decoder. Give a code such as en_XX"):
+    with pytest.raises(condgen.CondgenError, match=r"needs a 'language' for its decoder\. Give a code such as en_XX"):
         prepared("mbart-50")
-    with pytest.raises(condgen.CondgenError, match="has no language 'de'. Give a code such as deu_Latn"):
+    with pytest.raises(condgen.CondgenError, match=r"has no language 'de'\. Give a code such as deu_Latn"):
         prepared(half("nllb", language="de"), half("nllb", language="eng_Latn"))
     german = transformers.AutoTokenizer.from_pretrained(tiny("mbart-50")).convert_tokens_to_ids("de_DE")
     folder = copy_of("mbart-50", tmp_path, "generation_config.json", forced_bos_token_id=german)

@@ -57,7 +57,7 @@ def test_lora_on_one_half_trains_and_checkpoints_only_the_adapters_of_both(name,
     train(config(*halves, pairs=SINGLE_WORDS, **FAST | {"steps": 5}), tmp_path)
     model, before = condgen.load(tmp_path), prepared(*halves)
     assert before.score(SOURCES, SOURCES) == pytest.approx(untuned(name).score(SOURCES, SOURCES), abs=1e-3)
-    assert all(map(float.__gt__, *(each.score(*zip(*SINGLE_WORDS, strict=True)) for each in (model, before))))
+    assert all(map(float.__gt__, *(m.score(*zip(*SINGLE_WORDS, strict=True)) for m in (model, before))))
     adapters = {key for key in model.network.weights() if "lora_" in key}
     assert {key[:7] for key in adapters} == {"decoder", "decoder" if name in ("gpt2", "llama") else "encoder"}
     assert changed(before, model) == adapters
@@ -117,10 +117,12 @@ def test_causal_model_without_an_encoder_is_the_language_model_of_transformers(t
 
 @pytest.mark.parametrize("name", ["t5", "gpt2"])
 def test_tokenizer_file_serves_a_new_model_that_copies(name, tmp_path):
-    own = {"hidden": 16, "tokenizer": {"type": "huggingface", "path": str(tiny(name) / "tokenizer.json")}}
+    shared = {"hidden": 16, "tokenizer": {"type": "huggingface", "path": str(tiny(name) / "tokenizer.json")}}
     words = [*WORDS, *WORDS.values()]
     pairs = [(text, text) for index, first in enumerate(words) for text in [f"{first} {words[index * 5 % 11]}"]]
-    train(config(TEXT | own, LSTM | own | {"copy": True}, pairs=pairs, dropout=0, **FAST | {"steps": 30}), tmp_path)
+    train(
+        config(TEXT | shared, LSTM | shared | {"copy": True}, pairs=pairs, dropout=0, **FAST | {"steps": 30}), tmp_path
+    )
     (output,) = condgen.load(tmp_path).generate([pairs[3][0]], details=True)
     assert (output.text, len(output.details[0].copied)) == (pairs[3][0], len(output.tokens) + 1)
 

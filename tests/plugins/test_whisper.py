@@ -37,8 +37,8 @@ def test_trimmed_clips_do_not_depend_on_their_batch_mates(pairs):
     together = model.score(*zip(*pairs, strict=True))
     assert together == pytest.approx([model.score([path], [text])[0] for path, text in pairs], abs=1e-3)
     outputs = model.generate([path for path, _ in pairs], max_length=3, details=True)
-    assert [len(each.details[0].attention) for each in outputs] == [28, 49, 38]
-    assert [each.tokens for each in outputs] == [model.generate([p], max_length=3)[0].tokens for p, _ in pairs]
+    assert [len(output.details[0].attention) for output in outputs] == [28, 49, 38]
+    assert [output.tokens for output in outputs] == [model.generate([p], max_length=3)[0].tokens for p, _ in pairs]
 
 
 def test_it_learns_and_exports(pairs):
