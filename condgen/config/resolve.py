@@ -197,8 +197,8 @@ class _Resolver:
             defaults = self.preset.decoder(choice.type)
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
-            if self._section(self.document.values.get("train") or {}, ("train",)).get("steps") == 0:
-                defaults = {**component.untrained_options, **defaults}
+        if self._section(self.document.values.get("train") or {}, ("train",)).get("steps") == 0:
+            defaults = {**getattr(component, "untrained_options", {}), **defaults}
         options = self._validate(model, {**defaults, **(choice.model_extra or {})}, path, choice.type)
         values = self._located(options, path).model_dump(mode="json", by_alias=True, serialize_as_any=True)
         return Choice(type=choice.type, **values)

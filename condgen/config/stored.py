@@ -11,12 +11,15 @@ from condgen.errors import CondgenError
 from condgen.options import validate
 
 
-def override_stored(config: Config, settings: Mapping[str, Any]) -> Config:
-    """`config` with dotted keys set. A model with one task also takes the short keys, such as "data.test.path"."""
+def override_stored(config: Config, settings: Mapping[str, Any], *, rebuilds: bool = False) -> Config:
+    """`config` with dotted keys set. A model with one task also takes the short keys, such as "data.test.path".
+
+    A caller that `rebuilds` the decoders from it may also set their `changeable_options`.
+    """
     if not settings:
         return config
     document = Document(config.model_dump())
-    changes = {_long_key(config, key): value for key, value in settings.items()}
+    changes = {_long_key(config, key, rebuilds): value for key, value in settings.items()}
     document.override(changes)
     for name in {key.split(".")[1] for key in changes if key.split(".")[2:3] == ["data"]} & config.tasks.keys():
         task = document.values["tasks"][name]
@@ -27,7 +30,12 @@ def override_stored(config: Config, settings: Mapping[str, Any]) -> Config:
     return validate(Config, document.values, describe=document.describe)
 
 
-def _long_key(config: Config, key: str) -> str:
+def _long_key(config: Config, key: str, rebuilds: bool) -> str:
+    for name, decoder in config.decoders.items() if rebuilds and key.startswith("decoder") else ():
+        section, _, option = key.rpartition(".")
+        is_meant = section == f"decoders.{name}" or (section == "decoder" and len(config.decoders) == 1)
+        if is_meant and option in decoder.load("decoder")[0].changeable_options:
+            return f"decoders.{name}.{option}"
     if len(config.tasks) == 1 and key.partition(".")[0] in TaskConfig.model_fields:
         key = f"tasks.{next(iter(config.tasks))}.{key}"
     parts = key.split(".")

@@ -18,6 +18,7 @@ from condgen.data.codec import Codec
 from condgen.data.corpus import readable
 from condgen.data.examples import Example, as_rows, as_text
 from condgen.data.facts import check_splittable, conform, pieces_of
+from condgen.data.overlap import mark_seen
 from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, suggest
@@ -234,6 +235,7 @@ class Model:
                 f"The data that {split} is cut from has changed since training, so the cut would be another. "
                 "Restore it, or name a file of examples."
             )
+        examples = examples if split == "train" else mark_seen(self.config.tasks[name], examples)
         return list(readable(examples, self.codec(name)) if splits.data.skip_unreadable else examples)
 
     def read(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Item
 from condgen.data.examples import Example, is_blank
-from condgen.errors import at
+from condgen.errors import CondgenError, at
 from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.results import TokenDetail
 from condgen.interfaces.decoder import Decoder
@@ -27,12 +27,16 @@ _MAX_CELLS = 2**25  # of target × (source + target + vocabulary); a larger pair
 def score(task: Task, examples: Sequence[Example], targets: Sequence[str | tuple[int, ...]]) -> list[float]:
     """The log-probability of each example's target, given as text or as ids. A blank source allows only a blank."""
     log_probs: list[float] = []
+    tokenizer = task.codec.tokenizer
     for chunk in in_chunks(zip(examples, targets, strict=True)):
         filled = [(example, target) for example, target in chunk if not task.codec.is_blank(example)]
         items = []
         for item, (example, target) in zip(task.codec.encode([example for example, _ in filled]), filled, strict=True):
             with at(example.place):
                 items.append(task.codec.with_target(item, target))
+                if isinstance(target, str) and not tokenizer.scores_unknown and tokenizer.unknown in items[-1].target:
+                    lacking = next(token for token in tokenizer.locate(target) if token.id == tokenizer.unknown)
+                    raise CondgenError(f"the model cannot write {lacking.spelling!r}. Tune it on texts that hold it.")
         found = iter(_score_items(task, items))
         for example, target in chunk:
             if task.codec.is_blank(example):

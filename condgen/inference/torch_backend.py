@@ -41,7 +41,7 @@ def open_backend(
 ) -> tuple[Backend, Mapping[str, DataFacts]]:
     """The network in a folder that training wrote, and the facts of its tasks."""
     manifest = folder.read_manifest()
-    config = override_stored(manifest.config, overrides)
+    config = override_stored(manifest.config, overrides, rebuilds=True)
     for kind, name, choice in config.modules():
         with at(folder.path):
             registry.require(kind, choice.type, manifest.origins[f"{kind}.{name}"])
@@ -172,7 +172,8 @@ class _Search:
 
         with eval_mode(*self.lm.tasks):
             items = [input.items[0] for input in inputs]
-            return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=not self.rule)
+            parallel = not self.rule and not any(task.unsafe_modules for task in self.lm.tasks)
+            return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=parallel)
 
     def _search_batch(self, inputs: list[_Input]) -> Iterator[list[Generation]]:
         codec, items = self.task.codec, [input.items[0] for input in inputs]

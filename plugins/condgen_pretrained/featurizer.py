@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby, islice, pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -83,6 +83,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
 
     def split(self, value: Any, longest: int | None) -> Iterable[Any]:
         return self.inner.split(value, longest)
+
+    def filled_fields(self, value: Any) -> Collection[str]:
+        return self.inner.filled_fields(value)
 
     def input_warnings(self, value: Any) -> Sequence[str]:
         return self.inner.input_warnings(value)
