@@ -40,7 +40,7 @@ _METRICS = {
     "rouge1": ("rouge:Rouge1", "ROUGE-1: the F-score of words."),
     "rouge2": ("rouge:Rouge2", "ROUGE-2: the F-score of word pairs."),
     "rougeL": ("rouge:RougeL", "ROUGE-L: the F-score of the longest common subsequence."),
-    "rougeLsum": ("rouge:RougeLsum", "ROUGE-L over the sentences of a summary, each on a line."),
+    "rougeLsum": ("rouge:RougeLsum", "ROUGE-L over the sentences of a summary."),
     "exact_match": ("metrics:ExactMatch", "The share of outputs that equal a reference."),
     "wer": ("metrics:WordErrorRate", "Word error rate."),
     "cer": ("metrics:CharacterErrorRate", "Character error rate."),

@@ -132,7 +132,7 @@ def _new_encoder(name: str) -> dict[str, Any]:
 
 def _unlabelled(model: Model, task: Task, path: Path, out: Path) -> dict[str, Any]:
     """The keys of a part that reads a file or a folder of inputs."""
-    if task.codec.extensions and (files := read_files(path, task.codec.extensions)):
+    if task.codec.reads_files and (files := read_files(path, task.codec.extensions)):
         listing = out / f"unlabelled-{fingerprint(str(path.absolute())):x}.txt"
         names = (Path(example.folder or "", example.source).absolute() for example in files)
         write_atomically(listing, "".join(f"{name}\n" for name in names).encode())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from condgen.cli.plugins import describe_options
 from condgen.config.choice import Module
-from condgen.config.schema import Cut, DataConfig, Part, SplitFiles, TaskConfig, TrainOptions
+from condgen.config.schema import Cut, DataConfig, SplitFiles, TaskConfig, TrainingPart, TrainOptions
 from condgen.config.search import SearchOptions
 from condgen.interfaces.tokens import TokenizerOptions
 from condgen.options import Options
@@ -18,7 +18,7 @@ SECTIONS: dict[str, type[Options]] = {
     "Any encoder or decoder": Module,
     "`data`": DataConfig,
     "A split, or all splits": SplitFiles,
-    "A part of the training data, besides": Part,
+    "A part of the training data, besides": TrainingPart,
     "`data.split`": Cut,
     "`train`": TrainOptions,
     "`search`": SearchOptions,

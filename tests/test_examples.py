@@ -87,7 +87,9 @@ def test_package_with_a_tokenizer_and_an_optimizer_trains_resumes_and_searches(h
 def test_reader_and_metric(here):
     write_lines(here / "pairs.arrows", [f"{source} => {target}" for source, target in PAIRS[:20]])
     plugins = [EXAMPLES / "arrows.py", EXAMPLES / "length_ratio.py"]
-    model = condgen.prepare(tiny_config(data={"train": "pairs.arrows", "dev": "pairs.arrows", "drop_overlap": False}), plugins=plugins).model
+    model = condgen.prepare(
+        tiny_config(data={"train": "pairs.arrows", "dev": "pairs.arrows", "drop_overlap": False}), plugins=plugins
+    ).model
     assert [(row.source, *row.references) for row in model.examples("dev")] == PAIRS[:20]
     assert condgen.compute_metrics(["a b", "c"], ["a b c", "d"], ["length_ratio"]) == {"length_ratio": 75}
 

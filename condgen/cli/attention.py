@@ -1,6 +1,5 @@
 """condgen attention"""
 
-import logging
 import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import condgen
 from condgen.cli import flags
 from condgen.cli.output import one_line
+from condgen.errors import CondgenError
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     model = flags.model(args)
-    if not model.codec(args.task).extensions and os.access(args.input, os.F_OK):
-        logging.getLogger("condgen").warning(f"'{args.input}' is taken as the input itself, not as a file to read.")
+    if not model.codec(args.task).reads_files and os.path.isfile(args.input):  # noqa: PTH113
+        raise CondgenError(f"'{args.input}' is a file, and this takes one input as it is typed. Give a line of it.")
     output = condgen.plot_attention(model, args.input, args.out, task=args.task, **flags.search(args))
     print(one_line(output.text))

@@ -13,6 +13,7 @@ from condgen.cli import flags
 from condgen.cli.output import CutOff, as_json, generation_fields, one_line
 from condgen.data.batching import CHUNK, in_chunks
 from condgen.data.examples import Example
+from condgen.data.readers.lines import HEAD, refuse_markup
 from condgen.errors import CondgenError
 from condgen.textfile import decode_lines
 
@@ -64,16 +65,19 @@ def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:
     if args.inputs not in ([], [Path("-")]):
         files = [model.read(path, task=args.task, **reading) for path in args.inputs]
         return in_chunks(example for file in files for example in file)
-    if reading.keys() - {"encoding"}:
+    if reading.keys() - {"encoding", "format"} or args.format not in (None, "lines"):
         raise CondgenError("Standard input is read as lines. Give records as a file.")
-    return _chunks_as_available(_read_stdin(args.encoding or "utf-8"))
+    return _chunks_as_available(_read_stdin(args.encoding or "utf-8", as_it_is=args.format == "lines"))
 
 
-def _read_stdin(encoding: str) -> Iterator[Example]:
-    name = "standard input"
+def _read_stdin(encoding: str, *, as_it_is: bool) -> Iterator[Example]:
+    name, head = "standard input", list[str]()
     # Unbuffered: a thread that waits on a buffered stream holds a lock that Python needs at exit.
     stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
     for number, line in enumerate(decode_lines(stream, name, encoding), 1):
+        if number <= HEAD and not as_it_is:
+            head.append(line)
+            refuse_markup(Path(name), head)
         yield Example(line, place=f"{name}:{number}")
 
 

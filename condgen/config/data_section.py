@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from condgen.config.document import Document
-from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Part, Parts, Rows, SplitFiles, Teacher
+from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Rows, SplitFiles, Teacher, TrainingPart, TrainingParts
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, normalize_name
@@ -32,7 +32,7 @@ def resolve_data(document: Document, raw: object, path: KeyPath) -> DataConfig:
     for name in SPLITS:
         section = _long_form(raw.get(name))
         if name == "train" and section.keys() & {"targets_from", "sources_from"} and "parts" not in section:
-            values[name] = Parts(parts=[_resolve_split(document, shared, section, path, (name,), Part)])
+            values[name] = TrainingParts(parts=[_resolve_split(document, shared, section, path, (name,), TrainingPart)])
         elif name == "train" and "parts" in section:
             values[name] = _resolve_parts(document, shared, section, path)
         elif raw.get(name) is not None or name == "train":
@@ -130,17 +130,17 @@ def _long_form(split: Any) -> Mapping[str, Any]:
 
 def _resolve_parts(
     document: Document, shared: Mapping[str, Any], section: Mapping[str, Any], data_path: KeyPath
-) -> Parts:
+) -> TrainingParts:
     if len(section) > 1 or not isinstance(section["parts"], list | tuple) or not section["parts"]:
         raise CondgenError(
             f"{document.describe((*data_path, 'train'))} must hold only 'parts', a list of splits. "
             "Keys that they share go under 'data'."
         )
     parts = [
-        _resolve_split(document, shared, _long_form(part), data_path, ("train", "parts", index), Part)
+        _resolve_split(document, shared, _long_form(part), data_path, ("train", "parts", index), TrainingPart)
         for index, part in enumerate(section["parts"])
     ]
-    return Parts(parts=parts)
+    return TrainingParts(parts=parts)
 
 
 def _resolve_teacher(document: Document, teacher: Teacher, path: KeyPath) -> Teacher:
@@ -173,7 +173,7 @@ def _resolve_split(
             rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
         values |= {"records": rows, "format": IN_MEMORY}
     files: Any = validate(kind, values, describe=describe)
-    teacher_keys = {"source": "sources_from", "target": "targets_from"} if isinstance(files, Part) else {}
+    teacher_keys = {"source": "sources_from", "target": "targets_from"} if isinstance(files, TrainingPart) else {}
     written = {side: key for side, key in teacher_keys.items() if getattr(files, key)}
     if len(written) > 1:
         raise CondgenError(f"{describe(())} has both targets_from and sources_from. Keep one.")

@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 
 from condgen.config.choice import Choice, Module
-from condgen.config.schema import SPLITS, DataConfig, Part, SplitFiles, TaskConfig, TrainOptions
+from condgen.config.schema import SPLITS, DataConfig, SplitFiles, TaskConfig, TrainingPart, TrainOptions
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
@@ -32,8 +32,8 @@ def config_schema(plugins: Iterable[str | os.PathLike[str]] = ()) -> Schema:
         split = _option_keys("reader", name) | split
     split |= {side: {"description": split[side]["description"]} for side in ("source", "target")}  # may be numbers
     split["format"] |= {"anyOf": [{"enum": registry.names("reader")}]}
-    Part.model_rebuild()
-    part = split | {name: {"description": Part.model_fields[name].description} for name in _PART_KEYS}
+    TrainingPart.model_rebuild()
+    part = split | {name: {"description": TrainingPart.model_fields[name].description} for name in _PART_KEYS}
     parts = _object({"parts": {"type": "array", "items": {"anyOf": [_TEXT, _object(part)]}}})
     task = _keys(TaskConfig, skip="data") | {
         "data": _object(

@@ -91,8 +91,7 @@ class _Resolver:
         train = self._with_defaults(TrainOptions, "train", defaults | dict(self.preset.train))
         kinds: tuple[Kind, ...] = ("optimizer", "objective")
         choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
-        short_forms: dict[str, Any] = {kind: full if full.model_extra else full.type for kind, full in choices.items()}
-        return train.model_copy(update=short_forms)
+        return train.model_copy(update=dict[str, Any](choices))
 
     def _search(self) -> SearchOptions:
         search = self._with_defaults(SearchOptions, "search", self.preset.search)

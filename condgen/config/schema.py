@@ -95,7 +95,7 @@ class Teacher(Options):
         return keys | {"model": [os.fspath(path) if isinstance(path, os.PathLike) else path for path in models]}
 
 
-class Part(SplitFiles):
+class TrainingPart(SplitFiles):
     """One part of the training data."""
 
     weight: float = Field(default=1.0, gt=0, le=1000)
@@ -114,8 +114,8 @@ class Part(SplitFiles):
         return self.targets_from or self.sources_from
 
 
-class Parts(Options):
-    parts: list[Part] = Field(min_length=1)
+class TrainingParts(Options):
+    parts: list[TrainingPart] = Field(min_length=1)
 
 
 class Cut(Options):
@@ -132,7 +132,7 @@ class Cut(Options):
 
 
 class DataConfig(Options):
-    train: Parts | SplitFiles = Field(union_mode="left_to_right")
+    train: TrainingParts | SplitFiles = Field(union_mode="left_to_right")
     dev: SplitFiles | None = None
     test: SplitFiles | None = None
     split: Cut | None = None
@@ -146,11 +146,11 @@ class DataConfig(Options):
     that recur all through the data, true spares none, and false keeps every row."""
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TrainingPart]:
         """The training data, as one part unless it has several."""
-        if isinstance(self.train, Parts):
+        if isinstance(self.train, TrainingParts):
             return self.train.parts
-        part = Part.model_construct(**vars(self.train))
+        part = TrainingPart.model_construct(**vars(self.train))
         object.__setattr__(part, "__pydantic_extra__", self.train.model_extra)  # a reader may have a 'weight' too
         return [part]
 
@@ -216,9 +216,9 @@ class TrainOptions(Options):
     """On a CPU, threads that each take a share of a batch. By default one for each core, up to 4, where that pays."""
     temperature: PositiveFloat = 1.0
     """Tasks are sampled in proportion to weight × batches ** (1 / this). Higher evens them out."""
-    optimizer: str | Choice = "muon"
+    optimizer: Choice = Choice(type="muon")
     """muon, adamw, sgd or a plugin's. muon uses AdamW for embeddings, vectors and pretrained weights."""
-    objective: str | Choice = "cross_entropy"
+    objective: Choice = Choice(type="cross_entropy")
     """What training optimizes: cross_entropy; risk, which is a metric on the model's own samples; or a plugin's."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 0.01 (muon), 0.005 (adamw) or 1 (sgd); less in a run of over 800 steps.

@@ -89,6 +89,10 @@ class Codec:
         """The extensions of the files that a source may name."""
         return tuple(extension for source in self.sources.values() for extension in source.featurizer.extensions)
 
+    @property
+    def reads_files(self) -> bool:
+        return any(source.featurizer.reads_files for source in self.sources.values())
+
     def encode(self, examples: Sequence[Example]) -> list[Item]:
         """Each example's input, with an empty target."""
         if all(isinstance(example, EncodedExample) and id(self) in example.items for example in examples):
@@ -111,7 +115,7 @@ class Codec:
     def try_encode(self, examples: Sequence[Example], *, keep: bool = False) -> Iterator[Item | CondgenError]:
         """As `encode`, with an error in place of each bad example. `keep` fills the frozen stages' cache."""
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            featurize_all = pool.map if self.extensions else map
+            featurize_all = pool.map if self.reads_files else map
             for start in range(0, len(examples), _FROZEN_BATCH):
                 results = list(featurize_all(self._featurize, examples[start : start + _FROZEN_BATCH]))
                 items = iter(self._run_frozen([result for result in results if isinstance(result, Item)], keep))
@@ -245,7 +249,7 @@ def source_values(example: Example, names: Sequence[str]) -> list[Any]:
 
 def located(value: Any, example: Example, featurizer: Featurizer) -> Any:
     """The value as the featurizer takes it: for one that reads files, a name becomes a path."""
-    if featurizer.extensions and isinstance(value, str | os.PathLike):
+    if featurizer.reads_files and isinstance(value, str | os.PathLike):
         folder, name = example.folder or Path(), os.fspath(value).strip()
         decomposed = folder / unicodedata.normalize("NFD", name)  # as macOS names files, while text is read as NFC
         return decomposed if not name.isascii() and os.access(decomposed, os.F_OK) else folder / name

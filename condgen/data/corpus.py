@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from condgen.config.schema import Part, Parts
+from condgen.config.schema import TrainingPart, TrainingParts
 from condgen.data.batching import in_chunks, lazy_generator
 from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example, bare_references, fingerprint, group_by_source
@@ -36,7 +36,7 @@ class TrainingSplits(Splits):
         vars(self).update(vars(given))  # so that the data is not cut again
         self._training_rows = rows
 
-    def train_with_parts(self) -> Iterator[tuple[Part, Example]]:
+    def train_with_parts(self) -> Iterator[tuple[TrainingPart, Example]]:
         return iter(self._training_rows)
 
 
@@ -49,7 +49,7 @@ class Corpus:
     held_out: Mapping[str, list[Example]]
     digest: str  # tells whether a resumed run has the data that it began with
     unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
-    parts: Sequence[tuple[Part, int]]  # in order, with the number of pairs of each
+    parts: Sequence[tuple[TrainingPart, int]]  # in order, with the number of pairs of each
     keeps_spaces: bool  # whether any target has white space around it
     lost: "Skipped"  # the pairs that are too long or unreadable
     examples: Sequence[Example] = ()  # on request: for each pair, its source with all the references of that
@@ -70,7 +70,7 @@ def prepare_corpus(
     builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))
     blank = Skipped("training pair")
 
-    def pairs(rows: Iterable[tuple[int, tuple[Part, Example]]]) -> Iterator[Example]:
+    def pairs(rows: Iterable[tuple[int, tuple[TrainingPart, Example]]]) -> Iterator[Example]:
         for number, (_, example) in rows:
             if not splits.is_pair(example):
                 blank.add("with a blank side", example)
@@ -99,7 +99,7 @@ def prepare_corpus(
     if builder.spaced_targets > 0.9 * len(builder.items):
         logger.warning("Nearly all targets have white space around them, which is learnt. If it is padding, strip it.")
     builder.digest.update(builder.lengths.tobytes())
-    if isinstance(splits.data.train, Parts):
+    if isinstance(splits.data.train, TrainingParts):
         builder.digest.update(repr([(part.weight, count) for part, count in parts]).encode())
     for example in held_out["dev"]:  # the best model so far was chosen on these
         builder.add_to_digest(example, builder.identity(example))
@@ -119,7 +119,7 @@ def prepare_corpus(
     )
 
 
-def require_enough(corpus: Corpus, parts: Sequence[Part], *, dry_run: bool) -> None:
+def require_enough(corpus: Corpus, parts: Sequence[TrainingPart], *, dry_run: bool) -> None:
     """Raises if a model would learn from under half of what it was given, or from none of one of the `parts`."""
     if corpus.lost.counts.total() > len(corpus.items):
         raise CondgenError(
@@ -155,7 +155,7 @@ def _held_out(splits: Splits, name: str, codec: Codec, progress: Progress) -> li
 
 
 def _with_remedy(error: CondgenError, codec: Codec) -> CondgenError:
-    return CondgenError(f"{error} To go on without it, set data.skip_unreadable.") if codec.extensions else error
+    return CondgenError(f"{error} To go on without it, set data.skip_unreadable.") if codec.reads_files else error
 
 
 @dataclass(frozen=True)
@@ -181,13 +181,13 @@ class _Builder:
         self._too_long = f"longer than data.max_length ({self.data.max_length:,} tokens)"
 
     def identity(self, example: Example) -> int:
-        if self.codec.extensions:
+        if self.codec.reads_files:
             return fingerprint([example.source, example.folder])
         return fingerprint(example.references if example.source is None else example.source)
 
     def add_to_digest(self, example: Example, identity: int) -> None:
         """Adds the targets and the source; but not a file's name, since files may move."""
-        self.digest.update(repr((bare_references(example), 0 if self.codec.extensions else identity)).encode())
+        self.digest.update(repr((bare_references(example), 0 if self.codec.reads_files else identity)).encode())
 
     def add(self, pairs: list[Example]) -> list[Example]:
         """Stores the pairs, and returns those that were not skipped."""
@@ -205,7 +205,7 @@ class _Builder:
             else:
                 added.append(pair)
         self.augmented.difference_update(map(id, pairs))
-        if not self.codec.extensions:
+        if not self.codec.reads_files:
             self._known.clear()
         return added
 
@@ -213,7 +213,7 @@ class _Builder:
         if isinstance(result, TooLong):
             return _OVER_A_LIMIT
         if isinstance(result, CondgenError):
-            if self.data.skip_unreadable and self.codec.extensions:
+            if self.data.skip_unreadable and self.codec.reads_files:
                 return _UNREADABLE
             raise _with_remedy(result, self.codec)
         size, length = self.codec.lengths(result)[0], self.codec.source_length(result)
@@ -301,7 +301,7 @@ def readable(examples: Iterable[Example], codec: Codec) -> Iterator[Example]:
             values = codec.values(example)
         try:
             for featurizer, value in values:
-                if featurizer.extensions:
+                if featurizer.reads_files:
                     featurizer.featurize(value)
         except (CondgenError, OSError):
             skipped.add(_UNREADABLE, example)

@@ -50,6 +50,23 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
     )
 
 
+def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> DataFacts:
+    """The facts of a task whose encoder was first trained on other tasks: it can read what any of them had."""
+    required = {
+        source: [field for field in fields if all(field in other.required[source] for other in earlier)]
+        for source, fields in facts.required.items()
+        if all(source in other.required for other in earlier)
+    }
+    return facts.model_copy(
+        update={
+            "sentences": max(other.sentences for other in (facts, *earlier)),
+            "unpunctuated": all(other.unpunctuated for other in (facts, *earlier)),
+            "lowercase": [name for name in facts.lowercase if all(name in other.lowercase for other in earlier)],
+            "required": required,
+        }
+    )
+
+
 def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:
     """Whether the targets grow with their sources, and are neither records nor summaries."""
     if len(codec.sources) != 1 or any(featurizer.filled_fields(value) for featurizer, value in codec.values(sample[0])):
@@ -169,7 +186,7 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
 def check_splittable(codec: Codec) -> None:
     """Refuses to split into sentences the inputs of a task that reads anything but one text."""
     featurizers: list[Featurizer] = [source.featurizer for source in codec.sources.values()]
-    if len(featurizers) != 1 or featurizers[0].extensions or featurizers[0].form_fields():
+    if len(featurizers) != 1 or featurizers[0].reads_files or featurizers[0].form_fields():
         raise CondgenError("Only a model that reads one text can split its inputs into sentences. Leave that out.")
 
 

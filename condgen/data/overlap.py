@@ -13,13 +13,13 @@ from typing import Any
 
 import regex
 
-from condgen.config.schema import Part, TaskConfig
+from condgen.config.schema import TaskConfig, TrainingPart
 from condgen.data.examples import Example, fingerprint
 from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError
 
 logger = logging.getLogger("condgen")
-Rows = Iterable[tuple[Part, Example]]  # a task's training rows, each with its part
+Rows = Iterable[tuple[TrainingPart, Example]]  # a task's training rows, each with its part
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
 _EXTENSION = regex.compile(r"\.\w{1,5}$")
 _SHORTEST = 12  # letters. Shorter texts, such as labels, recur by chance.

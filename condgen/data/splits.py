@@ -4,13 +4,13 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, compress
+from itertools import compress
 from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from condgen.config.schema import IN_MEMORY, SPLITS, Cut, Part, SplitFiles, TaskConfig
+from condgen.config.schema import IN_MEMORY, SPLITS, Cut, SplitFiles, TaskConfig, TrainingPart
 from condgen.data.examples import Example, bare_references, fingerprint, group_by_source, is_blank
 from condgen.data.readers.reading import read_examples
 from condgen.errors import CondgenError, suggest
@@ -36,9 +36,6 @@ class Splits:
         self.task, self.data, self._keep_spaces = task, task.data, keep_spaces
         self.sources = list(task.encoders)
         self._given = [(part, self._read(part)) for part in self.data.parts if not part.teacher]
-        self.synthetic: list[tuple[Part, Iterable[Example]]] = []  # the parts that a teacher has completed
-        self.unlabelled = 0  # inputs that a dry run has left to their teachers
-        self.excludes: Callable[[Example], bool] | None = None  # from training
         self.progress: Callable[[str], None] = lambda _: None
 
     @property
@@ -60,13 +57,10 @@ class Splits:
         """The training rows."""
         return Rereadable(lambda: (example for _, example in self.train_with_parts()))
 
-    def train_with_parts(self) -> Iterator[tuple[Part, Example]]:
+    def train_with_parts(self) -> Iterator[tuple[TrainingPart, Example]]:
         """Each training row with its part. Splits are cut only from the parts that no model wrote."""
-        given = self._given_rows()
-        rows = chain(
-            compress(given, self._assignment == 0) if self.is_cut("train") else given, _rows_of(self.synthetic)
-        )
-        return (row for row in rows if not (self.excludes and self.excludes(row[1])))
+        rows = self._given_rows()
+        return compress(rows, self._assignment == 0) if self.is_cut("train") else rows
 
     def examples(self, name: str) -> list[Example]:
         """A split as it is scored: in a record file, rows with the same source form one example."""
@@ -93,7 +87,7 @@ class Splits:
             return rows
         return Rereadable(lambda: (replace(row, references=bare_references(row)) for row in rows))
 
-    def _given_rows(self) -> Iterator[tuple[Part, Example]]:
+    def _given_rows(self) -> Iterator[tuple[TrainingPart, Example]]:
         for number, row in enumerate(_rows_of(self._given), 1):
             if number % 1000 == 0:
                 self.progress(f"reading row {number:,} of the training data")
@@ -137,7 +131,7 @@ def why_no_pairs(files: SplitFiles | None, rows: Iterable[Example], split: str) 
     return f"{name}: every {side} is empty{where}, in all {count:,} rows. Fill them in, or name another."
 
 
-def _rows_of(parts: Iterable[tuple[Part, Iterable[Example]]]) -> Iterator[tuple[Part, Example]]:
+def _rows_of(parts: Iterable[tuple[TrainingPart, Iterable[Example]]]) -> Iterator[tuple[TrainingPart, Example]]:
     return ((part, example) for part, examples in parts for example in examples)
 
 

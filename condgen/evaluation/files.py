@@ -35,7 +35,7 @@ def read_outputs(
     When records are joined on `key`, a file of lines must follow the order in which the keys first appear: among
     the outputs, unless `in_order_of_references`.
     """
-    encoding = options.get("encoding", "utf-8")
+    encoding, format = options.get("encoding", "utf-8"), options.get("format")
     paths, fields = [outputs, *references], [output_field, *[reference_field] * len(references)]
     if not (key or output_field or reference_field) and all(_is_keyed(path, encoding) for path in paths):
         key = "key"
@@ -54,15 +54,17 @@ def read_outputs(
     if all(table is None for table in tables):
         if key or output_field or reference_field or options.keys() - {"encoding", "format"}:
             raise CondgenError("Options for records are given, but no file's extension tells a format. Pass --format.")
-        lines = list(aligned_lines(paths, encoding))
+        lines = list(aligned_lines(paths, encoding, format=format))
         columns = [[row[:1] for row in lines], [row[1:] for row in lines]]
     else:
         count = len(keys if keys is not None else next(table for table in tables if table is not None))
-        columns = [_column(path, table, keys, count, encoding) for path, table in zip(paths, tables, strict=True)]
+        columns = [
+            _column(path, table, keys, count, encoding, format) for path, table in zip(paths, tables, strict=True)
+        ]
     return (
         _single(outputs, columns[0]),
         [[text for texts in row for text in texts] for row in zip(*columns[1:], strict=True)],
-        [texts[0] for texts in _column(sources, None, None, len(columns[0]), encoding)] if sources else keys,
+        [texts[0] for texts in _column(sources, None, None, len(columns[0]), encoding, format)] if sources else keys,
     )
 
 
@@ -147,11 +149,16 @@ def _key(value: Any) -> Any:
 
 
 def _column(
-    path: Path, table: list[Example] | None, keys: list[Any] | None, count: int, encoding: str
+    path: Path,
+    table: list[Example] | None,
+    keys: list[Any] | None,
+    count: int,
+    encoding: str,
+    format: str | None = None,
 ) -> list[tuple[str, ...]]:
     """The texts that one file holds for each of `count` inputs."""
     if table is None:
-        lines = list(columns_of(path, encoding, is_source=True)[0])
+        lines = list(columns_of(path, encoding, is_source=True, format=format)[0])
         while len(lines) > count and not lines[-1].strip():
             lines.pop()
         column: list[tuple[str, ...]] = [(line,) for line in lines]

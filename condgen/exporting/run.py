@@ -117,7 +117,7 @@ def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
     """Random words from the sources' vocabularies, for a model whose data is out of reach."""
     tokenizers = [source.featurizer.tokenizer for source in task.codec.sources.values()]
     refusal = CondgenError(f"The dev split cannot be read, so give a few inputs, with --inputs. ({error})")
-    if task.codec.extensions or None in tokenizers:
+    if task.codec.reads_files or None in tokenizers:
         raise refusal
     rng, names = np.random.default_rng(0), list(task.codec.sources)
     texts = (

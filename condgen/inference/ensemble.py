@@ -1,4 +1,4 @@
-"""Several models decoding as one: an ensemble, and shallow fusion with a language model."""
+"""What a search decodes in place of a plain task: an ensemble, shallow fusion, or a vocabulary shortlist."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.interfaces.language_model import ConditionalLM, State, Step, Survivors
 from condgen.interfaces.tokens import UNKNOWN
+from condgen.model.lexicon import token_array
 from condgen.model.task import Batch, Task
 
 
@@ -46,7 +47,7 @@ class Ensemble:
         return items
 
     def collate(self, items: Sequence[tuple[Item, ...]]) -> list[Batch]:
-        return [task.collate(own) for task, own in zip(self.tasks, zip(*items, strict=True), strict=True)]
+        return [task.collate(column) for task, column in zip(self.tasks, zip(*items, strict=True), strict=True)]
 
     def start(self, inputs: Sequence[Any]) -> Step:
         return self._mix([lm.start(batch) for lm, batch in zip(self._lms, inputs, strict=True)])
@@ -55,26 +56,48 @@ class Ensemble:
         if len(self._lms) == 1:
             return self._lms[0].step(tokens, state)
         parts = zip(self._lms, self.tasks, state.moving, strict=True)
-        return self._mix([lm.step(_as_read_by(task, tokens), own) for lm, task, own in parts])
+        return self._mix([lm.step(_as_read_by(task, tokens), moving) for lm, task, moving in parts])
 
     def _mix(self, steps: list[Step]) -> Step:
         if len(steps) == 1:
             return steps[0]
         # Words that a fine-tuned member has gained are ones that the first cannot write.
-        own = [
+        clipped = [
             s.log_probs if len(t.codec.tokenizer) <= self._size else s.log_probs[..., : self._size]
             for s, t in zip(steps, self.tasks, strict=True)
         ]
-        members = own[: self._members]
+        members = clipped[: self._members]
         size = max(part.size(2) for part in members)
         padded = [nn.functional.pad(part, (0, size - part.size(2)), value=-torch.inf) for part in members]
         log_probs = torch.stack(padded).logsumexp(0) - math.log(len(padded))
-        for fused in own[self._members :]:
+        for fused in clipped[self._members :]:
             known = min(self._size, len(self.tasks[-1].codec.tokenizer))
             copied = fused[..., UNKNOWN, None].expand(-1, -1, size - known)
             prior = torch.cat([fused[..., :known], copied], dim=-1).nan_to_num(neginf=-1e30)
             log_probs = (log_probs + self._weight * prior).log_softmax(-1)
         return replace(steps[0], log_probs=log_probs, state=_MemberStates((), [step.state for step in steps]))
+
+
+@dataclass(frozen=True)
+class Shortlisted:
+    """A task as a ConditionalLM that considers only the frequent tokens and each source token's `translations`."""
+
+    task: Task
+    translations: int
+
+    def __post_init__(self) -> None:
+        if self.task.lexicon is None or self.task.codec.copies:
+            raise CondgenError("shortlist needs a task that was trained with 'lexicon: true', and that does not copy.")
+
+    def start(self, inputs: Batch) -> Step:
+        task, source, name = self.task, inputs.sources[0], token_array(self.task.codec)
+        assert task.lexicon is not None
+        shortlist = task.lexicon(source[name], source.masks[name], self.translations)
+        memory = replace(task.memory(inputs), shortlist=shortlist)
+        return task.step(inputs.targets.inputs[:, :1], task.decoder.start(memory))
+
+    def step(self, tokens: Tensor, state: State) -> Step:
+        return self.task.step(tokens, state)
 
 
 def _as_read_by(task: Task, tokens: Tensor) -> Tensor:

@@ -22,12 +22,12 @@ from condgen.data.overlap import mark_seen
 from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, suggest
-from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
+from condgen.evaluation.scores import MetricSpec, as_references, make_metrics, score_samples
 from condgen.folder import ModelFolder
 from condgen.inference.backend import Backend, Settings, Target
-from condgen.inference.evaluate import evaluate
 from condgen.inference.generate import Generator, join
-from condgen.inference.results import Evaluation, Generation
+from condgen.inference.results import Evaluation, Generation, error_shares
+from condgen.interfaces.metric import Sample
 from condgen.registry import registry
 
 if TYPE_CHECKING:
@@ -156,7 +156,8 @@ class Model:
         search = {key: list(value) if isinstance(value, Iterator) else value for key, value in search.items()}
         only_to_prove = search_errors and search.get("method", self.config.search.method) != "exact"
         usual = search | ({"max_nodes": None} if only_to_prove else {})
-        self._generator(name, search.get("sentences"), {k: v for k, v in usual.items() if k != "sentences"})
+        for settings in (usual, *[search | _AS_EXACT] * search_errors):  # a wrong one is refused before any work
+            self._generator(name, settings.get("sentences"), {k: v for k, v in settings.items() if k != "sentences"})
         built = make_metrics(metrics or self.config.tasks[name].metrics)
         if references is None and sources is None:
             examples = self.examples(split or "test", task=name)
@@ -169,8 +170,18 @@ class Model:
         else:
             pairs = zip(*self._paired(name, sources, references), strict=True)
             examples = [replace(example, references=as_references(given)) for example, given in pairs]
-        exact = _Evaluated(self, name, search | _AS_EXACT) if search_errors else None
-        return evaluate(_Evaluated(self, name, usual), examples, built, exact)
+        samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
+        outputs: list[Generation] = []
+        if search_errors or not all(metric.needs_model for metric in built.values()):
+            outputs = self.generate(examples, task=name, **usual)
+            samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
+        if any(metric.needs_model for metric in built.values()):
+            conformed = [conform(example, self.codec(name), self.facts[name]) for example in examples]
+            samples = self.backend.score_references(name, conformed, samples)
+        scores = score_samples(built, samples, [example.group for example in examples])
+        if search_errors:
+            scores.update(error_shares(samples, outputs, self.generate(examples, task=name, **search | _AS_EXACT)))
+        return Evaluation(scores, samples, generations=tuple(outputs))
 
     def score(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -333,18 +344,6 @@ class Model:
         if isinstance(target, Generation):
             return [(example, target.tokens)]
         return [(example, as_text(target, strip=not self.facts[task].keeps_spaces))]
-
-
-class _Evaluated:
-    def __init__(self, model: Model, task: str, search: Mapping[str, Any]) -> None:
-        self.model, self.task, self.search = model, task, search
-
-    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
-        return self.model.generate(examples, task=self.task, **self.search)
-
-    def with_reference_scores(self, examples: Sequence[Example], samples: list[Any]) -> list[Any]:
-        codec, facts = self.model.codec(self.task), self.model.facts[self.task]
-        return self.model.backend.score_references(self.task, [conform(e, codec, facts) for e in examples], samples)
 
 
 class _Constraints:

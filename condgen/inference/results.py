@@ -1,10 +1,13 @@
 """What a model returns."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from condgen.evaluation.scores import Scores
 from condgen.interfaces.metric import Sample
+
+_TIE = 1e-3  # of two log-probabilities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,3 +77,16 @@ class Evaluation:
     def __repr__(self) -> str:
         scores = ", ".join(f"{name} {value:.2f}" for name, value in self.scores.items())
         return f"<condgen.Evaluation of {len(self.samples):,} examples: {scores}>"
+
+
+def error_shares(
+    samples: Sequence[Sample], outputs: Sequence[Generation], best: Sequence[Generation]
+) -> dict[str, float]:
+    """Percentages. A search error misses a more probable output. A model error is a proved best, yet no reference."""
+    missed = [exact.log_prob > output.log_prob + _TIE for output, exact in zip(outputs, best, strict=True)]
+    wrong = [
+        bool(exact.proved) and any(sample.references) and exact.text.split() not in map(str.split, sample.references)
+        for sample, exact in zip(samples, best, strict=True)
+    ]
+    counts = {"search_errors": missed, "model_errors": wrong, "unproved": [exact.proved is False for exact in best]}
+    return {name: 100 * sum(flags) / len(flags) for name, flags in counts.items()}

@@ -85,7 +85,7 @@ def token_details(
     `lm` is the task, or an ensemble that begins with it.
     """
     stop, width = task.codec.tokenizer.stop, max(map(len, outputs))
-    rows = [torch.tensor([*(own[k] if k < len(own) else ()), stop]) for own in outputs for k in range(width)]
+    rows = [torch.tensor([*(found[k] if k < len(found) else ()), stop]) for found in outputs for k in range(width)]
     tokens = nn.utils.rnn.pad_sequence(rows, True, stop).unflatten(0, (len(outputs), width)).to(task.device)
     steps = [(log_probs, step.attention, step.copied) for log_probs, step in _forced_steps(lm, inputs, tokens)]
     masks = task.memory(task.collate(items)).mask
@@ -93,8 +93,8 @@ def token_details(
     def real(weights: Tensor | None, row: int, slot: int) -> tuple[float, ...] | None:
         return None if weights is None else tuple(weights[row].expand(width, -1)[slot][masks[row]].tolist())
 
-    for row, own in enumerate(outputs):
-        for slot, ids in enumerate(own):
+    for row, found in enumerate(outputs):
+        for slot, ids in enumerate(found):
             details = []
             for text, (log_probs, *weights) in zip([*task.codec.pieces(items[row], ids), ""], steps, strict=False):
                 attention, copied = (real(part, row, slot) for part in weights)

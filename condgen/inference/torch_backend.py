@@ -20,14 +20,13 @@ from condgen.folder import ModelFolder, tensor_file
 from condgen.inference.backend import Backend, Search, Settings, Target
 from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.constraints import ConstraintBuilder
-from condgen.inference.ensemble import Ensemble
+from condgen.inference.ensemble import Ensemble, Shortlisted
 from condgen.inference.reranking import MinimumBayesRisk, NoisyChannel, Reranker
 from condgen.inference.results import Generation, TokenDetail
 from condgen.inference.score import score, token_details, with_reference_scores
 from condgen.interfaces.metric import Sample
 from condgen.model.device import autocast, choose_device, isolated, out_of_memory
 from condgen.model.network import Network, make_featurizers
-from condgen.model.shortlist import Shortlisted
 from condgen.model.task import Task
 from condgen.registry import registry
 from condgen.search.methods import Constraints, run_search

@@ -85,6 +85,11 @@ class Featurizer(ABC):
     def __init__(self, options: Any) -> None:
         self.options = options
 
+    @property
+    def reads_files(self) -> bool:
+        """Whether a value may name a file, as `extensions` says."""
+        return bool(self.extensions)
+
     @classmethod
     def recognizes(cls, value: Any) -> bool:
         """Whether a value is plainly of this modality and no mere text, so that `condgen init` proposes it."""

@@ -97,6 +97,7 @@ class Tokenizer(ABC):
         pad: An id that stands for no text, so that no decoder may write it; or None.
         unknown: The id of text that the vocabulary lacks; or None.
         lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
+        has_words: Whether its tokens are whole words, so that `vectors` can look them up.
         scores_unknown: Whether `score` takes a text that holds `unknown`, as is usual for a vocabulary of words.
         dropout: How often `perturb` changes a token.
         requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
@@ -111,6 +112,7 @@ class Tokenizer(ABC):
     pad: int | None = PAD
     unknown: int | None = UNKNOWN
     lossless: bool = False
+    has_words: ClassVar[bool] = False
     scores_unknown: ClassVar[bool] = True
     dropout: float = 0.0
 

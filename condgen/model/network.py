@@ -31,32 +31,32 @@ def make_vocabulary(tokenizer: Tokenizer, tasks: int) -> Vocabulary:
 
 
 class Network(nn.Module):
-    """All tasks of a model. `parts` holds each module under the name that its weights are stored by."""
+    """All tasks of a model. `components` holds each module under the name that its weights are stored by."""
 
     def __init__(self, config: Config, featurizers: Mapping[str, Featurizer]) -> None:
         super().__init__()
         self.config, self.featurizers = config, featurizers
-        self.parts: dict[str, nn.Module] = {}
+        self.components: dict[str, nn.Module] = {}
         self._sources: dict[str, Source] = {}
         for name, choice in config.encoders.items():
             component, options = choice.load("encoder")
             featurizer = featurizers[f"encoder.{name}"]
-            encoder = self.parts[f"encoder.{name}"] = component(options, featurizer)
+            encoder = self.components[f"encoder.{name}"] = component(options, featurizer)
             stage = None if encoder.frozen is None else FrozenStage(encoder, featurizer)
             self._sources[name] = Source(featurizer, stage)
         for name, choice in config.decoders.items():
             component, options = choice.load("decoder")
-            self.parts[f"decoder.{name}"] = component(options, self._vocabulary(name))
+            self.components[f"decoder.{name}"] = component(options, self._vocabulary(name))
         self.tasks = {name: self._task(name) for name in config.tasks}
         for kind, name, module in config.modules():
             if module.freeze:
-                self.parts[f"{kind}.{name}"].requires_grad_(False)
+                self.components[f"{kind}.{name}"].requires_grad_(False)
         self._registered = nn.ModuleList(self.tasks.values())  # a ModuleDict refuses names such as "train"
 
     @property
     def trained_modules(self) -> list[TrainedModule]:
         """The encoders and the decoders."""
-        return [part for part in self.parts.values() if isinstance(part, TrainedModule)]
+        return [part for part in self.components.values() if isinstance(part, TrainedModule)]
 
     def weights(self) -> dict[str, Tensor]:
         """Every tensor by name, as in "decoder.english/embedding.weight". A tied one stands once."""
@@ -74,7 +74,7 @@ class Network(nn.Module):
         return {name: w for name, w in self.weights().items() if isinstance(w, nn.Parameter) and not w.requires_grad}
 
     def _all_weights(self) -> dict[str, Tensor]:
-        states = {name: part.state_dict(keep_vars=True) for name, part in self.parts.items()}
+        states = {name: part.state_dict(keep_vars=True) for name, part in self.components.items()}
         return {f"{name}/{key}": tensor for name, state in states.items() for key, tensor in state.items()}
 
     @torch.no_grad()
@@ -104,18 +104,18 @@ class Network(nn.Module):
 
     def _task(self, name: str) -> Task:
         task = self.config.tasks[name]
-        decoder = cast(Decoder, self.parts[f"decoder.{task.decoder}"])
+        decoder = cast(Decoder, self.components[f"decoder.{task.decoder}"])
         encoders, bridges, vocabulary = [], [], self._vocabulary(task.decoder)
         for encoder in task.encoders.values():
-            encoders.append(self.parts[f"encoder.{encoder}"])
+            encoders.append(self.components[f"encoder.{encoder}"])
             bridge = f"bridge.{encoder}.{task.decoder}"
-            if bridge not in self.parts:
-                self.parts[bridge] = Bridge(encoders[-1], decoder, vocabulary)  # type: ignore[arg-type]
-            bridges.append(self.parts[bridge])
+            if bridge not in self.components:
+                self.components[bridge] = Bridge(encoders[-1], decoder, vocabulary)  # type: ignore[arg-type]
+            bridges.append(self.components[bridge])
         sources = {source: self._sources[encoder] for source, encoder in task.encoders.items()}
         starts, size = self.starts(task.decoder), vocabulary.size
         task_starts = starts[name], starts.get(name + BACK_TRANSLATED, starts[name])
         tokenizer = self._tokenizer(task.decoder)
         codec = Codec(sources, tokenizer, *task_starts, size, decoder.copies, decoder.max_target_length)
-        lexicon = self.parts.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
+        lexicon = self.components.setdefault(f"lexicon.{name}", Lexicon(size)) if task.lexicon else None
         return Task(name, codec, encoders, bridges, decoder, lexicon)  # type: ignore[arg-type]

@@ -144,7 +144,7 @@ def as_examples(codec: Codec, inputs: Sequence[Any]) -> Iterator[list[Example]]:
     """
     sources, examples = codec.sources, []
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if codec.extensions else None
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) if codec.reads_files else None
         try:
             for number, input in enumerate(inputs, 1):
                 with at(f"input {number}"):
@@ -215,7 +215,7 @@ def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
             fields = []
         else:
             example = {name: "".join(text for _, column, text in cells if column == name).strip() for name in fields}
-    elif isinstance(example, dict) and not featurizer.extensions:
+    elif isinstance(example, dict) and not featurizer.reads_files:
         fields = list(example) if all(isinstance(cell, str | int | float) for cell in example.values()) else []
     fields = fields if len(fields) <= _MAX_FIELDS else []
     return SourceInfo(extensions=list(featurizer.extensions), fields=fields, example=example)
@@ -223,7 +223,7 @@ def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
 
 def _as_input(featurizer: Featurizer, value: Any) -> Any:
     """The value as a client would send it."""
-    if not featurizer.extensions:
+    if not featurizer.reads_files:
         try:
             _check_size(value)
             return json.loads(json.dumps(value, allow_nan=False))

@@ -54,7 +54,7 @@ class Objective(ABC):
         speed = {"precision": config.train.precision, "batch_size": max(len(examples), 1)}
         draws = {"method": "sample", "seed": seed, "n_best": count, "temperature": temperature}
         search = only_these(limits | speed | draws)
-        outputs = self.model.generate(examples, task=self.task.name, **search)
+        outputs = self.model.generate(examples, task=self.task.name, sentences=False, **search)
         return [output.n_best or (output,) for output in outputs]
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from condgen.config.choice import Choice
 from condgen.interfaces.module import ParameterGroup
 from condgen.interfaces.optimizer import Optimizer
 from condgen.model.network import Network
@@ -39,7 +38,7 @@ class ScheduledOptimizer:
 
         Those that modules bring also fall in proportion to `batch_tokens`, where an update has only a few.
         """
-        component, options = Choice.model_validate(network.config.train.optimizer).load("optimizer")
+        component, options = network.config.train.optimizer.load("optimizer")
         self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         lr = network.config.train.learning_rate or component.learning_rate * lr_scale
         module_scale = lr_scale * min(batch_tokens / _FULL_BATCH, 1)
@@ -131,7 +130,7 @@ def _parameter_groups(network: Network, lr: float, module_scale: float) -> Group
         parameter: module.learning_rate
         for kind, name, module in network.config.modules()
         if module.learning_rate
-        for parameter in network.parts[f"{kind}.{name}"].parameters()
+        for parameter in network.components[f"{kind}.{name}"].parameters()
     }
 
     def settings(parameter: nn.Parameter) -> dict[str, Any]:

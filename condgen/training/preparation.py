@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from condgen.atomic import writing
-from condgen.config.choice import Choice
+from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.data.codec import Source, located, source_values
 from condgen.data.corpus import Corpus, Progress, TrainingSplits, prepare_corpus, require_enough
-from condgen.data.facts import measure_facts
+from condgen.data.facts import measure_facts, with_earlier_training
 from condgen.data.overlap import HeldOut, without_leaks
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at, suggest
@@ -65,7 +65,7 @@ def prepare_run(
     splits = {name: TrainingSplits(given[name], rows[name]) for name in given}
 
     network = _starting_network(config, device, splits, resumed, dry_run=dry_run)
-    objective, options = Choice.model_validate(config.train.objective).load("objective")
+    objective, options = config.train.objective.load("objective")
     corpora = {}
     for name, task in network.tasks.items():
         with _naming_task(config, name), writing(f"The scratch files in {scratch or 'TMPDIR'}"):
@@ -74,11 +74,10 @@ def prepare_run(
             )
         unlabelled = sum(part.inputs for part in labelled if part.task == name) if dry_run else 0
         corpora[name] = replace(corpus, unlabelled=unlabelled)
-    facts = {name: measure_facts(task.codec, splits[name], corpora[name]) for name, task in network.tasks.items()}
-    model = Model(TorchBackend(network), facts)
     if resumed:
-        return model, corpora
+        return Model(TorchBackend(network), resumed.read_manifest().data), corpora
 
+    model = Model(TorchBackend(network), {name: _facts(network, name, splits[name], corpora[name]) for name in corpora})
     for name, corpus in corpora.items():
         with _naming_task(config, name):
             require_enough(corpus, splits[name].data.parts, dry_run=dry_run)
@@ -88,6 +87,18 @@ def prepare_run(
     for task in network.tasks.values():
         objective(options, model, task)  # which may refuse it
     return model, corpora
+
+
+def _facts(network: Network, name: str, splits: Splits, corpus: Corpus) -> DataFacts:
+    config, facts = network.config, measure_facts(network.tasks[name].codec, splits, corpus)
+    origins = filter(None, (config.encoders[encoder].origin for encoder in config.tasks[name].encoders.values()))
+    earlier = [stored for origin in origins for stored in ModelFolder(origin).read_manifest().data.values()]
+    if config.train.steps == 0 and not earlier:  # it learns nothing from this data, and may read anything
+        earlier, codec = [DataFacts(longest_target=0, cut="")], network.tasks[name].codec
+        facts = facts.model_copy(
+            update={"piecewise": facts.piecewise or (codec.reads_files and len(codec.sources) == 1)}
+        )
+    return with_earlier_training(facts, earlier)
 
 
 def _naming_task(config: Config, name: str) -> AbstractContextManager[None]:
@@ -158,7 +169,7 @@ def _build(
 def _fit_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> Featurizer:
     """The featurizer, fitted on one side of each task's training pairs. Under `skip_unreadable`, the readable ones."""
     values = _TrainingValues(featurizer, uses)
-    if featurizer.extensions and any(splits.data.skip_unreadable for splits, _ in uses):
+    if featurizer.reads_files and any(splits.data.skip_unreadable for splits, _ in uses):
         with suppress(Exception):  # a fault that is no file's is raised again below
             featurizer.fit(values)
             return featurizer
@@ -210,7 +221,7 @@ class _TrainingValues:
 
 def _initialize(network: Network, *, pretrained: bool) -> None:
     for kind, name, module in network.config.modules():
-        part = network.parts[f"{kind}.{name}"]
+        part = network.components[f"{kind}.{name}"]
         assert isinstance(part, TrainedModule)
         if pretrained and not module.origin:
             part.initialize()
@@ -221,7 +232,7 @@ def _initialize(network: Network, *, pretrained: bool) -> None:
 
 def _fit_to_targets(network: Network, corpora: Corpora) -> None:
     for name, module in network.config.decoders.items():
-        if isinstance(decoder := network.parts[f"decoder.{name}"], Decoder) and not module.origin:
+        if isinstance(decoder := network.components[f"decoder.{name}"], Decoder) and not module.origin:
             decoder.fit(_Targets(network, corpora, decoder))
     for name, task in network.tasks.items():
         if task.lexicon:

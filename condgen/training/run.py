@@ -130,7 +130,7 @@ def check(
 
 
 def _starts_from_scratch(model: Model) -> bool:
-    parts = model.network.parts
+    parts = model.network.components
     return not any(
         module.origin or brings_pretrained_weights(parts[f"{kind}.{name}"])
         for kind, name, module in model.config.modules()

@@ -64,7 +64,7 @@ class BatchStream:
         examples, items, codec = self.corpus.examples, self.corpus.items, self.task.codec
         if not examples:
             return []
-        return [codec.attach(examples[i], items[i]) if codec.extensions else examples[i] for i in indices.tolist()]
+        return [codec.attach(examples[i], items[i]) if codec.reads_files else examples[i] for i in indices.tolist()]
 
     def _epoch(self, rng: np.random.Generator) -> Indices:
         """Each part's pairs, as many times as its weight says. For a fraction, they are drawn anew in each epoch."""

@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from condgen.atomic import writing
-from condgen.config.schema import Part
+from condgen.config.schema import TrainingPart
 from condgen.config.search import folder_and_task, only_these
 from condgen.data.batching import in_chunks
 from condgen.data.corpus import Skipped
@@ -39,7 +39,7 @@ class Labelled:
     """A part of a task's data, with the pairs that its teacher has completed."""
 
     task: str
-    part: Part
+    part: TrainingPart
     pairs: Iterable[Example]
     inputs: int  # a dry run completes only a few of them
 
@@ -79,7 +79,7 @@ def training_rows(task: str, splits: Splits, labelled: Iterable[Labelled]) -> Ro
 
 
 class _Teacher:
-    def __init__(self, part: Part, name: str, splits: Splits, device: str) -> None:
+    def __init__(self, part: TrainingPart, name: str, splits: Splits, device: str) -> None:
         options, default_task = part.teacher, name if part.targets_from else None
         assert options is not None
         self._skips_unreadable = splits.data.skip_unreadable
@@ -121,7 +121,7 @@ class _Teacher:
             outputs = self.model.generate(inputs, task=self.task.name, **search)
             found = [{"output": output.text, "finished": output.finished} for output in outputs]
         except CondgenError as error:
-            if not (isinstance(error, TooLong) or (self._skips_unreadable and self.task.codec.extensions)):
+            if not (isinstance(error, TooLong) or (self._skips_unreadable and self.task.codec.reads_files)):
                 raise
             if half := len(inputs) // 2:
                 return self._generate(inputs[:half], first) + self._generate(inputs[half:], first + half)
@@ -138,12 +138,12 @@ class _Teacher:
         for example in inputs:
             count += 1
             digest.update(fingerprint(example.source).to_bytes(8))
-            for _, value in self.task.codec.values(example) if self.task.codec.extensions else ():
+            for _, value in self.task.codec.values(example) if self.task.codec.reads_files else ():
                 digest.update(_file_digest(value) if isinstance(value, Path) else b"")
         return digest.hexdigest()[:16], count
 
 
-def _inputs(part: Part, sources: list[str], is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
+def _inputs(part: TrainingPart, sources: list[str], is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
     """What the teacher reads. A source that stands in several rows in turn, as for several captions, is read once."""
     if part.sources_from and sources != [""]:
         raise CondgenError("sources_from needs a task with one source, which is text.")
@@ -170,7 +170,9 @@ def _inputs(part: Part, sources: list[str], is_held_out: Callable[[Example], boo
     return Rereadable(lambda: read(Skipped("")))
 
 
-def _pairs(part: Part, inputs: Iterable[Example], outputs: Iterable[Output], failed: Skipped) -> Iterator[Example]:
+def _pairs(
+    part: TrainingPart, inputs: Iterable[Example], outputs: Iterable[Output], failed: Skipped
+) -> Iterator[Example]:
     for example, output in zip(inputs, outputs, strict=False):
         if output["output"] is None:
             failed.add("that the teacher cannot read, being too long or damaged", example)

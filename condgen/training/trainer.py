@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from condgen.atomic import write_all_atomically
-from condgen.config.choice import Choice
 from condgen.data.corpus import Corpus
 from condgen.errors import CondgenError, Diverged, Interrupted
 from condgen.folder import ModelFolder, tensor_file
@@ -50,7 +49,7 @@ class Trainer:
         dtype = compute_dtype(self.options.precision, group.device)
         group.require_same(self.state.digests, "their data")
         group.require_same((self.options, dtype), "'train', or in precision")
-        objective, options = Choice.model_validate(self.options.objective).load("objective")
+        objective, options = self.options.objective.load("objective")
         self.losses = TaskLosses(self.network, {name: objective(options, model, model.task(name)) for name in trained})
         self.optimizer = ScheduledOptimizer(self.network, dtype, objective.lr_scale, batch_tokens)
         self.average = WeightAverage(self.network, self.options.average)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from condgen.config.schema import Module
-from condgen.data.tokenizers.words import WordTokenizer
 from condgen.errors import CondgenError, at
 from condgen.folder import ModelFolder
 from condgen.interfaces.featurizer import Featurizer
@@ -103,7 +102,7 @@ def _resized(saved: Tensor, fresh: Tensor, old: int, new: int, old_starts: list[
 def load_vectors(module: TrainedModule, featurizer: Featurizer, path: Path) -> None:
     """Sets each word's embedding to its word2vec or GloVe vector, or to that of its lowercase form."""
     embedding, tokenizer = module.get_input_embeddings(), featurizer.tokenizer
-    if embedding is None or not isinstance(tokenizer, WordTokenizer):
+    if embedding is None or not (tokenizer and tokenizer.has_words):
         raise CondgenError("'vectors' needs 'tokenizer: words', and a module with input embeddings.")
     words = {id: token.strip("\t") for id, token in enumerate(tokenizer.tokens) if id >= len(RESERVED)}
     wanted = {form for word in words.values() for form in (word, word.lower())}

@@ -105,9 +105,7 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         return self.inner.perturb(arrays, rng)
 
-    def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str]:
-        if self.extensions:
-            raise condgen.CondgenError("require_fields needs inputs that have fields, and this one is a file.")
+    def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str] | None:
         return self.inner.phrases(value, fields)
 
     def size(self, arrays: condgen.Arrays) -> int:
@@ -156,6 +154,12 @@ class TextInputs(condgen.Featurizer):
             )
         return {"tokens": np.array(ids, np.int32)}
 
+    def filled_fields(self, value: Any) -> set[str]:
+        return set() if self._is_prose(value) else {cell.field for cell in read_cells(value)}
+
+    def _is_prose(self, value: Any) -> bool:
+        return _is_text(value) and not (self._reads_tables and TableFeaturizer.recognizes(value))
+
     def input_warnings(self, value: Any) -> list[str]:
         return self._unspellable(self._as_text(value))
 
@@ -166,18 +170,16 @@ class TextInputs(condgen.Featurizer):
         pieces = [(text + " ")[start:end] for start, end in pairwise([*starts, len(text) + 1])]
         return [*[""] * len(template.ids_before), *pieces, *[""] * len(template.ids_after)] or [""]
 
-    def phrases(self, value: Any, fields: Sequence[str]) -> list[str]:
+    def phrases(self, value: Any, fields: Sequence[str]) -> list[str] | None:
         cells = read_cells(value)
-        if all(cell.field == "value" for cell in cells):
-            raise condgen.CondgenError("require_fields needs inputs that have fields, and this one is plain text.")
-        return [cell.value for cell in cells if cell.is_in(fields)]
+        return None if all(cell.field == "value" for cell in cells) else [c.value for c in cells if c.is_in(fields)]
 
     def _as_text(self, value: Any) -> str:
         """A table reads "name: The Eagle | food: French", and a triple "Rome | country | Italy".
 
         A semicolon stands between records.
         """
-        if _is_text(value) and not (self._reads_tables and TableFeaturizer.recognizes(value)):
+        if self._is_prose(value):
             words = value if isinstance(value, list | tuple) else [value]
             return self.tokenizer.normalize(" ".join(map(str, words))).strip()
         return "; ".join(_record_as_text(list(cells)) for _, cells in groupby(read_cells(value), lambda c: c.entity))

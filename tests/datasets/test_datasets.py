@@ -66,9 +66,9 @@ def test_corpus_arrives_with_a_recipe_that_is_ready(mirror, here, cli, local):
     source = "site" if local else mirror
     assert cli("data", "get", "e2e", "--from", source).startswith("condgen train data/e2e.yaml --out runs/e2e\n")
     assert (
-        condgen.check("data/e2e.yaml", overrides={"encoder.substitute": [], "data.drop_overlap": False})["sizes"]["tasks"]["main"]["examples"][
-            "train"
-        ]
+        condgen.check("data/e2e.yaml", overrides={"encoder.substitute": [], "data.drop_overlap": False})["sizes"][
+            "tasks"
+        ]["main"]["examples"]["train"]
         == 20
     )
     cli("data", "get", "tatoeba", "--from", source)

@@ -32,7 +32,13 @@ def album(here):
     (here / "captions.txt").write_text("".join(f"{c}.png#{n}\ta {c} wall\n" for c in COLOURS for n in range(2)))
     (here / "dev.txt").write_text("red.png\n")
     return {
-        "data": {"path": "captions.txt", "format": "flickr", "root": "images", "dev": {"only": "dev.txt"}, "drop_overlap": False},
+        "data": {
+            "path": "captions.txt",
+            "format": "flickr",
+            "root": "images",
+            "dev": {"only": "dev.txt"},
+            "drop_overlap": False,
+        },
         "encoder": {"type": "image", "backbone": "cnn", "size": 32, "hidden": 16},
         "decoder": {"type": "lstm", "hidden": 16, "tokenizer": "words"},
         "metrics": ["perplexity"],

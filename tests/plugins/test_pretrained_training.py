@@ -164,7 +164,10 @@ def two_tasks(name, **train):
     return {
         "encoders": {"reader": single["encoder"]},
         "decoders": {"writer": single["decoder"]},
-        "tasks": {task: shared | {"data": {"train": pairs, "dev": pairs, "drop_overlap": False}} for task, pairs in tasks.items()},
+        "tasks": {
+            task: shared | {"data": {"train": pairs, "dev": pairs, "drop_overlap": False}}
+            for task, pairs in tasks.items()
+        },
         "train": single["train"],
     }
 

@@ -139,7 +139,9 @@ def test_rotowire_game_loads_without_the_keys_that_restate_the_text(here):
         "summary": ["word"] * 25,
     }
     (here / "games.json").write_text(json.dumps([game]))
-    model = untrained(table_config({"format": "rotowire", "train": "games.json", "dev": "games.json", "drop_overlap": False}))
+    model = untrained(
+        table_config({"format": "rotowire", "train": "games.json", "dev": "games.json", "drop_overlap": False})
+    )
     (example,) = model.examples("dev")
     assert len(read_cells(example.source)) == 6
     assert example.references == (" ".join(["word"] * 25),)

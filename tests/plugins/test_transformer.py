@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import condgen
-from condgen_attention.transformer import TransformerDecoder, TransformerEncoder
+from condgen_transformer.transformer import TransformerDecoder, TransformerEncoder
 from toy import PAIRS, batch_of, tiny_config, untrained
 
 SMALL = {"type": "transformer", "layers": 1}

@@ -79,7 +79,13 @@ def test_a_pretrained_model_reads_triples_in_one_order():
 def test_seen_and_unseen_categories_are_scored_apart(here, cli):
     entries = [entry(name, f"it is {n}", triple=f"a | b | {n}") for n, name in enumerate(["Food", "Artist", "Food"])]
     path = write(here / "a.xml", *entries)
-    data = {"format": "webnlg", "drop_overlap": False, "train": path, "dev": path, "test": {"path": path, "group_by": "domain"}}
+    data = {
+        "format": "webnlg",
+        "drop_overlap": False,
+        "train": path,
+        "dev": path,
+        "test": {"path": path, "group_by": "domain"},
+    }
     config = {"data": data, "encoder": {"type": "table", "hidden": 8}, "decoder": "lstm", "metrics": ["cer"]}
     model = condgen.train(config | {"train": {"steps": 3}}, "model", progress=False)
     seen, unseen, also_seen = model.examples("test")

@@ -20,7 +20,7 @@ from condgen.textfile import extension, read_lines, read_text
 MAX_SGML = 200_000_000  # bytes
 _SOURCE_SET = re.compile(r"<srcset\b", re.I)
 _DOC_OR_SEGMENT = re.compile(r"<doc\b([^<>]*)>|<seg\b([^<>]*)>((?:(?!<seg\b).)*?)(</seg>|(?=<seg\b)|\Z)", re.I | re.S)
-_HEAD = 20  # lines in which markup would show
+HEAD = 20  # lines in which markup would show
 _MARKUP = {
     "WebVTT subtitles": r"\AWEBVTT",
     "SRT subtitles": r"^\d+:\d\d:\d\d[,.]\d+ +--> ",
@@ -79,12 +79,8 @@ class _GuessedLinesReader(LinesReader):
 
     def lines(self, path: Path) -> Iterator[str]:
         lines = super().lines(path)
-        head = list(islice(lines, _HEAD))
-        if name := _markup(path, head):
-            raise CondgenError(
-                f"{path} looks like {name}, whose markup would be taken for text. Take its text out first; or, to "
-                "read each line as it is, pass --format lines ('format: lines')."
-            )
+        head = list(islice(lines, HEAD))
+        refuse_markup(path, head)
         return chain(head, lines)
 
 
@@ -154,6 +150,15 @@ def _joined_on_ids(paths: Sequence[Path], columns: Sequence[Column]) -> Iterator
         else:
             by_id = dict(zip(ids, texts, strict=True))
             yield [by_id[id] for id in order]
+
+
+def refuse_markup(path: Path, head: list[str]) -> None:
+    """Refuses a file whose name or first lines show markup, such as that of subtitles."""
+    if name := _markup(path, head):
+        raise CondgenError(
+            f"{path} looks like {name}, whose markup would be taken for text. Take its text out first; or, to "
+            "read each line as it is, pass --format lines ('format: lines')."
+        )
 
 
 def _markup(path: Path, head: list[str]) -> str | None:

@@ -103,7 +103,7 @@ class SubwordTokenizer(Tokenizer):
         words, slots = set(_WORD.findall(source)), _as_characters(self._pieces(source))
         ids, done = list[int](), 0
         for match in _WORD.finditer(text):
-            word, link = match[0], []
+            word, link = match[0], list[int]()
             if word not in words:
                 word, link = (word[1:], self._pieces(" ")) if word[0] == " " else (" " + word, [_JOINER])
             may_merge = word[-1].isdigit()  # with a mark that follows, as letters never do

@@ -96,6 +96,8 @@ class WordTokenizer(_ListedTokenizer):
         split_punctuation: bool = True
         """Without a separator: punctuation at a word's edges is a token, and is joined back on."""
 
+    has_words = True
+
     def fit(self, texts: Iterable[str]) -> None:
         first = list(islice(rest := iter(texts), SAMPLE))
         if self.options.separator is None and lacks_spaces(first) and sum(map(len, first)) > 8 * len(first):
