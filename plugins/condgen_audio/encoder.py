@@ -61,6 +61,9 @@ class CtcLoss(nn.Module):
 
     def forward(self, memory: condgen.Memory, targets: condgen.Targets) -> Tensor:
         log_probs = self.output(memory.states).float().log_softmax(-1).transpose(0, 1)  # [S, B, V + 1]
-        lengths = memory.mask.sum(1), targets.mask.sum(1) - 1  # without STOP
+        frames, lengths = memory.mask.sum(1), targets.mask.sum(1) - 1  # without STOP
         tokens = targets.outputs.clamp(max=self.blank - 1)  # a word that can only be copied has no row
-        return nn.functional.ctc_loss(log_probs, tokens, *lengths, self.blank, "sum", zero_infinity=True)
+        device = log_probs.device if log_probs.is_cuda else "cpu"  # Apple's MPS has no kernel for it
+        log_probs, tokens, frames, lengths = (part.to(device) for part in (log_probs, tokens, frames, lengths))
+        loss = nn.functional.ctc_loss(log_probs, tokens, frames, lengths, self.blank, "sum", zero_infinity=True)
+        return loss.to(memory.states.device)

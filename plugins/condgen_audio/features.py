@@ -1,17 +1,24 @@
 """Log-mel features, their augmentation, and the spectrogram that a report shows."""
 
 import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import condgen
-from condgen_audio.sound import RATE, read_sound, soundfile
+from condgen_audio.pauses import Clip, cut_at_pauses, digital_silence, strip_silence
+from condgen_audio.sound import MAX_SECONDS, RATE, Samples, library, read_blocks, read_sound
 
 WINDOW, HOP = 400, 160  # samples: 25 ms, every 10 ms
 Frames = NDArray[np.float32]  # [frames, bands]
+MAX_SPLIT_SECONDS = 6 * 3600
+_GAPS = "gaps"  # an empty file, for `keeps_gaps`
+_USUAL_CLIP, _USUAL_PAUSE = 12 * RATE, RATE * 3 // 10  # for a model that does not know its training clips' length
 
 
 class AudioFeaturizer(condgen.Featurizer):
@@ -21,18 +28,58 @@ class AudioFeaturizer(condgen.Featurizer):
         augment: bool = True
         """In training, stretch each clip in time and pitch, and mask parts of it (SpecAugment)."""
 
-    requirements = ("soundfile",)
+    requirements = ("soundfile", "soxr")
     # The last five cannot be decoded. They are listed so that they get a message that says so.
     extensions = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".m4a", ".aac", ".wma", ".webm", ".amr")
     bands = 40
     stride = 4  # frames for each position of the memory
+    max_seconds = MAX_SECONDS
+    keeps_gaps = False  # whether digital silence within a clip means something, as in Morse code
+
+    def fit(self, values: Iterable[Any]) -> None:
+        has_gaps = []
+        for value in islice(values, 100):
+            with suppress(condgen.CondgenError):  # reported with its place when it is featurized
+                has_gaps.append(digital_silence(strip_silence(read_sound(value))).any())
+        self.keeps_gaps = sum(has_gaps) > len(has_gaps) / 10
+
+    def save(self) -> Mapping[str, bytes]:
+        return {_GAPS: b""} if self.keeps_gaps else {}
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self.keeps_gaps = _GAPS in files
 
     def featurize(self, value: Any) -> condgen.Arrays:
-        mel = log_mel(self.read(value), self.bands, decades=6)
-        return {"mel": mel - mel.mean(0)}
+        samples = self.read(value)
+        mel = log_mel(samples, self.bands, decades=6)
+        is_sound = ~digital_silence(samples).take(np.arange(len(mel)) * HOP, mode="clip")
+        return {"mel": mel - (mel[is_sound] if is_sound.any() else mel).mean(0)}
 
-    def read(self, value: Any) -> NDArray[np.float32]:
-        return read_sound(value)
+    def read(self, value: Any) -> Samples:
+        """The samples that the model hears. Digital silence is left out, unless it is a gap like those in training."""
+        samples = strip_silence(samples_of(value, self.max_seconds))
+        is_silent = digital_silence(samples)
+        return samples if self.keeps_gaps or is_silent.all() else samples[~is_silent]
+
+    def split(self, value: Any, longest: int | None) -> Iterator[Any]:
+        """The value itself, if it is about as long as a training clip or shorter; or else clips, cut at pauses.
+
+        Silence, hiss and hum give nothing.
+        """
+        length, long_pause = self.piece_limits(longest)
+        blocks, head, limit = read_blocks(value, MAX_SPLIT_SECONDS), np.zeros(0, np.float32), self.max_seconds * RATE
+        for block in blocks:
+            if len(head := np.concatenate([head, block])) > limit:
+                break
+        if len(head) > limit or len(self.read(Clip(head))) > 1.25 * length:
+            yield from cut_at_pauses(chain([head], blocks), length, long_pause)
+        elif Clip(head).has_sound():
+            yield value
+
+    def piece_limits(self, longest: int | None) -> tuple[int, int]:
+        """In samples: the length of the longest piece, and of a pause that is too long to stand within one."""
+        length = _USUAL_CLIP if longest is None else max(longest * self.stride * HOP, RATE // 4)
+        return min(length, self.max_seconds * RATE), _USUAL_PAUSE if longest is None else length // 8
 
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         if not self.options.augment:
@@ -57,11 +104,16 @@ class AudioFeaturizer(condgen.Featurizer):
         return (255 - loudness[..., None] * [255, 215, 120]).astype(np.uint8).repeat(2, 0).repeat(2, 1)
 
     def playable_file(self, value: Any) -> tuple[str, bytes]:
-        soundfile().write(file := io.BytesIO(), self.read(value).clip(-1, 1), RATE, format="FLAC")
+        library("soundfile").write(file := io.BytesIO(), self.read(value).clip(-1, 1), RATE, format="FLAC")
         return "audio/flac", file.getvalue()
 
 
-def log_mel(samples: NDArray[np.float32], bands: int, decades: float) -> Frames:
+def samples_of(value: Any, max_seconds: float) -> Samples:
+    """The samples of a file, or of a piece that `split` gave."""
+    return value.samples if isinstance(value, Clip) else read_sound(value, max_seconds)
+
+
+def log_mel(samples: Samples, bands: int, decades: float) -> Frames:
     """log₁₀ of the power in mel bands, floored at `decades` under the loudest."""
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, WINDOW // 2, "reflect"), WINDOW)[::HOP]
     power = np.abs(np.fft.rfft(windows * np.hanning(WINDOW + 1)[:-1])) ** 2

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import condgen
-from condgen_audio.features import HOP, AudioFeaturizer, log_mel, spec_augment
-from condgen_audio.sound import RATE, read_sound
+from condgen_audio.features import HOP, AudioFeaturizer, log_mel, samples_of, spec_augment
+from condgen_audio.sound import RATE, Samples
 from condgen_pretrained.hub import Architecture
 
 _PAUSE = RATE // 4  # of silence after a trimmed clip, by which the model knows that it has ended
@@ -23,14 +22,19 @@ class SoundInputs(AudioFeaturizer):
         super().__init__(options)
         self.bands = architecture.facts["num_mel_bins"]
         self.window = architecture.facts["max_source_positions"] * self.stride * HOP  # samples
+        self.max_seconds = self.window // RATE
 
     def featurize(self, value: Any) -> condgen.Arrays:
         samples = self.read(value)
         length = self.window if self.options.trim is False else min(len(samples) + _PAUSE, self.window)
         return {"mel": (log_mel(np.pad(samples, (0, length - len(samples))), self.bands, decades=8)[:-1] + 4) / 4}
 
-    def read(self, value: Any) -> NDArray[np.float32]:
-        return read_sound(value, self.window // RATE)
+    def read(self, value: Any) -> Samples:
+        return samples_of(value, self.max_seconds)
+
+    def piece_limits(self, longest: int | None) -> tuple[int, int]:
+        """Untrimmed pieces fill the window, as those did that Whisper was trained on."""
+        return (self.window, 4 * self.window) if self.options.trim is False else super().piece_limits(longest)
 
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         mean = arrays["mel"].mean()

@@ -4,19 +4,22 @@ import base64
 import itertools
 import math
 import shutil
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 from fastapi.testclient import TestClient
+from torch._subclasses import FakeTensorMode
 
 import condgen
 import condgen.testing
 from condgen.demo import write_job
 from condgen.serving.app import make_app
 from condgen_audio.encoder import AudioEncoder, CtcLoss
-from condgen_audio.features import spec_augment
+from condgen_audio.features import AudioFeaturizer, spec_augment
 from condgen_audio.sound import read_sound
 from toy import same_weights, tone, write_lines
 
@@ -54,7 +57,7 @@ def test_any_format_gives_the_same_transcript(name, subtype, rate, channels, tun
         samples = read_sound(path := tunes / example.source)
         samples = np.fft.irfft(np.fft.rfft(samples), len(samples) * rate // 16000) * rate / 16000
         soundfile.write(name, np.stack([samples] * channels, 1), rate, subtype)
-        assert [each.text for each in model.generate([name, path])] == [example.references[0]] * 2
+        assert [output.text for output in model.generate([name, path])] == [example.references[0]] * 2
 
 
 def cut(path):
@@ -73,7 +76,9 @@ def cut(path):
         ("a.flac", cut, "damaged"),
         ("a.ogg", cut, "cut off|damaged"),
         ("a.mp3", cut, "cut off"),
-        ("a.mp3", lambda path: path.write_bytes(path.read_bytes() * 2), "goes on past the length"),
+        ("a.mp3", lambda path: path.write_bytes(path.read_bytes() + b"junk" * 2000), "damaged"),
+        ("a.wav", lambda path: soundfile.write(path, np.zeros(100), 30_000_000), "a rate of 30,000,000 Hz"),
+        ("a.wav", lambda path: soundfile.write(path, np.zeros(10), 1), "a rate of 1 Hz"),
     ],
 )
 def test_bad_file_gets_its_cause(name, spoil, message, here):
@@ -82,10 +87,58 @@ def test_bad_file_gets_its_cause(name, spoil, message, here):
         read_sound(here / name)
 
 
+@pytest.mark.parametrize("gains", [(1, -1), (-0.8, 1), (1, 1, -1), (1, 0)])
+def test_an_inverted_channel_does_not_cancel_the_others(gains, here):
+    samples = read_sound(tone(here / "a.wav", seconds=2.5))
+    soundfile.write("b.wav", samples[:, None] * gains, 16000)
+    assert abs(read_sound(here / "b.wav")) == pytest.approx(abs(samples) * np.abs(gains).mean(), abs=1e-3)
+
+
+@pytest.mark.parametrize(("name", "chunk", "order"), [("a.wav", b"data", "little"), ("a.aiff", b"SSND", "big")])
+@pytest.mark.parametrize("size", [0, 1000])
+def test_too_small_a_stated_size_loses_no_sound(name, chunk, order, size, here):
+    expected, data = read_sound(path := tone(here / name)), bytearray(path.read_bytes())
+    start = data.index(chunk) + 4
+    data[start : start + 4] = size.to_bytes(4, order)
+    path.write_bytes(data)
+    assert np.array_equal(read_sound(path), expected)
+
+
+ID3 = b"ID3\3\0\0\0\x10\0\0" + bytes(2**18)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.mp3"])
+@pytest.mark.parametrize("tag", [b"LIST\4\0\0\0INFO", b"TAG" + bytes(125), ID3], ids=["chunk", "ID3v1", "ID3v2"])
+def test_tag_after_the_sound_is_no_sound(name, tag, here):
+    expected = read_sound(path := tone(here / name))
+    path.write_bytes(path.read_bytes() + tag)
+    assert np.array_equal(read_sound(path), expected)
+
+
+@pytest.mark.parametrize("kind", ["ogg", "flac", "wav", "aiff", "mp3"])
+def test_chained_and_joined_files_are_read_whole(kind, here):
+    parts = [tone(here / f"{rate}.{kind}", seconds=3, rate=rate, hertz=rate // 40) for rate in (16000, 44100, 8000)]
+    (path := here / f"all.{kind}").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert np.array_equal(read_sound(path), np.concatenate([read_sound(part) for part in parts]))
+
+
+@pytest.mark.parametrize("tag", [b"", ID3], ids=["bare", "tagged"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_mp3_without_a_xing_frame_is_read_whatever_its_first_bit_rate(tag, order, here):
+    samples = np.r_[np.random.default_rng(0).normal(0, 0.1, 32000), np.zeros(32000)][::order]
+    soundfile.write(path := here / "a.mp3", samples, 16000)
+    expected, data = soundfile.read(path)[0], path.read_bytes()
+    path.write_bytes(tag + data[data.index(b"\xff\xf3", 200) :])
+    delay = 1105  # of the encoder and the decoder, which only the Xing frame states
+    assert read_sound(path)[delay : delay + len(expected)] == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(condgen.TooLong):
+        read_sound(path, max_seconds=3)
+
+
 def test_long_recording_is_refused_before_it_is_decoded(here, monkeypatch):
     tone(here / "a.flac", seconds=61, rate=8000)
     monkeypatch.delattr(soundfile.SoundFile, "read")
-    with pytest.raises(condgen.TooLong, match=r"lasts 61\.00 seconds, over the limit of 60"):
+    with pytest.raises(condgen.TooLong, match=r"lasts 61\.00 seconds or more, over the limit of 60"):
         read_sound(here / "a.flac")
 
 
@@ -95,6 +148,39 @@ def test_silence_gives_no_nan(samples, tunes, here):
     model = condgen.load(tunes / "model")
     assert math.isfinite(model.generate(["a.wav"])[0].log_prob)
     condgen.write_report(model, "report.html", [condgen.Example("a.wav", ("do",))])
+
+
+def test_digital_silence_changes_no_transcript(tunes, here):
+    model, second = condgen.load(tunes / "model"), np.zeros(8000)
+    examples, paths = model.examples("test")[:10], []
+    for index, example in enumerate(examples):
+        first, rest = np.split(soundfile.read(tunes / example.source)[0], [1100])
+        for name, parts in {"ends": [second, first, rest, second], "middle": [first, second, rest]}.items():
+            paths.append(f"{name}-{index}.wav")
+            soundfile.write(paths[-1], np.concatenate(parts), 8000)
+    texts = [output.text for output in model.generate(paths)]
+    assert texts[::2] == texts[1::2] == [output.text for output in model.generate(examples)]
+
+
+def test_gaps_are_kept_where_the_training_clips_have_them(here):
+    beep = read_sound(tone(here / "beep.wav", seconds=0.1))
+    soundfile.write(morse := here / "morse.wav", np.r_[beep, np.zeros(3200), beep, np.zeros(3200)], 16000)
+    for clip, frames in [(morse, 40), (here / "beep.wav", 20)]:
+        fitted, loaded = (AudioFeaturizer(AudioFeaturizer.Options()) for _ in range(2))
+        fitted.fit([clip])
+        loaded.load(fitted.save())
+        assert len(loaded.featurize(morse)["mel"]) == pytest.approx(frames, abs=1)
+
+
+def test_joined_clips_are_transcribed_piece_by_piece(tunes, here):
+    model = condgen.load(tunes / "model")
+    examples = model.examples("test")[:40]
+    clips = [np.r_[soundfile.read(tunes / example.source)[0], np.zeros(4000)] for example in examples]
+    soundfile.write(path := here / "a.wav", np.concatenate(clips), 8000)
+    expected = [output.text for output in model.generate(examples)]
+    for longest in (18, None):
+        pieces = AudioFeaturizer(AudioFeaturizer.Options()).split(path, longest)
+        assert [output.text for output in model.generate(list(map(condgen.Example, pieces)))] == expected
 
 
 def test_encoder_keeps_the_contract_and_exports(here):
@@ -112,6 +198,17 @@ def test_ctc_loss_is_the_sum_over_all_alignments():
         if [id for id, _ in itertools.groupby(path) if id != 3] == [2, 2]:
             total += probs[range(4), path].prod().item()
     assert loss(memory, targets).item() == pytest.approx(-math.log(total), abs=1e-4)
+
+
+def test_ctc_loss_is_computed_on_the_cpu_for_a_device_that_has_no_kernel():
+    with FakeTensorMode():  # it tracks devices that this machine lacks
+        states, tokens = torch.empty(1, 5, 4, device="meta"), torch.ones(1, 3, dtype=torch.long, device="meta")
+        memory, targets = condgen.Memory(states, states[..., 0] > 0), SimpleNamespace(outputs=tokens, mask=tokens > 0)
+        with torch.device("meta"):
+            loss = CtcLoss(4, 3)
+        with patch("torch.nn.functional.ctc_loss", return_value=torch.zeros(())) as kernel:
+            assert loss(memory, targets).device.type == "meta"
+    assert {tensor.device.type for tensor in kernel.call_args.args[:4]} == {"cpu"}
 
 
 def test_augmentation_masks_a_copy_and_follows_its_seed():
