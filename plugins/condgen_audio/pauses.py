@@ -53,14 +53,15 @@ class Clip:
         loud = np.flatnonzero(self._is_loud) * _HOP
         return Clip(strip_silence(self.samples[max(loud[0] - margin, 0) : loud[-1] + _HOP + margin]))
 
-    def longest_pause(self) -> tuple[int, int]:
-        """The length and the middle of the longest pause between two sounds."""
-        pauses = [(start, end) for start, end in _runs(~self._is_loud).tolist() if start and end < len(self._is_loud)]
+    def longest_pause(self, at_ends: bool = False) -> tuple[int, int]:
+        """The length and the middle of the longest pause between two sounds, or with `at_ends` of any."""
+        runs = _runs(~self._is_loud).tolist()
+        pauses = [(start, end) for start, end in runs if at_ends or (start > 0 and end < len(self._is_loud))]
         return max((((end - start) * _HOP, (start + end) * _HOP // 2) for start, end in pauses), default=(0, 0))
 
-    def best_cut(self) -> int:
-        """The longest pause; or else the place, away from the ends, that is quietest and that least sound spans."""
-        length, middle = self.longest_pause()
+    def best_cut(self, at_ends: bool = False) -> int:
+        """The longest pause; or else the place in the middle half that is quietest, and that least sound spans."""
+        length, middle = self.longest_pause(at_ends)
         if length >= _MIN_PAUSE:
             return middle
         places = np.arange(len(self._power) // 4, len(self._power) * 3 // 4)
@@ -117,7 +118,7 @@ def cut_at_pauses(blocks: Iterable[Samples], longest: int, long_pause: int) -> I
     for block in blocks:
         buffer = np.concatenate([buffer, block])
         while len(buffer) > size:
-            cut = size * 2 // 3 + Clip(buffer[size * 2 // 3 : size]).best_cut()
+            cut = size * 2 // 3 + Clip(buffer[size * 2 // 3 : size]).best_cut(at_ends=True)
             yield from _cut(Clip(buffer[:cut]), longest, long_pause)
             buffer = buffer[cut:]
     yield from _cut(Clip(buffer), longest, long_pause)

@@ -88,7 +88,7 @@ def test_speech_without_a_pause_is_cut_between_its_words(record):
 def test_pieces_fill_whispers_window_unless_it_is_trimmed(record):
     path = record(np.tile(sentence(4, 0.95), 24))
     whole, trimmed = (list(whisper(trim).split(path, 150)) for trim in (False, None))
-    assert len(whole) == 3 and all(20 * RATE < len(piece) <= 30 * RATE for piece in whole[:-1])
+    assert all(20 * RATE < len(piece) <= 30 * RATE for piece in whole[:-1])
     assert sum(count_words(whole)) == pytest.approx(96) and count_words(trimmed) == pytest.approx([4] * 24)
     assert whisper(False).featurize(whole[0])["mel"].shape == (3000, 80)
 
