@@ -11,4 +11,4 @@ _OFFERS: list[tuple[condgen.Kind, str, str, str]] = [
 
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
-    return [condgen.Offer(kind, name, f"{__name__}.{at}", about, fallback=True) for kind, name, at, about in _OFFERS]
+    return [condgen.Offer(kind, name, f"{__name__}.{place}", summary) for kind, name, place, summary in _OFFERS]

@@ -30,7 +30,9 @@ class AudioEncoder(condgen.Encoder):
         super().__init__(width=options.hidden)
         width = options.hidden
         self.has_ctc, self.dropout = options.ctc, Dropout(options.dropout)
-        self.subsample = nn.ModuleList(nn.Conv2d(each, _CHANNELS, 3, stride=2, padding=1) for each in (1, _CHANNELS))
+        self.subsample = nn.ModuleList(
+            nn.Conv2d(channels, _CHANNELS, 3, stride=2, padding=1) for channels in (1, _CHANNELS)
+        )
         self.project = Linear(_CHANNELS * inputs.bands // 4, width)
         self.layers = nn.ModuleList(
             RecurrentLayers("lstm", width, width, bidirectional=True) for _ in range(options.layers)

@@ -14,6 +14,7 @@ import condgen
 
 logger = logging.getLogger("condgen")
 Ngrams = Counter[tuple[str, ...]]
+TfIdf = dict[tuple[str, ...], float]
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _TOKEN = regex.compile(
     r"""
@@ -38,7 +39,7 @@ def _ngrams(words: Sequence[str], size: int) -> Ngrams:
 
 
 class _CaptionMetric(condgen.Metric):
-    """Counts words; or characters, if the references are in a script without spaces."""
+    """The base of the captioning metrics. It counts words, or characters in a script without spaces."""
 
     _by_character: bool | None = None
 
@@ -48,17 +49,17 @@ class _CaptionMetric(condgen.Metric):
     def signature(self) -> str:
         return "tok:char" if self._by_character else ""
 
-    def _notice_the_script(self, samples: Sequence[condgen.Sample]) -> None:
+    def _detect_script(self, samples: Sequence[condgen.Sample]) -> None:
         if self._by_character is None:
             self._by_character = condgen.lacks_spaces(sample.references[0] for sample in samples)
 
     def _tokenized(self, samples: Sequence[condgen.Sample]) -> Iterator[tuple[list[str], list[list[str]]]]:
-        self._notice_the_script(samples)
+        self._detect_script(samples)
         return ((self.words(sample.output), list(map(self.words, sample.references))) for sample in samples)
 
 
 class _Bleu(_CaptionMetric):
-    """Unsmoothed, with the brevity penalty against the reference closest in length."""
+    """BLEU, unsmoothed, with the brevity penalty against the reference closest in length."""
 
     order: ClassVar[int]
 
@@ -100,7 +101,7 @@ class Bleu4(_Bleu):
 
 
 class CocoRouge(_CaptionMetric):
-    """The F-score, with β = 1.2, of the best precision and the best recall of the longest common subsequence."""
+    """ROUGE-L: the F-score (β = 1.2) of the best precision and the best recall of the longest common subsequence."""
 
     def statistics(self, samples: Sequence[condgen.Sample]) -> list[tuple[float, int]]:
         rows = []
@@ -122,7 +123,7 @@ class Cider(_CaptionMetric):
         counts = Counter(tuple(sample.references) for sample in samples)  # several outputs may share theirs
         if len(counts) == 1:
             logger.warning("CIDEr weighs words by their rarity among the pictures, so one alone scores 0. Score more.")
-        self._notice_the_script(samples)
+        self._detect_script(samples)
         tokenized = {references: list(map(self.words, references)) for references in counts}
         frequency: Ngrams = Counter()
         for references, count in counts.items():
@@ -132,21 +133,21 @@ class Cider(_CaptionMetric):
         def idf(gram: tuple[str, ...]) -> float:
             return math.log(len(samples) / max(frequency[gram], 1))
 
-        def vectors(words: list[str]) -> list[dict[tuple[str, ...], float]]:
+        def vectors(words: list[str]) -> list[TfIdf]:
             return [{gram: tf * idf(gram) for gram, tf in _ngrams(words, size).items()} for size in range(1, 5)]
 
         rows = []
         for references, group in groupby(samples, lambda sample: tuple(sample.references)):
-            theirs = [(len(words), vectors(words)) for words in tokenized[references]]
+            reference_vectors = [(len(words), vectors(words)) for words in tokenized[references]]
             for output in (self.words(sample.output) for sample in group):
-                ours, total = vectors(output), 0.0
-                for length, own in theirs:
+                output_vectors, total = vectors(output), 0.0
+                for length, by_order in reference_vectors:
                     penalty = math.exp(-((len(output) - length) ** 2) / (2 * 6**2))
-                    total += penalty * sum(map(_clipped_cosine, ours, own)) / 4
+                    total += penalty * sum(map(_clipped_cosine, output_vectors, by_order)) / 4
                 rows.append((10 * total / len(references), 1))
         return rows
 
 
-def _clipped_cosine(ours: dict[tuple[str, ...], float], theirs: dict[tuple[str, ...], float]) -> float:
-    product = sum(min(ours[gram], theirs[gram]) * theirs[gram] for gram in ours if gram in theirs)
-    return product and product / (math.hypot(*ours.values()) * math.hypot(*theirs.values()))
+def _clipped_cosine(output: TfIdf, reference: TfIdf) -> float:
+    product = sum(min(output[gram], reference[gram]) * reference[gram] for gram in output if gram in reference)
+    return product / (math.hypot(*output.values()) * math.hypot(*reference.values())) if product else 0.0

@@ -73,7 +73,7 @@ class PictureFeaturizer(condgen.Featurizer):
             raise condgen.CondgenError(f"{name} cannot be read as a picture ({error}). Replace it.") from None
 
     def size(self, arrays: condgen.Arrays) -> int:
-        """A backbone that is being trained needs far more memory than its few positions suggest."""
+        """More than the grid's positions, since training a backbone takes far more memory than they suggest."""
         return self.options.side * (1 if self.options.backbone == "cnn" else 4) // 4
 
 

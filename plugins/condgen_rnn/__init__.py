@@ -15,6 +15,6 @@ DECODERS = {
 def condgen_components() -> list[condgen.Offer]:
     summary = "The plain encoder-decoder, without attention."
     return [
-        *(condgen.Offer("decoder", name, f"condgen_rnn.decoder:{at}", about) for name, (at, about) in DECODERS.items()),
+        *(condgen.Offer("decoder", name, f"condgen_rnn.decoder:{cls}", text) for name, (cls, text) in DECODERS.items()),
         condgen.Offer("preset", "textbook", "condgen_rnn.textbook:Textbook", summary),
     ]

@@ -31,6 +31,8 @@ from condgen.nn import (
 
 @dataclass(frozen=True)
 class _Fixed:
+    """The part of the search's state that depends only on the input."""
+
     keys: Keys | None
     slots: SlotKeys | None
     shortlist: Shortlist | None
@@ -38,6 +40,8 @@ class _Fixed:
 
 @dataclass(frozen=True)
 class _Moving:
+    """The part that changes at each step, for each of K hypotheses."""
+
     layers: tuple[CellState, ...]  # each [B, K, H]
     readout: Tensor | None = None  # [B, K, E]: the last step's, for input feeding
     coverage: Tensor | None = None  # [B, K, S]: the coverage vector, the sum of the attention so far

@@ -244,7 +244,7 @@ def test_exported_model_transcribes_as_torch_does(tunes, here):
 
 def test_report_shows_attention_over_the_spectrogram_and_plays_the_clip(tunes, browser, here):
     model = condgen.load(tunes / "model")
-    example = next(each for each in model.examples("test") if len(each.references[0].split()) == 4)
+    example = next(example for example in model.examples("test") if len(example.references[0].split()) == 4)
     condgen.write_report(model, "report.html", [example])
     (page := browser.new_page()).goto((here / "report.html").as_uri())
     duration = page.eval_on_selector(
@@ -267,8 +267,8 @@ def test_sphinx_corpus_is_cut_by_speaker(here):
     data = {"format": "sphinx", "path": write_lines(here / "etc/a.transcription", lines), "group_by": "speaker"}
     model = condgen.prepare({"data": data | {"split": {"dev": 0.2}}, "encoder": "audio", "decoder": "lstm"}).model
     dev, train = model.examples("dev"), model.examples("train")
-    assert [each.references for each in dev] == [(f"GO {number}",) for number in range(4)]
-    assert (len({each.group for each in dev}), dev[0].group in {each.group for each in train}) == (1, False)
+    assert [example.references for example in dev] == [(f"GO {number}",) for number in range(4)]
+    assert (len({example.group for example in dev}), dev[0].group in {example.group for example in train}) == (1, False)
     with pytest.raises(condgen.CondgenError, match="groups of 'group_by' are too large"):
         condgen.check({"data": data | {"split": {"dev": 3}}, "encoder": "audio", "decoder": "lstm"})
     with pytest.raises(condgen.CondgenError, match=r"transcription:2: expected a text and"):

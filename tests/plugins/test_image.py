@@ -11,8 +11,7 @@ import torchvision
 from PIL import Image
 
 import condgen
-from condgen_image.backbones import ResNet
-from condgen_image.encoder import ImageEncoder
+from condgen_image.encoder import ImageEncoder, ResNet
 from condgen_image.metrics import tokenize
 from condgen_image.pictures import PictureFeaturizer
 from toy import write_lines
@@ -172,7 +171,7 @@ def test_cider_equals_the_papers_equations_worked_out():
 
 def test_cider_is_the_same_whether_or_not_outputs_share_their_references():
     outputs, references = ["a b", "b c", "e", "a c"], [["a b c"], ["a b c"], ["a e"], ["a b c"]]
-    apart = [[text + " " * number for text in own] for number, own in enumerate(references)]
+    apart = [[text + " " * number for text in texts] for number, texts in enumerate(references)]
     assert condgen.compute_metrics(outputs, references, ["cider"]) == condgen.compute_metrics(outputs, apart, ["cider"])
 
 

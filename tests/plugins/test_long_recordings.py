@@ -110,7 +110,8 @@ def test_silence_hiss_and_hum_give_no_piece(noise, seconds, gain, record):
 
 
 def test_notes_and_beeps_are_no_hum(here, record):
-    assert list(AUDIO.split(path := tone(here / "a.wav"), SECOND)) == [path]
+    path = tone(here / "a.wav")
+    assert list(AUDIO.split(path, SECOND)) == [path]
     beeps = record(np.tile(np.pad(soundfile.read(path)[0], 4000), 6))
     assert [len(piece) / RATE for piece in AUDIO.split(beeps, SECOND)] == pytest.approx([0.5] * 6, abs=0.01)
 

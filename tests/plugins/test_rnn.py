@@ -42,8 +42,8 @@ def test_wide_beam_finds_the_brute_force_optimum(random_model, penalty):
     for source, generation in zip(SOURCES, found, strict=True):
         log_probs = random_model.score([source] * len(sequences), candidates)
         ranked = sorted((p / (len(t) + 1) ** penalty, t) for p, t in zip(log_probs, sequences, strict=True))[:-4:-1]
-        assert [each.tokens for each in generation.n_best] == [tokens for _, tokens in ranked]
-        assert [each.score for each in generation.n_best] == pytest.approx([score for score, _ in ranked])
+        assert [output.tokens for output in generation.n_best] == [tokens for _, tokens in ranked]
+        assert [output.score for output in generation.n_best] == pytest.approx([score for score, _ in ranked])
 
 
 def test_padding_and_batch_mates_change_nothing(random_model):
@@ -51,8 +51,8 @@ def test_padding_and_batch_mates_change_nothing(random_model):
     alone = [random_model.score([s], [t])[0] for s, t in zip(SOURCES, targets, strict=True)]
     assert random_model.score(SOURCES, targets) == pytest.approx(alone, abs=1e-10)
     together, apart = (random_model.generate(SOURCES, beam=3, batch_size=size) for size in (64, 1))
-    assert [each.tokens for each in together] == [each.tokens for each in apart]
-    assert random_model.score(SOURCES, together) == pytest.approx([each.log_prob for each in apart])
+    assert [output.tokens for output in together] == [output.tokens for output in apart]
+    assert random_model.score(SOURCES, together) == pytest.approx([output.log_prob for output in apart])
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

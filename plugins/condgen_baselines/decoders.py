@@ -1,16 +1,48 @@
-"""The n-gram models: Kneser-Ney trigrams, and a log-linear model of sparse n-gram features."""
+"""The classical language models, which condition on a fixed window of the last tokens."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import condgen
-from condgen_baselines.window import WindowDecoder, windows
+from condgen.nn import AttentionName, Dropout, Embedding, Linear, OutputLayer, make_attention
 
 _SCALE = 8  # on the log-linear weights: a rare feature gets few updates, so each must count for more
+
+
+def windows(tokens: Tensor, size: int) -> Tensor:
+    """For each position of `tokens` [B, T], the `size` tokens that end there. Padding stands before START."""
+    return nn.functional.pad(tokens, (size - 1, 0)).unfold(1, size, 1)
+
+
+class WindowDecoder(condgen.Decoder):
+    """A decoder whose state is its last `window` tokens."""
+
+    def __init__(self, window: int, memory_width: int = 1) -> None:
+        super().__init__(memory_width)
+        self.window = window
+
+    def prepare(self, memory: condgen.Memory) -> Any:
+        """What `predict` needs of the memory."""
+        return ()
+
+    def predict(self, prepared: Any, contexts: Tensor) -> Tensor:
+        """The log-probabilities [B, Q, V] after each window of `contexts` [B, Q, window]."""
+        raise NotImplementedError
+
+    def forward(self, memory: condgen.Memory, tokens: Tensor) -> Tensor:
+        return self.predict(self.prepare(memory), windows(tokens, self.window))
+
+    def start(self, memory: condgen.Memory) -> condgen.State:
+        contexts = memory.mask.new_zeros(len(memory.mask), 1, self.window, dtype=torch.long)
+        return condgen.State(self.prepare(memory), contexts)
+
+    def step(self, tokens: Tensor, state: condgen.State) -> condgen.Step:
+        contexts = torch.cat([state.moving[..., 1:], tokens.unsqueeze(-1)], dim=-1)
+        return condgen.Step(self.predict(state.fixed, contexts), condgen.State(state.fixed, contexts))
 
 
 def count_trigrams(targets: Iterable[condgen.Targets], size: int) -> tuple[Tensor, Tensor]:
@@ -49,6 +81,8 @@ class Ngrams(nn.Module):
 
 
 class _Counts(Ngrams):
+    """N-grams with their counts."""
+
     counts: Tensor
 
     def __init__(self, size: int) -> None:
@@ -64,6 +98,7 @@ class Trigram(WindowDecoder):
     """
 
     reads_memory = False
+    thread_safe = True
 
     class Options(condgen.Decoder.Options):
         discount: float = Field(default=0.75, gt=0, le=1)
@@ -114,6 +149,7 @@ class LogLinear(WindowDecoder):
     """p(y) ∝ exp(w · φ(y₋₂, y₋₁, y)), with indicators for y, (y₋₁, y), (y₋₂, y) and (y₋₂, y₋₁, y)."""
 
     reads_memory = False
+    thread_safe = True
 
     class Options(condgen.Decoder.Options):
         min_count: PositiveInt = 2
@@ -146,3 +182,51 @@ class LogLinear(WindowDecoder):
     def _templates(self, contexts: Tensor) -> list[tuple[_Template, Tensor]]:
         before, last = contexts.T
         return [(self.bigrams, last), (self.skips, before), (self.trigrams, before * self.size + last)]
+
+
+class Feedforward(WindowDecoder):
+    """The feedforward neural language model (Bengio et al., 2003), conditioned on the input.
+
+    h = tanh(W [E y₋ₙ; …; E y₋₁]); p = softmax(E LayerNorm(W′ [c; h]) + b).
+    c is the attention context for the query h, or else the memory's summary.
+    """
+
+    thread_safe = True
+
+    class Options(condgen.Decoder.Options):
+        window: PositiveInt = 2
+        """How many tokens it sees."""
+        hidden: int = Field(default=256, gt=0, multiple_of=4)
+        """The width of the embeddings, of h, and of the memory that it reads."""
+        attention: AttentionName | Literal["none"] = "none"
+        """With none, it sees only the memory's summary."""
+        dropout: float | None = Field(default=None, ge=0, lt=1)
+        """By default `train.dropout`."""
+
+    def __init__(self, options: Options, vocabulary: condgen.Vocabulary) -> None:
+        width = options.hidden
+        super().__init__(options.window, memory_width=width)
+        self.embedding = Embedding(vocabulary.size, width)
+        self.hidden = Linear(options.window * width, width)
+        self.attention = None if options.attention == "none" else make_attention(options.attention, width)
+        self.readout = nn.Sequential(Linear(2 * width, width), nn.LayerNorm(width))
+        self.dropout = Dropout(options.dropout)
+        self.output = OutputLayer(vocabulary, width, self.embedding)
+
+    def fit(self, targets: Iterable[condgen.Targets]) -> None:
+        self.output.fit(targets)
+
+    def prepare(self, memory: condgen.Memory) -> Any:
+        return self.attention.prepare(memory) if self.attention else memory.summary
+
+    def predict(self, prepared: Any, contexts: Tensor) -> Tensor:
+        return self.output(self._readout(prepared, contexts))
+
+    def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
+        contexts = windows(targets.inputs, self.window)
+        return self.output.loss(self._readout(self.prepare(memory), contexts), targets, smoothing)
+
+    def _readout(self, prepared: Any, contexts: Tensor) -> Tensor:
+        h = self.hidden(self.dropout(self.embedding(contexts)).flatten(2)).tanh()  # [B, Q, H]
+        context = self.attention(h, prepared)[0] if self.attention else prepared.unsqueeze(1).expand_as(h)
+        return self.dropout(self.readout(torch.cat([context, h], dim=-1)))
