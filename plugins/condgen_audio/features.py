@@ -18,7 +18,7 @@ WINDOW, HOP = 400, 160  # samples: 25 ms, every 10 ms
 Frames = NDArray[np.float32]  # [frames, bands]
 MAX_SPLIT_SECONDS = 6 * 3600
 _GAPS = "gaps"  # an empty file, for `keeps_gaps`
-_USUAL_CLIP, _USUAL_PAUSE = 12 * RATE, RATE * 3 // 10  # for a model that does not know its training clips' length
+_USUAL_CLIP, _USUAL_PAUSE = 12 * RATE, RATE // 4  # for a model that does not know its training clips' length
 
 
 class AudioFeaturizer(condgen.Featurizer):
@@ -79,7 +79,7 @@ class AudioFeaturizer(condgen.Featurizer):
     def piece_limits(self, longest: int | None) -> tuple[int, int]:
         """In samples: the length of the longest piece, and of a pause that is too long to stand within one."""
         length = _USUAL_CLIP if longest is None else max(longest * self.stride * HOP, RATE // 4)
-        return min(length, self.max_seconds * RATE), _USUAL_PAUSE if longest is None else length // 8
+        return min(length, self.max_seconds * RATE), _USUAL_PAUSE if longest is None else (RATE + length) // 20
 
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         if not self.options.augment:

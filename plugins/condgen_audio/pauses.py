@@ -41,29 +41,34 @@ class Clip:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, span: slice) -> "Clip":
-        return Clip(self.samples[span])
-
     def has_sound(self) -> bool:
         """Whether there is more than silence, steady hiss or hum."""
-        return bool(self._rises_above(50).any()) or self._is_notes()
+        if not len(self) or self._is_silent.all():
+            return False
+        levels = self._levels[~self._is_silent]
+        return bool((levels > np.median(levels, 0) + _RISES).any()) or self._is_notes()
 
     def trimmed(self, margin: int) -> "Clip":
         """With at most `margin` samples of background, and no digital silence, at each end."""
         loud = np.flatnonzero(self._is_loud) * _HOP
-        return Clip(strip_silence(self.samples[max(loud[0] - margin, 0) : loud[-1] + _HOP + margin]))
+        start, end = max(loud[0] - margin, 0), loud[-1] + _HOP + margin
+        # A quiet voice is background beside a loud one that never pauses, so each end is also judged alone.
+        start = 0 if Clip(self.samples[:start]).has_sound() else start
+        end = len(self) if Clip(self.samples[end:]).has_sound() else end
+        return Clip(strip_silence(self.samples[start:end]))
 
-    def longest_pause(self, at_ends: bool = False) -> tuple[int, int]:
-        """The length and the middle of the longest pause between two sounds, or with `at_ends` of any."""
-        runs = _runs(~self._is_loud).tolist()
-        pauses = [(start, end) for start, end in runs if at_ends or (start > 0 and end < len(self._is_loud))]
-        return max((((end - start) * _HOP, (start + end) * _HOP // 2) for start, end in pauses), default=(0, 0))
+    def pauses(self, at_ends: bool = False) -> list[tuple[int, int]]:
+        """The length and the middle of each pause between two sounds, and with `at_ends` of the first and last too."""
+        return [
+            ((end - start) * _HOP, (start + end) * _HOP // 2)
+            for start, end in _runs(~self._is_loud).tolist()
+            if (end - start) * _HOP >= _MIN_PAUSE and (at_ends or (start > 0 and end < len(self._is_loud)))
+        ]
 
     def best_cut(self, at_ends: bool = False) -> int:
         """The longest pause; or else the place in the middle half that is quietest, and that least sound spans."""
-        length, middle = self.longest_pause(at_ends)
-        if length >= _MIN_PAUSE:
-            return middle
+        if pauses := self.pauses(at_ends):
+            return max(pauses)[1]
         places = np.arange(len(self._power) // 4, len(self._power) * 3 // 4)
         before, after = (
             self._power.take(places[:, None] + side * np.arange(2, 8), 0, mode="clip").sum(1) for side in (-1, 1)
@@ -95,14 +100,8 @@ class Clip:
     @cached_property
     def _is_loud(self) -> NDArray[np.bool_]:
         """For each frame, whether it is no pause. Of steady beeps, only the silence between them is one."""
-        return rises if (rises := self._rises_above(20)).any() else ~self._is_silent
-
-    def _rises_above(self, percentile: float) -> NDArray[np.bool_]:
-        """For each frame, whether some band is well over that percentile of its levels."""
-        if self._is_silent.all():
-            return ~self._is_silent
-        background = np.percentile(self._levels[~self._is_silent], percentile, axis=0)
-        return (self._levels > background + _RISES).any(1) & ~self._is_silent
+        rises = (self._levels > np.percentile(self._levels, 20, axis=0) + _RISES).any(1) & ~self._is_silent
+        return rises if rises.any() else ~self._is_silent
 
     def _is_notes(self) -> bool:
         """Whether it is short steady tones, pitched above the hum of the mains."""
@@ -119,22 +118,22 @@ def cut_at_pauses(blocks: Iterable[Samples], longest: int, long_pause: int) -> I
         buffer = np.concatenate([buffer, block])
         while len(buffer) > size:
             cut = size * 2 // 3 + Clip(buffer[size * 2 // 3 : size]).best_cut(at_ends=True)
-            yield from _cut(Clip(buffer[:cut]), longest, long_pause)
+            yield from _cut(buffer[:cut], longest, long_pause)
             buffer = buffer[cut:]
-    yield from _cut(Clip(buffer), longest, long_pause)
+    yield from _cut(buffer, longest, long_pause)
 
 
-def _cut(clip: Clip, longest: int, long_pause: int) -> Iterator[Clip]:
-    """Cuts in two until the parts fit. Each part is judged against its own background."""
-    if not clip.has_sound():
+def _cut(samples: Samples, longest: int, long_pause: int) -> Iterator[Clip]:
+    """Cuts at the long pauses, and then in two until the parts fit. Each part is judged against its own background."""
+    if not (clip := Clip(strip_silence(samples))).has_sound():
         return
     clip = clip.trimmed(min(longest // 20, long_pause // 2, _MAX_MARGIN))
-    if len(clip) <= longest and clip.longest_pause()[0] < max(long_pause, _MIN_PAUSE):
+    cuts = [middle for length, middle in clip.pauses() if length >= long_pause]
+    if not cuts and len(clip) <= longest:
         yield Clip(clip.samples.copy())  # a view would keep the whole buffer alive
-    else:
-        cut = clip.best_cut()
-        yield from _cut(clip[:cut], longest, long_pause)
-        yield from _cut(clip[cut:], longest, long_pause)
+        return
+    for part in np.split(clip.samples, cuts or [clip.best_cut()]):
+        yield from _cut(part, longest, long_pause)
 
 
 def digital_silence(samples: Samples) -> NDArray[np.bool_]:

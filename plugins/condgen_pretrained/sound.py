@@ -34,7 +34,7 @@ class SoundInputs(AudioFeaturizer):
 
     def piece_limits(self, longest: int | None) -> tuple[int, int]:
         """Untrimmed pieces fill the window, as those did that Whisper was trained on."""
-        return (self.window, 4 * self.window) if self.options.trim is False else super().piece_limits(longest)
+        return (self.window, self.window) if self.options.trim is False else super().piece_limits(longest)
 
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         mean = arrays["mel"].mean()

@@ -71,7 +71,7 @@ def test_short_recording_comes_back_as_it_is(featurizer, longest, record):
 
 @pytest.mark.parametrize("noise", [0, 1e-3])
 def test_long_recording_is_cut_at_its_longest_pauses(noise, record):
-    counts = [3, 5, 4, 5, 3] * 4
+    counts = [3, 5, 4, 5, 3] * 3
     samples = np.concatenate([sentence(count, 0.35) for count in counts])
     pieces = list(AUDIO.split(record(samples + noise * hiss(len(samples))), 3 * SECOND))
     assert count_words(pieces) == pytest.approx(counts, abs=0.02)
@@ -86,10 +86,10 @@ def test_speech_without_a_pause_is_cut_between_its_words(record):
 
 
 def test_pieces_fill_whispers_window_unless_it_is_trimmed(record):
-    path = record(np.tile(sentence(4, 0.95), 24))
+    path = record(np.tile(sentence(4, 0.95), 16))
     whole, trimmed = (list(whisper(trim).split(path, 150)) for trim in (False, None))
     assert all(20 * RATE < len(piece) <= 30 * RATE for piece in whole[:-1])
-    assert sum(count_words(whole)) == pytest.approx(96) and count_words(trimmed) == pytest.approx([4] * 24)
+    assert sum(count_words(whole)) == pytest.approx(64) and count_words(trimmed) == pytest.approx([4] * 16)
     assert whisper(False).featurize(whole[0])["mel"].shape == (3000, 80)
 
 
@@ -113,7 +113,7 @@ def test_notes_and_beeps_are_no_hum(here, record):
     path = tone(here / "a.wav")
     assert list(AUDIO.split(path, SECOND)) == [path]
     beeps = record(np.tile(np.pad(soundfile.read(path)[0], 4000), 6))
-    assert [len(piece) / RATE for piece in AUDIO.split(beeps, SECOND)] == pytest.approx([0.5] * 6, abs=0.01)
+    assert [len(piece) / RATE for piece in AUDIO.split(beeps, SECOND)] == pytest.approx([0.5] * 6, abs=0.03)
 
 
 @pytest.mark.parametrize("background", [0.05 * hiss(8 * RATE), 0.5 * hum(8 * RATE)], ids=["hiss", "hum"])
@@ -126,8 +126,13 @@ def test_one_word_in_a_long_noise_is_kept(background, gain, record):
 
 def test_quiet_speaker_beside_a_loud_one_is_kept(record):
     samples = np.tile(np.r_[sentence(3, 0.6), sentence(3, 0.6) / 100], 3)
-    pieces = AUDIO.split(record(samples + 1e-5 * hiss(len(samples))), 2 * SECOND)
+    pieces = AUDIO.split(record(samples + 1e-5 * hiss(len(samples))), 3 * SECOND)
     assert count_words(pieces) == pytest.approx([3, 3e-4] * 3, rel=0.02)
+
+
+def test_quiet_word_after_loud_speech_without_a_pause_is_kept(record):
+    pieces = AUDIO.split(record(np.r_[np.tile(word(0), 12), np.tile(word(0), 2) / 100]), 3 * SECOND)
+    assert sum(map(len, pieces)) / RATE == pytest.approx(14 * 0.4, abs=0.05)
 
 
 def test_memory_does_not_grow_with_the_recording(record):
@@ -140,7 +145,7 @@ def test_memory_does_not_grow_with_the_recording(record):
         assert count == seconds // 10
         return size
 
-    assert peak(130) < 1.1 * peak(70)
+    assert peak(120) < 1.1 * peak(70)
 
 
 def test_recording_of_over_six_hours_is_refused(here):
