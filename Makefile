@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 
 # The tests' models are too small to gain from threads, so each core takes its own tests.
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-dev docs
 	$(BIN)/ruff check .

@@ -25,6 +25,7 @@ class AudioEncoder(condgen.Encoder):
         """By default `train.dropout`."""
 
     featurizer = AudioFeaturizer
+    thread_safe = True
 
     def __init__(self, options: Options, inputs: AudioFeaturizer) -> None:
         super().__init__(width=options.hidden)

@@ -35,6 +35,7 @@ class ImageEncoder(condgen.Encoder):
             return self
 
     featurizer = PictureFeaturizer
+    thread_safe = True
 
     def __init__(self, options: Options, inputs: PictureFeaturizer) -> None:
         super().__init__(width=options.hidden)

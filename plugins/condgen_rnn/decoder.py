@@ -226,10 +226,12 @@ def _concatenate_steps(steps: Sequence[Sequence[Any]]) -> tuple[Any, Any]:
 
 class SimpleDecoder(RecurrentDecoder):
     cell = "simple"
+    thread_safe = True
 
 
 class StackedDecoder(RecurrentDecoder):
     cell = "stacked"
+    thread_safe = True
 
     class Options(RecurrentDecoder.Options):
         layers: int = Field(default=2, ge=2)
@@ -238,11 +240,14 @@ class StackedDecoder(RecurrentDecoder):
 
 class LstmDecoder(RecurrentDecoder):
     cell = "lstm"
+    thread_safe = True
 
 
 class PeepholeDecoder(RecurrentDecoder):
     cell = "peephole_lstm"
+    thread_safe = True
 
 
 class GruDecoder(RecurrentDecoder):
     cell = "gru"
+    thread_safe = True

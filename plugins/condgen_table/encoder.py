@@ -26,6 +26,7 @@ class TableEncoder(condgen.Encoder):
         """By default `train.dropout`."""
 
     featurizer = TableFeaturizer
+    thread_safe = True
 
     def __init__(self, options: Options, inputs: TableFeaturizer) -> None:
         super().__init__(width=options.hidden)

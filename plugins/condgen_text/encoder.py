@@ -37,6 +37,7 @@ class TextEncoder(condgen.Encoder):
             return self
 
     featurizer = condgen.TextFeaturizer
+    thread_safe = True
 
     def __init__(self, options: Options, inputs: condgen.TextFeaturizer) -> None:
         super().__init__(width=options.hidden)

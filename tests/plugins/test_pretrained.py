@@ -14,6 +14,7 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import condgen
+from condgen.nn._cpu.products import has_int8
 import condgen.testing
 from condgen.data.examples import Example
 from condgen.serving.app import make_app
@@ -206,7 +207,9 @@ def test_ensemble_averages_the_probabilities_of_its_members():
     assert output.log_prob == pytest.approx(probs.mean(0).log().sum().item(), abs=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize(
+    "precision", ["bf16", pytest.param("int8", marks=pytest.mark.skipif(not has_int8(), reason="needs VNNI"))]
+)
 @pytest.mark.parametrize("name", ["flan-t5", "bart", "gpt2", "llama"])
 def test_low_precision_stays_near_the_true_log_probabilities(name, precision):
     outputs = untuned(name).generate(SOURCES, precision=precision, beam=2, max_length=4)
