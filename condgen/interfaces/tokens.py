@@ -58,7 +58,7 @@ class TokenizerOptions(Options):
     def _as_options_of_its_type(cls, value: Any, handler: Callable[[Any], Any]) -> Any:
         """Takes a bare name too, and checks the keys against the options of the tokenizer that is named."""
         value = {"type": value} if isinstance(value, str) else value
-        if cls is not TokenizerOptions or not isinstance(value, Mapping):
+        if cls is not TokenizerOptions or not (value and isinstance(value, Mapping)):
             return handler(value)
         try:
             options = _options_of(value.get("type", "subwords"))

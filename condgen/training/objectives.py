@@ -60,6 +60,7 @@ class Objective(ABC):
 
 class CrossEntropy(Objective):
     needs_examples = False
+    thread_safe = True
 
     def loss(self, batch: Batch, examples: Sequence[Example]) -> Loss:
         return self.task(batch, self.model.config.train.label_smoothing)

@@ -8,6 +8,7 @@ from pathlib import Path
 import condgen
 
 _LINE = re.compile(r"\s*(?:<s>)?(.*?)(?:</s>)?\s*\(([^()\s]+)\)\s*")
+_LONGEST = 10_000  # characters of a line
 
 
 class SphinxReader(condgen.Reader):
@@ -17,16 +18,16 @@ class SphinxReader(condgen.Reader):
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
-        return path.suffix == ".transcription" and (path.absolute().parents[1] / "wav").is_dir()
+        return path.suffix.lower() == ".transcription" and (path.absolute().parents[1] / "wav").is_dir()
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[condgen.Record]:
-        if path.suffix != ".transcription":
+        if path.suffix.lower() != ".transcription":
             raise condgen.CondgenError(f"{path} is no .transcription file. Name one, or another format.")
         corpus, files = path.absolute().parents[1], defaultdict(list)
         for file in corpus.glob("wav/**/*.*"):
             files[file.stem].append(Path("..", file.relative_to(corpus)))
         for number, line in enumerate(condgen.read_lines(path, self.options.encoding), 1):
-            if match := _LINE.fullmatch(line):
+            if match := len(line) < _LONGEST and _LINE.fullmatch(line):
                 file, *others = files.get(match[2]) or [Path("../wav", match[2])]  # a missing one fails when it is read
                 if others:
                     raise condgen.CondgenError(f"{path}:{number}: several files are called {match[2]}. Keep one.")

@@ -36,6 +36,7 @@ class ImageEncoder(condgen.Encoder):
 
     featurizer = PictureFeaturizer
     thread_safe = True
+    has_pretrained_weights = True
 
     def __init__(self, options: Options, inputs: PictureFeaturizer) -> None:
         super().__init__(width=options.hidden)

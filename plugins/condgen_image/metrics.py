@@ -76,11 +76,14 @@ class _Bleu(_CaptionMetric):
             rows.append(row)
         return rows
 
+    def sentence_score(self, row: Sequence[float]) -> float:
+        return self.score(row[: 2 + 2 * max(int(row[0]), 1)])  # the orders that the output is long enough to have
+
     def score(self, totals: Sequence[float]) -> float:
         length, reference_length, *counts = totals
         if not all(counts):
             return 0.0
-        precision = (math.prod(counts[::2]) / math.prod(counts[1::2])) ** (1 / self.order)
+        precision = (math.prod(counts[::2]) / math.prod(counts[1::2])) ** (2 / len(counts))
         return 100 * precision * min(1, math.exp(1 - reference_length / length))
 
 
