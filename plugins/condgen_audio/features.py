@@ -40,7 +40,7 @@ class AudioFeaturizer(condgen.Featurizer):
         has_gaps = []
         for value in islice(values, 100):
             with suppress(condgen.CondgenError):  # reported with its place when it is featurized
-                has_gaps.append(digital_silence(strip_silence(read_sound(value))).any())
+                has_gaps.append(bool(digital_silence(strip_silence(read_sound(value))).any()))
         self.keeps_gaps = sum(has_gaps) > len(has_gaps) / 10
 
     def save(self) -> Mapping[str, bytes]:
