@@ -37,8 +37,14 @@ _FIXED_NAMES = "checkpoint.safetensors", "weights.safetensors", "frozen.safetens
 _FEATURIZER_FILE = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
 _COMMITTED = ".committed"  # what a staged model is renamed to once it is whole
 _CHECKSUM = "crc32"  # a key in a tensor file's metadata
-# Up to format 2, every tokenizer had the options of all the built-in ones, with these defaults.
-_SHARED_OPTIONS = {"dropout": 0, "min_count": 1, "hide_rare": 0.5, "separator": None, "split_punctuation": True}
+# Up to format 2, every tokenizer had all of these options. With each, the tokenizers that it belongs to.
+_TOKENIZER_OPTIONS = {
+    "dropout": ["subwords"],
+    "min_count": ["words", "chars"],
+    "hide_rare": ["words", "chars"],
+    "separator": ["words"],
+    "split_punctuation": ["words"],
+}
 _DISK_BLOCK = 4096  # bytes
 
 
@@ -369,7 +375,11 @@ def _migrate(raw: Any, task_facts: Mapping[str, Any]) -> None:
         task_facts[name]["piecewise"] = task_facts[name].pop("single_sentences", False) or is_transcription
     for module in (*config["encoders"].values(), *config["decoders"].values(), *raw.get("featurizers", {}).values()):
         if module and isinstance(tokenizer := module.get("tokenizer"), dict):
-            module["tokenizer"] = {k: v for k, v in tokenizer.items() if _SHARED_OPTIONS.get(k, ...) != v}
+            for key, types in _TOKENIZER_OPTIONS.items():
+                if tokenizer["type"] not in types:
+                    tokenizer.pop(key, None)
+            if tokenizer.get("min_count") == 1:
+                tokenizer["min_count"] = None
     origins |= {part: "condgen_transformer" for part in origins if origins[part] == "condgen_attention"}
 
 

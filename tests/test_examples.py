@@ -95,18 +95,18 @@ def test_reader_and_metric(here):
 
 
 def test_study_tells_a_trained_design_from_an_untrained_one(here):
-    for split, pairs in {"train": PAIRS[:40], "val": PAIRS[:4], "test_2016_flickr": PAIRS[:4]}.items():
+    for split, pairs in {"train": PAIRS[4:120], "val": PAIRS[:4], "test_2016_flickr": PAIRS[:4]}.items():
         for language, side in {"de": 0, "fr": 0, "en": 1}.items():
             (here / f"{split}.{language}.gz").write_bytes(gzip.compress("\n".join(p[side] for p in pairs).encode()))
     script = runpy.run_path(str(EXAMPLES / "low_resource.py"))
     designs = script["configs"](here, few=10)
     small = tiny_config(width=32, dropout=0)
-    for name, steps in {"alone": 1, "together": 100}.items():
+    for name, steps in {"alone": 1, "together": 150}.items():
         designs[name] |= {"encoders": {"source": small["encoder"]}, "decoders": {"english": small["decoder"]}}
         designs[name]["train"] = small["train"] | {"steps": steps}
     alone, together = script["study"](designs, here / "out", seeds=(1,))
     assert (alone.system, alone.p, together.system) == ("alone", None, "together")
     assert alone.score < 20
-    assert together.score == pytest.approx(100)
+    assert together.score > alone.score + 30
     # Of the 16 ways to swap the outputs of 4 examples, only none and all keep the scores this far apart.
     assert together.p == pytest.approx(2 / 16, abs=0.03)

@@ -258,7 +258,7 @@ class _UnknownTokens:
 
     def count(self, side: str, ids: NDArray[np.integer], tokenizer: Tokenizer, example: Example) -> None:
         self._total[side] += len(ids)
-        if not tokenizer.lossless and (unknown := np.count_nonzero(ids == tokenizer.unknown)):
+        if not (tokenizer.lossless or tokenizer.drops_rare) and (unknown := np.count_nonzero(ids == tokenizer.unknown)):
             self._unknown[side] += int(unknown)
             self._first.setdefault(side, example.place)
 

@@ -31,10 +31,9 @@ def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
 
 
 def _input_tokenizer(options: Any) -> Tokenizer:
-    chosen = getattr(options, "tokenizer", None) or TextOptions().tokenizer
-    if chosen.type == "words" and getattr(chosen, "min_count", None) is None:
-        chosen = chosen.model_copy(update={"min_count": 2})
-    return make_tokenizer(chosen)
+    tokenizer = make_tokenizer(getattr(options, "tokenizer", None) or TextOptions().tokenizer)
+    tokenizer.drops_rare = tokenizer.has_words and getattr(tokenizer.options, "min_count", 1) is None
+    return tokenizer
 
 
 def make_featurizer(kind: Kind, module: Choice) -> Featurizer:

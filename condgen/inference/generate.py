@@ -3,7 +3,7 @@
 import heapq
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any
@@ -36,7 +36,11 @@ class Generator:
         first, self._count = self._count, self._count + len(examples)
         found: list[list[list[Generation]]] = [[] for _ in examples]  # for each input and piece, the best outputs
         texts: list[list[str] | None] = [None] * len(examples)  # the pieces of each input that was split
-        for chunk in _in_chunks(self._pieces(examples, first, texts)):
+
+        def is_cut_out(piece: _Piece) -> bool:
+            return texts[piece[0] - first] is not None and not isinstance(piece[1].source, str)
+
+        for chunk in _in_chunks(self._pieces(examples, first, texts), is_cut_out):
             positions, pieces = zip(*chunk, strict=True)
             for position, piece, best in zip(positions, pieces, self.search(pieces, positions), strict=True):
                 if not best:
@@ -89,11 +93,11 @@ class Generator:
         return replace(best[0], n_best=tuple(best)) if options.n_best > 1 and best != [IMPOSSIBLE] else best[0]
 
 
-def _in_chunks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def _in_chunks(pieces: Iterable[_Piece], is_cut_out: Callable[[_Piece], bool]) -> Iterator[list[_Piece]]:
     chunk, weight = [], 0
     for piece in pieces:
         chunk.append(piece)
-        weight += _WEIGHT_IN_MEMORY if hasattr(piece[1].source, "nbytes") else 1
+        weight += _WEIGHT_IN_MEMORY if is_cut_out(piece) else 1
         if weight >= CHUNK:
             yield chunk
             chunk, weight = [], 0

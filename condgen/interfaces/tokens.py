@@ -4,7 +4,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -74,7 +74,7 @@ def _options_of(type: object) -> Any:
 class TextOptions(Options):
     """Base options for a component that reads or writes text."""
 
-    tokenizer: TokenizerOptions = TokenizerOptions()
+    tokenizer: TokenizerOptions = Field(default=cast(Any, "subwords"), validate_default=True)
     """A tokenizer's name, alone or with options."""
 
 
@@ -99,6 +99,7 @@ class Tokenizer(ABC):
         lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
         has_words: Whether its tokens are whole words, so that `vectors` can look them up.
         scores_unknown: Whether `score` takes a text that holds `unknown`, as is usual for a vocabulary of words.
+        drops_rare: Whether it is to keep no word that its texts had only once. An encoder's featurizer sets this.
         dropout: How often `perturb` changes a token.
         requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
     """
@@ -115,6 +116,7 @@ class Tokenizer(ABC):
     has_words: ClassVar[bool] = False
     scores_unknown: ClassVar[bool] = True
     dropout: float = 0.0
+    drops_rare: bool = False
 
     def __init__(self, options: Any) -> None:
         self.options = options

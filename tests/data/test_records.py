@@ -133,7 +133,7 @@ def first_source(data):
 
 def test_a_nested_target_is_no_part_of_the_source():
     rows = [{"a": str(number), "out": {"text": "the answer", "b": 1}} for number in range(3)]
-    assert first_source({"train": rows, "dev": rows, "source": "*", "target": "out.text"}) == {
+    assert first_source({"train": rows, "dev": rows, "drop_overlap": False, "source": "*", "target": "out.text"}) == {
         "a": "0",
         "out": {"b": 1},
     }

@@ -13,7 +13,7 @@ import pytest
 import condgen
 import tiny_models
 from condgen.exporting import run
-from toy import PAIRS, STORED, tiny_config, two_tasks, write_lines
+from toy import PAIRS, STORED, tiny_config, two_tasks, untrained, write_lines
 
 WITHOUT_TORCH = """
 import sys
@@ -71,7 +71,7 @@ def test_the_manuals_example_needs_no_condgen(here, capsys):
     condgen.export("model", "runs/onnx", format="onnx", inputs=["eins"])
     manual = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
     (example,) = (code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "onnxruntime" in code)
-    exec(example, names := {})
+    exec(example.replace("Ein Hund bellt.", "eins").replace("Zwei Kinder spielen im Schnee.", "zwei ü"), names := {})
     assert capsys.readouterr().out.split("\n")[:-1] == [each.text for each in model.generate(names["texts"], beam=4)]
     assert "condgen" not in example
 
@@ -194,3 +194,13 @@ def test_a_graph_that_gives_other_outputs_is_not_kept(folder, trained, here, mon
     with pytest.raises(condgen.CondgenError, match="other outputs than the model for 2 of 2 inputs"):
         condgen.export("changed", "out", format="onnx", inputs=["eins zwei", "drei vier"])
     assert not Path("out").exists()
+
+
+def test_an_export_holds_no_counts_and_no_input_word_that_was_seen_once(here):
+    rows = [({"name": f"Zq{'x' * number}", "team": "Reds"}, "a player") for number in range(1, 300)]
+    encoder = {"type": "table", "substitute": ["name"]}
+    untrained(tiny_config(data={"train": rows[4:], "dev": rows[:4]}, encoder=encoder)).save("model")
+    condgen.export("model", "onnx", format="onnx", inputs=[row for row, _ in rows[:4]])
+    assert not any(b"Zqx" in path.read_bytes() for path in Path("onnx").iterdir())
+    assert json.loads(Path("onnx/encoder.main.tokens.json").read_bytes()) == ["Reds"]
+    assert not list(Path("onnx").glob("*count*"))

@@ -1,5 +1,6 @@
 """Inputs that are unlike the training data: a model adapts them, splits them, or refuses them."""
 
+import io
 import json
 import random
 
@@ -166,3 +167,11 @@ def test_table_that_lacks_a_field_of_every_training_row_is_refused(matches, tabl
 
 def test_table_may_lack_a_field_that_some_training_rows_lacked(matches):
     assert matches.generate([{"home": "A", "home score": 7, "away score": 8}], min_length=1)[0].tokens
+
+
+def test_markup_on_standard_input_is_refused(trained, cli, monkeypatch):
+    subtitles = b"1\n00:00:01,000 --> 00:00:02,000\neins zwei\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(subtitles)))
+    assert "looks like SRT subtitles" in cli("generate", trained, status=2)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(subtitles)))
+    assert cli("generate", trained, "--format", "lines").endswith("one two\n")

@@ -178,10 +178,11 @@ def test_joined_clips_are_transcribed_piece_by_piece(tunes, here):
     clips = [np.r_[soundfile.read(tunes / example.source)[0], np.zeros(4000)] for example in examples]
     soundfile.write(path := here / "a.wav", np.concatenate(clips), 8000)
     expected = [output.text for output in model.generate(examples)]
-    for longest in (18, None):
-        pieces = AudioFeaturizer(AudioFeaturizer.Options()).split(path, longest)
-        outputs = model.generate(list(map(condgen.Example, pieces)))
-        assert sum(output.text == text for output, text in zip(outputs, expected, strict=True)) >= 38
+    (output,) = model.generate([path])
+    assert ([piece.text for piece in output.pieces], output.text) == (expected, " ".join(expected))
+    assert len(list(AudioFeaturizer(AudioFeaturizer.Options()).split(path, None))) == 40  # as for a stored model
+    soundfile.write(path, np.zeros(16000), 8000)
+    assert model.generate([path])[0].text == ""
 
 
 def test_encoder_keeps_the_contract_and_exports(here):

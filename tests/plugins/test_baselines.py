@@ -11,7 +11,7 @@ WORDS = ["one", "two", "three", "four", "five", "six", "<unk>", "STOP"]
 
 
 def language_model(folder, decoder, **train):
-    data = {"train": TEXTS, "dev": ["one two"]}
+    data = {"train": TEXTS, "dev": ["one two"], "drop_overlap": False}
     config = {"data": data, "encoder": "none", "decoder": {"tokenizer": "words", **decoder}, "train": train}
     condgen.train(config, folder, progress=False)
     return condgen.load(folder)

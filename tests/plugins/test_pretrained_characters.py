@@ -65,7 +65,7 @@ def test_they_are_learnt_even_beside_frozen_embeddings_and_exported(tuned, tmp_p
 
 def test_model_that_starts_from_it_keeps_them_and_gains_more(tuned):
     pairs = [("drei ę", "ę three")]
-    model = condgen.prepare({"from": str(tuned), "data": {"train": pairs, "dev": pairs}}).model
+    model = condgen.prepare({"from": str(tuned), "data": {"train": pairs, "dev": [("eins", "one")]}}).model
     assert [output.text for output in model.generate([source for source, _ in PAIRS])] == [text for _, text in PAIRS]
     tokenizer = model.task().codec.tokenizer
     assert tokenizer.decode(tokenizer.encode("Łę")) == "Łę"

@@ -258,7 +258,7 @@ def test_option_that_cannot_apply_is_refused(name, options, message):
 def test_required_fields_are_refused_for_inputs_without_any(tmp_path):
     pairs = pictures(tmp_path)
     for model, value in [(untuned("t5"), "eins"), (prepared("vit", LSTM, pairs=pairs), pairs[0][0])]:
-        with refused("require_fields needs inputs that have fields"):
+        with refused("require_fields needs an encoder whose inputs have fields"):
             model.generate([value], require_fields=["name"])
 
 

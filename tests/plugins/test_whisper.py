@@ -96,4 +96,6 @@ def test_refusals(pairs, here):
     with pytest.raises(condgen.CondgenError, match="'language' is for Whisper"):
         condgen.check(config("t5", half("t5", language="de")))
     with pytest.raises(condgen.TooLong, match="over the limit of 2 seconds"):
-        condgen.prepare(config("whisper", pairs=pairs)).model.generate([tone(here / "long.wav", seconds=3)])
+        condgen.prepare(config("whisper", pairs=pairs)).model.generate(
+            [tone(here / "long.wav", seconds=3)], sentences=False
+        )

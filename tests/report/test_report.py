@@ -12,7 +12,7 @@ from PIL import Image
 import condgen
 from condgen.report import charts
 from condgen.report.views import words_of
-from toy import ATTACK, PAIRS, STORED, tiny_config, two_tasks, write_lines
+from toy import ATTACK, PAIRS, STORED, tiny_config, two_tasks, untrained, write_lines
 
 INPUTS = {"text": "eins zwei drei", "table": {"name": "Zed", "rating": 3}, "image": STORED / "red.png"}
 WEIGHTS = "places => places.map(place => +place.style.getPropertyValue('--weight'))"
@@ -180,3 +180,14 @@ def test_attention_plot_takes_another_font_where_the_default_lacks_a_character(h
     monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", lambda: [str(fonts / "STIXGeneral.ttf")])
     (axes, _) = condgen.plot_attention(condgen.load(STORED / "text"), "eins の", "a.png").figure.axes
     assert (axes.get_xticklabels()[0].get_fontfamily(), caplog.text) == (["DejaVu Sans", "STIXGeneral"], "")
+
+
+def test_an_ensembles_cases_show_its_own_probabilities(model, here, monkeypatch):
+    other, shown = untrained(tiny_config(data={"train": PAIRS[40:], "dev": PAIRS[:20]})), []
+    other.network.float()
+    monkeypatch.setattr("condgen.report.html.words_of", lambda details: shown.append(details) or list(details))
+    example = condgen.Example(PAIRS[0][0], (PAIRS[0][1],))
+    condgen.write_report(model, "report.html", [example], ensemble=[other])
+    (together,), (alone,) = model.generate([example], ensemble=[other]), model.generate([example])
+    assert sum(token.log_prob for token in shown[0]) == pytest.approx(together.log_prob, abs=1e-3)
+    assert together.log_prob < alone.log_prob - 1

@@ -35,10 +35,10 @@ def test_copied_words_pass_through_ensembles_fusion_and_phrases():
     model, other = untrained(tiny_config(decoder={"copy": True})), untrained(tiny_config(), seed=1)
     plain = untrained(tiny_config(decoder={"type": "feedforward"}) | {"encoder": "none"})
     found = model.generate(
-        ["eins Qux", "Zed"], ensemble=[other], fusion=plain, require=[["Qux"], []], ban=["Zed"], details=True
+        ["eins qux", "zed"], ensemble=[other], fusion=plain, require=[["qux"], []], ban=["zed"], details=True
     )
-    assert "Qux" in found[0].text.split()
-    assert "Zed" not in found[1].text
+    assert "qux" in found[0].text.split()
+    assert "zed" not in found[1].text
     assert all(len(detail.copied) == 3 and 0 < sum(detail.copied) < 1 for detail in found[0].details)
 
 

@@ -15,14 +15,15 @@ from condgen.errors import CondgenError
 from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer, TokenizerOptions
 
 _COUNTS = "training.counts.json"
+_FEW_TOKENS = 500  # in less data, the words that stand once are all that there is to learn
 _COMMON = 100  # a token seen this often is never hidden
 
 
 class _ListedTokenizer(Tokenizer):
     class Options(TokenizerOptions):
         min_count: int | None = Field(default=None, ge=1)
-        """Rarer tokens become <unk>. By default 2 for an encoder's words, so that a model keeps no word that its
-        inputs had only once, such as a name; else 1."""
+        """Rarer tokens become <unk>. By default 1; but 2 for an encoder with 500 words of data or more, so that a
+        model keeps no name that its inputs had only once."""
         hide_rare: float = Field(default=0.5, ge=0, le=1)
         """In training, a token seen n times is hidden with the chance this / n, from an encoder and from a decoder
         that can copy it. So the model learns what to do with unseen ones."""
@@ -41,7 +42,7 @@ class _ListedTokenizer(Tokenizer):
         counts = Counter(token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS])))
         ranked = sorted(counts.keys() - self._counts.keys(), key=lambda token: (-counts[token], token))
         room = self.options.size and self.options.size - len(self.tokens)
-        least = self.options.min_count or 1
+        least = self.options.min_count or (2 if self.drops_rare and counts.total() >= _FEW_TOKENS else 1)
         self._use(self._counts | {new: counts[new] for new in ranked[:room] if counts[new] >= least})
 
     def tokenize(self, text: str) -> list[int]:
