@@ -72,7 +72,9 @@ def test_the_manuals_example_needs_no_condgen(here, capsys):
     manual = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
     (example,) = (code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "onnxruntime" in code)
     exec(example.replace("Ein Hund bellt.", "eins").replace("Zwei Kinder spielen im Schnee.", "zwei ü"), names := {})
-    assert capsys.readouterr().out.split("\n")[:-1] == [each.text for each in model.generate(names["texts"], beam=4)]
+    limit = model.facts["main"].output_limit(model.facts["main"].longest_source)  # the graph's own default
+    outputs = model.generate(names["texts"], beam=4, max_length=limit)
+    assert capsys.readouterr().out.split("\n")[:-1] == [output.text for output in outputs]
     assert "condgen" not in example
 
 

@@ -40,7 +40,7 @@ def test_order_and_spelling_of_a_table_change_nothing(describer, table):
 def test_unseen_column_is_named_and_a_table_of_only_those_is_refused(describer, caplog):
     assert describer.score([ROWS[1][0] | {"owner": "x"}], ["b"]) == describer.score([ROWS[1][0]], ["b"])
     assert "'owner' is ignored" in caplog.text
-    with pytest.raises(condgen.CondgenError, match=r"input 1: .*knows none.*food, name, rating"):
+    with pytest.raises(condgen.CondgenError, match=r"input 1: .*no value for 'name'"):
         describer.generate(["just words"])
 
 
