@@ -133,8 +133,8 @@ class Codec:
         """The pair to train on, for one of the example's references."""
         given = source_values(example, list(self.sources))
         values = list(given)
-        for index, own in enumerate(self.sources.values()):
-            values[index], target = own.featurizer.vary(values[index], target, rng)
+        for index, featurizer in enumerate(source.featurizer for source in self.sources.values()):
+            values[index], target = featurizer.vary(values[index], target, rng)
         source = example.source if all(map(operator.is_, given, values)) else join_sources(list(self.sources), values)
         return replace(example, source=source, references=(target,))
 

@@ -35,7 +35,7 @@ class StatedValues(condgen.Metric):
         for sample in samples:
             text = " ".join(sample.output.casefold().split())
             values = [cell.value.casefold() for cell in _cells(sample) if not fields or cell.is_in(fields)]
-            stated = [each for each in values if each in text and _stands_whole(each, text)]
+            stated = [value for value in values if value in text and _stands_whole(value, text)]
             rows.append((len(stated), len(values)))
         if fields and not any(total for _, total in rows):
             raise condgen.CondgenError(f"stated_values: no table has any of the fields {fields}. Check their names.")

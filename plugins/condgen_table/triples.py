@@ -21,7 +21,7 @@ def as_triples(value: Any) -> list[Triple] | None:
     edges: dict[str, list[Triple]] = defaultdict(list)
     for subject, predicate, object in sorted([str(row[field]).strip() for field in FIELDS] for row in rows):
         edges[subject].append((subject, predicate, object))
-    objects = {triple[2] for own in edges.values() for triple in own}
+    objects = {triple[2] for outgoing in edges.values() for triple in outgoing}
     ordered: list[Triple] = []
     for root in sorted(edges, key=objects.__contains__):  # a cycle has no root, so its subjects come last
         stack = edges.pop(root, [])[::-1]
