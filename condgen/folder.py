@@ -54,7 +54,7 @@ class Manifest(Options):
     format: int = FORMAT
     config: Config
     origins: dict[str, str]
-    """Where each module's component came from. Only ever shown, never imported."""
+    """Where each module's component came from. It is compared and shown, never imported."""
     files: dict[str, str]
     """The featurizers' files, with their SHA-256 sums."""
     data: dict[str, DataFacts]
@@ -75,7 +75,7 @@ class ExportManifest(Options):
     featurizers: dict[str, Choice | None]
     """Each module's registered featurizer, with its options; or None if only the module's own plugin can build it."""
     origins: dict[str, str]
-    """Where each of those came from. Only ever shown, never imported."""
+    """Where each of those came from. It is compared and shown, never imported."""
     files: dict[str, str]
     """The graph and the featurizers' files, with their SHA-256 sums."""
     data: DataFacts
@@ -199,7 +199,7 @@ class ModelFolder:
             f"{kind}.{name}": Path(registry.find(kind, choice.type).origin).name
             for kind, name, choice in config.modules()
         }
-        # A module ties its own weights again when it is built; one that starts `from` here may lack its partner.
+        # A module ties its own weights again when it is built; one that is taken by `from` may come without the other.
         tied = {name: to for name, to in network.tied_weights().items() if name.split("/")[0] != to.split("/")[0]}
         self.write_manifest(
             Manifest(

@@ -74,7 +74,7 @@ def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:
         elif isinstance(field.default, bool):
             group.add_argument(flag, action=BooleanOptionalAction, help=about)
         elif isinstance(field.default, list):
-            group.add_argument(flag, action="append", metavar=_VERBATIM[name], help=f"{about} Repeatable.")
+            group.add_argument(flag, action="append", metavar=_VERBATIM.get(name, "TEXT"), help=f"{about} Repeatable.")
         else:
             group.add_argument(flag, metavar=_VERBATIM.get(name, "METRIC" if name == "mbr" else "N"), help=about)
 

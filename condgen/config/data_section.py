@@ -68,7 +68,7 @@ def describe_file(
             inherited["group_by"] = trained.group_by
         if trained.path.resolve().parent == path.resolve().parent:
             inherited["root"] = trained.root
-    if format in (None, "lines"):
+    if format is None or (format == "lines" and not registry.replacement("reader", format)):
         return None
     values = {**inherited, **defaults, **options, "path": path, "format": format}
     return _resolve_split(Document({}), values, {}, (), ())

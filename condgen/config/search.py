@@ -1,6 +1,6 @@
 """The settings of a search, and which of them cannot go together."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -127,6 +127,14 @@ class SearchOptions(Options):
             if not is_on and (given.get(name) is not None or getattr(self, name) != _default(name))
         ]
 
+    def set_beyond(self, names: Collection[str]) -> list[str]:
+        """The settings, other than `names`, that differ from their defaults."""
+        return [name for name, value in self if name not in names and value != _default(name)]
+
+    def check_phrases_can_be_required(self) -> None:
+        """Raises under sampling or diversity."""
+        self.changed({"require": ["any"]})
+
     def changed(self, changes: Mapping[str, Any]) -> "SearchOptions":
         """None restores a key's default. A change of method drops the old method's settings."""
         dropped = SETTINGS_OF.get(self.method, ()) if changes.get("method", self.method) != self.method else ()
@@ -156,10 +164,10 @@ class SearchOptions(Options):
         if self.candidates and self.mbr is None and self.reverse is None:
             raise ValueError("candidates is a setting of mbr and reverse. For several outputs, set n_best")
         if self.require or self.require_fields:
-            self._check_phrases_can_be_required()
+            self._check_selection_is_free()
         return self
 
-    def _check_phrases_can_be_required(self) -> None:
+    def _check_selection_is_free(self) -> None:
         if self.method == "sample":
             raise ValueError(
                 "phrases cannot be required of samples, since a draw cannot be steered to them. Use the beam"

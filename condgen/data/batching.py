@@ -1,5 +1,6 @@
 """Groups examples of like length into batches of about the same number of tokens."""
 
+import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar, cast
@@ -56,3 +57,10 @@ class _Lazy:
     def __getattr__(self, name: str) -> Any:
         self._generator = self._generator or np.random.default_rng(self._seed)
         return getattr(self._generator, name)
+
+
+def usable_cores() -> int:
+    """As many as torch would use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (int(asked) if asked.isdecimal() else 0) or cores or 1

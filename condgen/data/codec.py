@@ -15,6 +15,7 @@ from rapidfuzz.distance import Prefix
 
 from condgen.config.facts import DataFacts
 from condgen.config.search import SearchOptions
+from condgen.data.batching import usable_cores
 from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import Example, as_text, is_blank
 from condgen.data.readers.fields import pick
@@ -114,7 +115,7 @@ class Codec:
 
     def try_encode(self, examples: Sequence[Example], *, keep: bool = False) -> Iterator[Item | CondgenError]:
         """As `encode`, with an error in place of each bad example. `keep` fills the frozen stages' cache."""
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(usable_cores()) as pool:
             featurize_all = pool.map if self.reads_files else map
             for start in range(0, len(examples), _FROZEN_BATCH):
                 results = list(featurize_all(self._featurize, examples[start : start + _FROZEN_BATCH]))

@@ -23,7 +23,7 @@ Rows = Iterable[tuple[TrainingPart, Example]]  # a task's training rows, each wi
 _NOT_A_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]+")
 _EXTENSION = regex.compile(r"\.\w{1,5}$")
 _SHORTEST = 12  # letters. Shorter texts, such as labels, recur by chance.
-_FREQUENT = 10  # training rows. A text that stands in as many recurs by nature.
+_FREQUENT = 10  # training rows. A text in this many is a stock phrase, not a leak.
 
 
 class HeldOut:

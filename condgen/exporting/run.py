@@ -24,7 +24,7 @@ from condgen.exporting.contents import check_featurizer, write_contents
 from condgen.extras import import_extra
 from condgen.folder import ModelFolder
 from condgen.inference.model import Model, as_examples, load
-from condgen.inference.onnx_backend import settings_outside_the_graph
+from condgen.inference.onnx_backend import FOLLOWED
 from condgen.inference.results import Generation
 from condgen.model.task import Task
 from condgen.nn.output import OutputLayer
@@ -88,7 +88,7 @@ def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -
 
 def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
     """The graph's default search. int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
-    if names := settings_outside_the_graph(search):
+    if names := search.set_beyond(FOLLOWED):
         raise CondgenError(
             f"The model's search sets '{names[0]}', which an exported model cannot follow. "
             f"Export it with --set search.{names[0]}=null."

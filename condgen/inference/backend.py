@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
@@ -35,11 +35,11 @@ class NotSupported(CondgenError, AttributeError):
 
 @dataclass(frozen=True)
 class Settings:
-    """All that a call says about how to search, but for what rides on each example.
+    """One call's search settings. `prefix` and `require` are on each `Example` too.
 
     Attributes:
         task: The task's name.
-        facts: Those of that task.
+        facts: What the model remembers of the task's data.
         options: The search's settings.
         rule: The caller's logits processor, if any.
         open_task: Opens a model that `options` name, given the task to choose if it has several.
@@ -53,7 +53,15 @@ class Settings:
 
 
 class Backend(ABC):
-    """The base class of backends. A subclass must search; whatever else it does not override is refused."""
+    """The base class of backends. A subclass must search; a method that it does not override is refused.
+
+    Attributes:
+        lacks: How a refusal goes on, after the name of what was asked for.
+        follows: The settings of `search:` that it obeys, and "rule"; or None for all. Any other is refused.
+    """
+
+    lacks: ClassVar[str] = "is not offered by this kind of model."
+    follows: ClassVar[Set[str] | None] = frozenset()
 
     @property
     @abstractmethod
@@ -70,7 +78,23 @@ class Backend(ABC):
 
     @abstractmethod
     def searcher(self, settings: Settings) -> Search:
-        """Checks the settings, and returns the function that searches under them."""
+        """The function that searches under settings which it `follows`."""
+
+    def check(self, settings: Settings) -> None:
+        """Refuses a setting that it would not obey."""
+        if self.follows is not None:
+            if settings.rule is not None and "rule" not in self.follows:
+                self.refuse("A rule")
+            if settings.options.method == "exact" and "method" not in self.follows:
+                self.refuse("Exact search, which also counts search errors,")
+            if names := settings.options.set_beyond(self.follows):
+                self.refuse(f"The setting '{names[0]}'")
+
+    def check_example(self, example: Example) -> None:
+        """Refuses a constraint on one example that it would not obey."""
+        for name in ("prefix", "require"):
+            if getattr(example, name) and self.follows is not None and name not in self.follows:
+                self.refuse(f"The setting '{name}'")
 
     @property
     def network(self) -> Network:
@@ -96,4 +120,4 @@ class Backend(ABC):
         self.refuse("'save'")
 
     def refuse(self, what: str) -> NoReturn:
-        raise NotSupported(f"{what} is not offered by an exported model. Use the model that it was exported from.")
+        raise NotSupported(f"{what} {self.lacks}")

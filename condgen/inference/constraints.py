@@ -32,7 +32,7 @@ class ConstraintBuilder:
         if len(texts) > MAX_PHRASES:
             raise CondgenError(f"{len(texts)} phrases are required, over the limit of {MAX_PHRASES}. Require fewer.")
         if texts and (options.method == "sample" or options.diversity):
-            options.changed({"require": texts})  # which refuses them with the cause
+            options.check_phrases_can_be_required()
         prefix = self._tokens(text, item) if (text := as_text(example.prefix)) else []
         plain = replace(item, copyable="") if texts else item  # a phrase is matched in its usual spelling
         phrases = [Phrase(self._matcher(text), self._within_text(text, plain), item.unseen) for text in texts]

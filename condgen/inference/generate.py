@@ -17,7 +17,7 @@ from condgen.inference.backend import Search, Settings
 from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation, TokenDetail
 
 logger = logging.getLogger("condgen")
-_WEIGHT_IN_MEMORY = 64  # what a piece that was read from a file, such as a few seconds of sound, counts in a chunk
+_FILE_PIECE_COST = 64  # in a chunk, a piece of a file, such as seconds of sound, counts as this many texts
 _Piece = tuple[int, Example]  # its input's position, and the piece
 
 
@@ -37,10 +37,10 @@ class Generator:
         found: list[list[list[Generation]]] = [[] for _ in examples]  # for each input and piece, the best outputs
         texts: list[list[str] | None] = [None] * len(examples)  # the pieces of each input that was split
 
-        def is_cut_out(piece: _Piece) -> bool:
+        def is_piece_of_file(piece: _Piece) -> bool:
             return texts[piece[0] - first] is not None and not isinstance(piece[1].source, str)
 
-        for chunk in _in_chunks(self._pieces(examples, first, texts), is_cut_out):
+        for chunk in _in_chunks(self._pieces(examples, first, texts), is_piece_of_file):
             positions, pieces = zip(*chunk, strict=True)
             for position, piece, best in zip(positions, pieces, self.search(pieces, positions), strict=True):
                 if not best:
@@ -93,11 +93,11 @@ class Generator:
         return replace(best[0], n_best=tuple(best)) if options.n_best > 1 and best != [IMPOSSIBLE] else best[0]
 
 
-def _in_chunks(pieces: Iterable[_Piece], is_cut_out: Callable[[_Piece], bool]) -> Iterator[list[_Piece]]:
+def _in_chunks(pieces: Iterable[_Piece], is_piece_of_file: Callable[[_Piece], bool]) -> Iterator[list[_Piece]]:
     chunk, weight = [], 0
     for piece in pieces:
         chunk.append(piece)
-        weight += _WEIGHT_IN_MEMORY if is_cut_out(piece) else 1
+        weight += _FILE_PIECE_COST if is_piece_of_file(piece) else 1
         if weight >= CHUNK:
             yield chunk
             chunk, weight = [], 0

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
-from condgen.config.search import SETTINGS_OF, folder_and_task
+from condgen.config.search import SETTINGS_OF, SearchOptions, folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.corpus import readable
 from condgen.data.examples import Example, as_rows, as_text
@@ -281,15 +281,16 @@ class Model:
 
     def _generator(
         self, task: str | None, sentences: bool | str | None, search: Mapping[str, Any]
-    ) -> tuple[_Constraints, Generator]:
+    ) -> tuple[_PrefixesAndPhrases, Generator]:
         """Checks a call's arguments. Returns what puts its constraints on the examples, and what generates for them."""
         per_input = {name: search[name] for name in ("prefix", "require") if _is_per_input(name, search.get(name))}
         settings = self._settings(task, {name: value for name, value in search.items() if name not in per_input})
         if "require" in per_input:
-            settings.options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
+            settings.options.check_phrases_can_be_required()
+        self.backend.check(settings)
         if sentences:
             check_splittable(self.codec(task))
-        constraints = _Constraints(settings.options.prefix, settings.options.require, per_input)
+        constraints = _PrefixesAndPhrases(self.backend, settings.options, per_input)
         return constraints, Generator(self.backend.searcher(settings), self.codec(task), settings, sentences)
 
     def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:
@@ -310,7 +311,8 @@ class Model:
         name = None
         if isinstance(other, str | os.PathLike):
             path, name = folder_and_task(other)
-            written = max((file.stat().st_mtime_ns for file in path.glob("*.safetensors")), default=0)
+            weights = ModelFolder(path).weights_path
+            written = weights.stat().st_mtime_ns if weights.exists() else 0
             if path not in self._opened or self._opened[path][0] != written:
                 self._opened[path] = written, load(path, device=str(next(iter(self.network.tasks.values())).device))
             other = self._opened[path][1]
@@ -346,16 +348,21 @@ class Model:
         return [(example, as_text(target, strip=not self.facts[task].keeps_spaces))]
 
 
-class _Constraints:
+class _PrefixesAndPhrases:
     """Puts a call's `prefix` and `require` on its examples. `per_input` has those with an entry for each input."""
 
-    def __init__(self, prefix: str, require: Sequence[str], per_input: Mapping[str, Iterable[Any]]) -> None:
-        self.prefix, self.require, self.count = prefix, tuple(require), 0
+    def __init__(self, backend: Backend, options: SearchOptions, per_input: Mapping[str, Iterable[Any]]) -> None:
+        self.backend, self.prefix, self.require, self.count = backend, options.prefix, tuple(options.require), 0
         self.per_input = {name: iter(entries) for name, entries in per_input.items()}
 
     def attach(self, examples: list[Example]) -> list[Example]:
-        if not (self.prefix or self.require or self.per_input):
-            return examples
+        if self.prefix or self.require or self.per_input:
+            examples = self._attached(examples)
+        for example in examples:
+            self.backend.check_example(example)
+        return examples
+
+    def _attached(self, examples: list[Example]) -> list[Example]:
         columns = {name: list(islice(entries, len(examples))) for name, entries in self.per_input.items()}
         for name, column in columns.items():
             if len(column) < len(examples):
@@ -376,7 +383,7 @@ class _Constraints:
 
 
 def _is_per_input(name: str, value: Any) -> bool:
-    """One `prefix` is a text, and one `require` a list of texts."""
+    """Whether a `prefix` or a `require` has an entry for each input: one is a text, and the other a list of texts."""
 
     def is_many(value: Any) -> bool:
         return isinstance(value, Iterable) and not isinstance(value, str)

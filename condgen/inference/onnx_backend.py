@@ -1,9 +1,9 @@
 """Runs a model that was exported to ONNX. It featurizes as training did, and ONNX Runtime runs the whole search."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
 from condgen.config.stored import override_stored
-from condgen.data.batching import in_chunks
+from condgen.data.batching import in_chunks, usable_cores
 from condgen.data.codec import Codec, Item, Source
 from condgen.data.examples import Example
 from condgen.data.featurizers import make_featurizer
@@ -33,15 +33,23 @@ GRAPH_SETTINGS = {
     "min_length": np.int64,
     "no_repeat_ngram": np.int64,
 }
-_OTHER_SETTINGS = ("max_length", "max_length_ratio", "batch_size")
+FOLLOWED = frozenset({*GRAPH_SETTINGS, "max_length", "max_length_ratio", "batch_size", "precision"})
 _BATCH_POSITIONS = 16_000  # of the sources, times the beam
 _CHUNK = 512  # inputs that are featurized while those before them are searched
 _Running = tuple[list[int], Future[list[list[Generation]]]]  # a batch's places among the inputs, and its outputs
 
 
 class OnnxBackend(Backend):
-    def __init__(self, manifest: ExportManifest, codec: Codec, session: Any) -> None:
-        self.manifest, self._codec, self.session = manifest, codec, session
+    lacks = "is not offered by an exported model. Use the model that it was exported from."
+    follows = FOLLOWED
+
+    def __init__(self, folder: Path, manifest: ExportManifest) -> None:
+        opened = ModelFolder(folder)
+        self.folder, self.manifest = folder, manifest
+        self._codec, self.session = _load_codec(opened, manifest), _load_graph(opened, manifest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnnxBackend, (self.folder, self.manifest)  # a session does not pickle, so it is opened again
 
     @property
     def config(self) -> Config:
@@ -55,14 +63,8 @@ class OnnxBackend(Backend):
 
     def searcher(self, settings: Settings) -> Search:
         options = settings.options
-        if settings.rule is not None:
-            self.refuse("A rule")
         if options.precision not in ("auto", self.manifest.precision):
             raise CondgenError(f"This model was exported in {self.manifest.precision}, and runs in no other precision.")
-        if options.method == "exact":
-            self.refuse("Exact search, which also counts search errors,")
-        if unknown := settings_outside_the_graph(options):
-            self.refuse(f"The setting '{unknown[0]}'")
         return _Search(self, self._codec, options, settings.facts)
 
 
@@ -80,7 +82,7 @@ class _Search:
             items = self.codec.encode(examples)
             return self._search(items, [self._limit(examples[0], items[0])])
         outputs: list[list[Generation]] = [[]] * len(examples)
-        pool = ThreadPoolExecutor(_threads())
+        pool = ThreadPoolExecutor(usable_cores())
         running: list[_Running] = []
         try:
             for chunk in in_chunks(range(len(examples)), _CHUNK):
@@ -97,8 +99,6 @@ class _Search:
         return outputs
 
     def _limit(self, example: Example, item: Item) -> int:
-        if example.prefix or example.require:
-            self.backend.refuse(f"The setting '{'prefix' if example.prefix else 'require'}'")
         with at(example.place):
             return self.codec.output_limit(item, self.options, self.facts)
 
@@ -108,7 +108,9 @@ class _Search:
         order, batches = sorted(range(len(items)), key=lambda index: -lengths[index]), []
         while order:
             longest = max(lengths[order[0]], 1)
-            rows = min(options.batch_size, -(-len(items) // _threads()), _BATCH_POSITIONS // options.beam // longest)
+            rows = min(
+                options.batch_size, -(-len(items) // usable_cores()), _BATCH_POSITIONS // options.beam // longest
+            )
             batches.append([index for index in order[: max(rows, 1)] if 3 * lengths[index] >= 2 * lengths[order[0]]])
             order = order[len(batches[-1]) :]
         return batches
@@ -154,12 +156,6 @@ def graph_settings(options: SearchOptions, limits: Sequence[int]) -> Arrays:
     return scalars | {"max_length": np.array(limits, np.int64)}
 
 
-def settings_outside_the_graph(options: SearchOptions) -> list[str]:
-    """The names of those that are set, and that an exported model cannot follow."""
-    known, defaults = {*GRAPH_SETTINGS, *_OTHER_SETTINGS, "precision"}, SearchOptions.model_fields
-    return [name for name, value in options if name not in known and value != defaults[name].default]
-
-
 def open_backend(
     folder: ModelFolder, device: str, overrides: Mapping[str, Any]
 ) -> tuple[Backend, Mapping[str, DataFacts]]:
@@ -168,9 +164,13 @@ def open_backend(
         raise CondgenError(f"An exported model runs on the CPU, not on '{device}'. Leave the device out.")
     manifest = folder.read_export_manifest()
     manifest = manifest.model_copy(update={"config": override_stored(manifest.config, overrides)})
+    return OnnxBackend(folder.path.absolute(), manifest), dict.fromkeys(manifest.config.tasks, manifest.data)
+
+
+def _load_codec(folder: ModelFolder, manifest: ExportManifest) -> Codec:
     featurizers = _load_featurizers(folder, manifest)
     (task,), positions = manifest.config.tasks.values(), manifest.target_positions
-    codec = Codec(
+    return Codec(
         {source: Source(featurizers[f"encoder.{name}"]) for source, name in task.encoders.items()},
         featurizers[f"decoder.{task.decoder}"].tokenizer,
         manifest.start,
@@ -179,14 +179,16 @@ def open_backend(
         manifest.copies,
         lambda length: None if positions is None else positions[0] - positions[1] * max(length - 1, 0),
     )
+
+
+def _load_graph(folder: ModelFolder, manifest: ExportManifest) -> Any:
     graph = folder.read_file(manifest, GRAPH)
     try:
-        session = open_session(graph)
+        return open_session(graph)
     except CondgenError:
         raise
     except Exception as error:  # its errors have no common base
         raise damaged(folder.path / GRAPH, f"{error!s:.300}") from None
-    return OnnxBackend(manifest, codec, session), dict.fromkeys(manifest.config.tasks, manifest.data)
 
 
 def open_session(graph: bytes) -> Any:
@@ -218,10 +220,3 @@ def _collect(searches: Iterable[_Running], outputs: list[list[Generation]]) -> N
     for indices, search in searches:
         for index, output in zip(indices, search.result(), strict=True):
             outputs[index] = output
-
-
-def _threads() -> int:
-    """As many as torch would use."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return (int(asked) if asked.isdecimal() else 0) or cores or 1

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from condgen.evaluation.scores import Scores
 from condgen.interfaces.metric import Sample
 
-_TIE = 1e-3  # of two log-probabilities
+_LOG_PROB_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,9 @@ def error_shares(
     samples: Sequence[Sample], outputs: Sequence[Generation], best: Sequence[Generation]
 ) -> dict[str, float]:
     """Percentages. A search error misses a more probable output. A model error is a proved best, yet no reference."""
-    missed = [exact.log_prob > output.log_prob + _TIE for output, exact in zip(outputs, best, strict=True)]
+    missed = [
+        exact.log_prob > output.log_prob + _LOG_PROB_TOLERANCE for output, exact in zip(outputs, best, strict=True)
+    ]
     wrong = [
         bool(exact.proved) and any(sample.references) and exact.text.split() not in map(str.split, sample.references)
         for sample, exact in zip(samples, best, strict=True)

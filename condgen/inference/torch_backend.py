@@ -56,6 +56,8 @@ def open_backend(
 
 
 class TorchBackend(Backend):
+    follows = None
+
     def __init__(self, network: Network) -> None:
         self._network = network
 

@@ -75,8 +75,8 @@ def run_search(
 def _selection(batch: Sequence[Constraints], options: SearchOptions, rules: Sequence[Rule]) -> Selection:
     """The selection that the options ask for. For exact search, it is the beam that gives the first bound."""
     settings = max(options.beam, options.n_candidates), options.n_candidates, options.applied_length_penalty
-    if rules and isinstance(rules[-1], Required):
-        return DynamicAllocation(rules[-1], *settings)
+    if required := next((rule for rule in rules if isinstance(rule, Required)), None):
+        return DynamicAllocation(required, *settings)
     if options.method == "sample":
         seeds = [np.random.SeedSequence(options.seed, spawn_key=[row.index]) for row in batch]
         return Sampling(options, list(map(np.random.default_rng, seeds)))

@@ -93,7 +93,7 @@ def _facts(network: Network, name: str, splits: Splits, corpus: Corpus) -> DataF
     config, facts = network.config, measure_facts(network.tasks[name].codec, splits, corpus)
     origins = filter(None, (config.encoders[encoder].origin for encoder in config.tasks[name].encoders.values()))
     earlier = [stored for origin in origins for stored in ModelFolder(origin).read_manifest().data.values()]
-    if config.train.steps == 0 and not earlier:  # it learns nothing from this data, and may read anything
+    if config.train.steps == 0 and not earlier:  # then this data must not restrict the inputs
         earlier, codec = [DataFacts(longest_target=0, cut="")], network.tasks[name].codec
         facts = facts.model_copy(
             update={"piecewise": facts.piecewise or (codec.reads_files and len(codec.sources) == 1)}
@@ -191,7 +191,7 @@ def _extend_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> None:
 
 
 class _TrainingValues:
-    """Can be iterated many times, and knows the place of the value that it last gave."""
+    """One featurizer's training values, which can be read many times. `place` is the current row's, for errors."""
 
     def __init__(self, featurizer: Featurizer, uses: Sequence[Use]) -> None:
         self.featurizer, self.uses = featurizer, uses

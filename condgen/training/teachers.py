@@ -59,7 +59,7 @@ def label_parts(
         outputs = teacher.rehearse(inputs) if dry_run else teacher.write(inputs, progress)
         read, failed = partial(_pairs, part, inputs, outputs), Skipped("input")
         written = sum(1 for _ in read(failed))
-        is_enough = written >= failed.counts.total() or (dry_run and written)  # its few inputs tell no share
+        is_enough = written >= failed.counts.total() or (dry_run and written)  # too few are labelled to tell a rate
         if not (is_enough or resumed):
             raise CondgenError(
                 f"The teacher {teacher.name} fails on over half of its inputs. {' '.join(failed.messages())} "

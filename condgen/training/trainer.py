@@ -95,19 +95,20 @@ class Trainer:
 
         # All randomness follows from the step's number, so a resumed run draws the same.
         rng = np.random.default_rng((self.config.seed, state.step))
-        seed(group.device, step_seed := int(rng.integers(2**62)) + group.rank)
+        step_seed = int(rng.integers(2**62)) + group.rank
+        seed(group.device, step_seed)
         stream = self._sample_stream(rng)
 
         # The schedules.
         progress = self._progress()
         lr_factor = schedule.lr_factor(state.step, progress)
-        long_run_factor = schedule.long_run_factor(state.step, progress)
+        long_run_factor = schedule.long_run_factor(state.step, progress)  # a long run takes a lower peak rate
         set_dropout(self.network, schedule.dropout(stream.epochs))
 
         # Forward and backward.
         loss = strategy.backward(stream, stream.draw(), step_seed)
 
-        # The update. Dividing by the tokens, clipping and skipping all stay on the device.
+        # The update. One divisor takes the mean over the tokens and clips the norm; it stays on the device.
         divisor = loss.tokens / group.world_size  # the gradient is already a mean over the processes
         if self.options.clip:
             divisor = torch.maximum(divisor, loss.grad_norm / self.options.clip)

@@ -168,7 +168,7 @@ class PretrainedDecoder(condgen.Decoder):
         return self._merge_stops(self._output_layer()(self._decode(memory, tokens)))
 
     def loss(self, memory: condgen.Memory, targets: condgen.Targets, smoothing: float) -> condgen.Loss:
-        """Of several stop tokens, it teaches the tokenizer's."""
+        """Of several stop tokens, only the tokenizer's is trained on."""
         return self._output_layer().loss(self._decode(memory, targets.inputs), targets, smoothing)
 
     def start(self, memory: condgen.Memory) -> condgen.State:

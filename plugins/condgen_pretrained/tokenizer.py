@@ -17,7 +17,7 @@ _USUAL_STOPS = ("</s>", "<|im_end|>", "<|endoftext|>", "<eos>", "[SEP]")
 _SOURCE = "\ue000"  # stands for the input while a template is filled in
 _UNKNOWN = "\U0010fffd"  # in no vocabulary, so it comes back as the unknown token
 _ODD_SPACE = r"[^\S ]|(?<!\S) | (?!\S)"  # any white space but one space between two words
-_MULTILINGUAL_WHISPER = 51_865  # the least vocabulary of one that takes a language and a task
+_MULTILINGUAL_WHISPER = 51_865  # the vocabulary size from which Whisper is multilingual
 # Byte-level BPE shows each byte as a printable character: as itself if it is one, and else as one past Latin-1.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {

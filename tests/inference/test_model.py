@@ -4,15 +4,17 @@ import pickle
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pytest
 import torch
 
 import condgen
+from condgen.inference.backend import Backend
+from condgen.inference.results import EMPTY
 from condgen_rnn.decoder import LstmDecoder
-from toy import PAIRS, tiny_config, untrained, write_lines
+from toy import PAIRS, STORED, tiny_config, untrained, write_lines
 
 SOURCES = [source for source, _ in PAIRS[:60]]
 
@@ -198,3 +200,28 @@ def test_the_length_limit_may_follow_the_input(model):
 
     found = model.generate(["eins", "eins zwei drei"], max_length_ratio=3, beam=1, rule=never_stop)
     assert [len(each.tokens) for each in found] == [3 * 2 + 5, 3 * 4 + 5]
+
+
+def test_a_backend_that_only_searches_refuses_all_else(model):
+    class Shouting(Backend):
+        config, codec, describe = model.config, model.codec, lambda self: "shouts"
+
+        def searcher(self, settings):
+            return lambda examples, _: [[replace(EMPTY, text=example.source.upper().strip())] for example in examples]
+
+    shouting = condgen.Model(Shouting(), model.facts)
+    assert shouting.generate(["eins. zwei"])[0].text == "EINS ZWEI"
+    assert shouting.evaluate(["eins"], ["EINS"], metrics=["exact_match"]).scores["exact_match"] == 100
+    for call in (
+        lambda: shouting.generate(["eins"], ban=["a"]),
+        lambda: shouting.generate([condgen.Example("eins", prefix="a")]),
+        lambda: shouting.evaluate(["eins"], ["a"], search_errors=True),
+        lambda: shouting.score(["eins"], ["a"]),
+    ):
+        with pytest.raises(condgen.CondgenError, match="is not offered by this kind of model"):
+            call()
+
+
+def test_an_exported_model_pickles():
+    exported = condgen.load(STORED.with_name("exported-1"))
+    assert pickle.loads(pickle.dumps(exported)).generate(["eins zwei"]) == exported.generate(["eins zwei"])

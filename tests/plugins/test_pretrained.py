@@ -14,9 +14,9 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import condgen
-from condgen.nn._cpu.products import has_int8
 import condgen.testing
 from condgen.data.examples import Example
+from condgen.nn._cpu.products import has_int8
 from condgen.serving.app import make_app
 from condgen_pretrained.decoder import PretrainedDecoder
 from condgen_pretrained.encoder import PretrainedEncoder

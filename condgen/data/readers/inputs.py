@@ -28,7 +28,7 @@ def read_inputs(
     if files and isinstance(targets, bool):
         return read_examples(files, sources, targets=targets)
     target_files = [] if isinstance(targets, bool) else targets
-    if files and not _is_side(files, options):
+    if files and not _can_be_line_aligned(files, options):
         rows = list(read_examples(files, sources, targets=False))
         return _with_references(rows, target_files, options.get("encoding", "utf-8"))
 
@@ -71,7 +71,7 @@ def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) ->
     return describe_file(path, options, fields, trained)
 
 
-def _is_side(files: SplitFiles, options: Mapping[str, Any]) -> bool:
+def _can_be_line_aligned(files: SplitFiles, options: Mapping[str, Any]) -> bool:
     """Whether a record file can be read beside its references as a line-aligned one, and so be joined on its ids."""
     is_as_named = files.path and files.format == guess_format(files.path) and options.keys() <= _LINE_OPTIONS
     return bool(is_as_named and files.source in (None, "source") and side_reader(files.format))
