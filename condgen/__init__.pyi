@@ -12,7 +12,7 @@ from .data.readers.structured import read_json as read_json
 from .datasets.corpora import PublicCorpus as PublicCorpus, get_corpus as get_corpus, list_corpora as list_corpora
 from .datasets.draft import draft_config as draft_config
 from .distillation import Distillation as Distillation, distill as distill
-from .errors import CondgenError as CondgenError, TooLong as TooLong
+from .errors import CondgenError as CondgenError, TooLong as TooLong, Unwritable as Unwritable
 from .evaluation.scores import Scores as Scores, compute_metrics as compute_metrics
 from .experiments.comparison import Comparison as Comparison, compare as compare
 from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
@@ -23,6 +23,7 @@ from .inference.results import Evaluation as Evaluation, Generation as Generatio
 from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Targets
 from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots
 from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label
+from .interfaces.grammar import Grammar as Grammar
 from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
 from .interfaces.metric import Metric as Metric, Sample as Sample
 from .interfaces.module import ParameterGroup as ParameterGroup
@@ -30,6 +31,7 @@ from .interfaces.optimizer import Optimizer as Optimizer
 from .interfaces.preset import Preset as Preset
 from .interfaces.reader import Reader as Reader, Record as Record
 from .interfaces.tokens import (
+    UNSPACED as UNSPACED,
     TextOptions as TextOptions,
     Token as Token,
     Tokenizer as Tokenizer,

@@ -13,6 +13,10 @@ class TooLong(CondgenError):
     """A value past a size limit. Training skips and counts such examples; all else refuses them."""
 
 
+class Unwritable(CondgenError):
+    """A target that the tokenizer cannot spell, as a record that breaks its schema. As a reference, it is just missed."""
+
+
 class Diverged(CondgenError):
     """Training ended because its loss was not finite."""
 

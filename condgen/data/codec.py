@@ -16,7 +16,7 @@ from rapidfuzz.distance import Prefix
 from condgen.config.facts import DataFacts
 from condgen.config.search import SearchOptions
 from condgen.data.copying import make_slots, perturb_together
-from condgen.data.examples import Example, as_text, is_blank
+from condgen.data.examples import AdaptedExample, Example, as_text, is_blank
 from condgen.data.readers.fields import pick
 from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, TooLong, at
@@ -34,7 +34,8 @@ class Item:
     slots: tuple[Arrays, ...]  # for each source, if the decoder copies
     target: Sequence[int]  # ends in STOP
     unseen: Mapping[str, int] = field(default_factory=dict)  # the ids of its copyable out-of-vocabulary words
-    copyable: str = ""  # the text that the slots spell
+    copyable: str = ""  # the input's text, if the decoder copies or writes records
+    given: str = ""  # the same as it came, if it was a text
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Codec:
 
     def attach(self, example: Example, item: Item) -> Example:
         """The example, for which `encode` then gives the sources of `item`; unless copying needs its words too."""
-        if self.copies:
+        if self.copies or self.tokenizer.writes_records:
             return example
         encoded = EncodedExample(example.source, example.references, place=example.place, folder=example.folder)
         encoded.items[id(self)] = Item(item.sources, (), (self.tokenizer.stop,))
@@ -177,11 +178,22 @@ class Codec:
         with at(example.place):
             return [self.with_target(item, reference) for reference in example.references]
 
+    def spans(self, item: Item) -> Arrays:
+        """What a grammar's spans are taken from: `tokens` [L], and `boundaries` [L], 1 at a word and 2 at the end."""
+        tokens = self.tokenizer.locate(item.copyable)
+        begins = [start > before for before, start in pairwise([-1, *(token.start for token in tokens)])]
+        return {"tokens": np.array([*(token.id for token in tokens), 0]), "boundaries": np.array([*begins, 2])}
+
     def decode(self, item: Item, ids: Sequence[int]) -> str:
+        if self.tokenizer.writes_records:
+            return self.tokenizer.decode_record(ids, item.copyable, item.given)
         return self.tokenizer.decode(ids, {id: word for word, id in item.unseen.items()})
 
     def pieces(self, item: Item, ids: Sequence[int]) -> list[str]:
         """What each token adds to the decoded text. A character that several tokens spell goes to the last."""
+        if self.tokenizer.writes_records:  # whose JSON does not grow from left to right
+            written = (self.tokenizer.written(self.tokenizer.tokens[id], id) for id in ids)
+            return [text.encode(errors="surrogateescape").decode(errors="replace") for text in written]
         text, ends = self.decode(item, ids), [0]
         for count in range(1, len(ids) + 1):
             ends.append(max(ends[-1], Prefix.similarity(text, self.decode(item, ids[:count]))))
@@ -210,15 +222,18 @@ class Codec:
             with at(example.place):
                 for featurizer, value in self.values(example):
                     arrays.append(featurizer.featurize(value))
+                    if self.copies or self.tokenizer.writes_records:
+                        copyable.append("".join(texts := featurizer.texts(value)).strip())
                     if self.copies:
-                        texts = featurizer.texts(value)
                         slots.append(make_slots(texts, self.tokenizer, unseen, self.size))
-                        copyable.append("".join(texts).strip())
         except CondgenError as error:
             return error
         except OSError as error:  # a featurizer that opens its file unguarded
             return CondgenError(f"{example.place}: {error}.")
-        return Item(tuple(arrays), tuple(slots), (self.tokenizer.stop,), unseen, " ".join(copyable))
+        text = " ".join(copyable)
+        given = example.given if isinstance(example, AdaptedExample) else example.source
+        given = as_text(given) if text and isinstance(given, str) else text
+        return Item(tuple(arrays), tuple(slots), (self.tokenizer.stop,), unseen, text, given)
 
     def _run_frozen(self, items: list[Item], keep: bool) -> list[Item]:
         for index, source in enumerate(self.sources.values()):

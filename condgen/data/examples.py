@@ -36,6 +36,13 @@ class Example:
     require: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class AdaptedExample(Example):
+    """An example whose source was made like the training data's. `given` is the source as it came."""
+
+    given: Any = None
+
+
 def bare_references(example: Example) -> tuple[str, ...]:
     """Without white space around them, which is how stored digests know them."""
     return tuple(map(str.strip, example.references))
@@ -67,6 +74,28 @@ def as_text(value: Any, *, strip: bool = True) -> str:
     except UnicodeEncodeError:
         raise CondgenError("the text holds half of a surrogate pair, as a cut emoji does. Remove it.") from None
     return unicodedata.normalize("NFC", value.strip() if strip or value.isspace() else value)
+
+
+class RecordText(str):
+    """The JSON of a target that was given as an object."""
+
+
+def as_target(value: Any, *, strip: bool = True) -> str:
+    """As `as_text`; but an object, or an instance of a pydantic class, becomes JSON with its keys in order."""
+    value = value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else value
+    if not isinstance(value, Mapping):
+        return as_text(value, strip=strip)
+    try:
+        text = json.dumps(value, ensure_ascii=False, sort_keys=True, allow_nan=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CondgenError(f"the target cannot be written as JSON ({error}). Give only JSON's types.") from None
+    return RecordText(as_text(text))
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()
 
 
 def as_rows(rows: Any) -> Iterable[Any]:

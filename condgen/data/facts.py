@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields as dataclass_fields, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from condgen.config.facts import DataFacts
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Codec, source_values
 from condgen.data.corpus import Corpus
-from condgen.data.examples import Example, is_blank
+from condgen.data.examples import AdaptedExample, Example, is_blank
 from condgen.data.language import SAMPLE, split_sentences
 from condgen.data.readers.reading import join_sources
 from condgen.data.splits import Splits
@@ -52,7 +52,9 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
 
 def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:
     """Whether the targets grow with their sources, and are neither records nor summaries."""
-    if len(codec.sources) != 1 or any(featurizer.filled_fields(value) for featurizer, value in codec.values(sample[0])):
+    if len(codec.sources) != 1 or codec.tokenizer.writes_records:
+        return False
+    if any(featurizer.filled_fields(value) for featurizer, value in codec.values(sample[0])):
         return False
     is_text = _is_text(codec, sample[0])
     structured = [
@@ -117,7 +119,9 @@ def conform(example: Example, codec: Codec, facts: DataFacts) -> Example:
     if facts.unpunctuated and isinstance(text := values[0], str) and (mark := _FINAL_MARK.match(text)):
         values[0] = text[: mark.start()] + mark[1] if text[: mark.start()].strip() else text
     is_unchanged = all(value is raw for value, raw in zip(values, given, strict=True))
-    return example if is_unchanged else replace(example, source=join_sources(names, values))
+    changes = {"source": join_sources(names, values), "given": example.source}
+    fields = {field.name: getattr(example, field.name) for field in dataclass_fields(Example)}
+    return example if is_unchanged else AdaptedExample(**fields | changes)
 
 
 def _check_fields(found: Mapping[str, set[str] | None], required: Mapping[str, Sequence[str]]) -> None:
@@ -168,6 +172,8 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
 
 def check_splittable(codec: Codec) -> None:
     """Refuses to split into sentences the inputs of a task that reads anything but one text."""
+    if codec.tokenizer.writes_records:
+        raise CondgenError("A model that writes records cannot join those of several sentences. Leave that out.")
     featurizers: list[Featurizer] = [source.featurizer for source in codec.sources.values()]
     if len(featurizers) != 1 or featurizers[0].extensions or featurizers[0].form_fields():
         raise CondgenError("Only a model that reads one text can split its inputs into sentences. Leave that out.")

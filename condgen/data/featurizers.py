@@ -33,7 +33,10 @@ def make_featurizer(kind: Kind, module: Choice) -> Featurizer:
     """That of an encoder or a decoder, yet to be fitted or loaded."""
     component, options = module.load(kind)
     if kind == "decoder":
-        featurizer = TextFeaturizer(options, component.make_tokenizer(options))
+        tokenizer, chosen = component.make_tokenizer(options), getattr(options, "tokenizer", None)
+        if tokenizer is not None and chosen is not None:
+            tokenizer = make_tokenizer(chosen).around(tokenizer)
+        featurizer = TextFeaturizer(options, tokenizer)
         featurizer._reads_inputs = False
         return featurizer
     if not hasattr(component, "featurizer"):

@@ -29,6 +29,8 @@ class ConstraintBuilder:
 
     def build(self, example: Example, position: int, item: Item) -> Constraints:
         options, texts = self.options, _phrases([*example.require, *self._field_values(example)])
+        if (texts or example.prefix) and self.task.codec.tokenizer.grammar is not None:
+            raise CondgenError("a prefix or a phrase is for free text, and this model's outputs keep to a schema.")
         if len(texts) > MAX_PHRASES:
             raise CondgenError(f"{len(texts)} phrases are required, over the limit of {MAX_PHRASES}. Require fewer.")
         if texts and (options.method == "sample" or options.diversity):

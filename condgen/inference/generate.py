@@ -1,6 +1,7 @@
 """Generation above any backend: adapt and split the inputs, search for each piece, and join the outputs."""
 
 import heapq
+import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -76,12 +77,19 @@ class Generator:
             assigned[losses.index(min(losses))].append(phrase)
         return [replace(piece, require=tuple(phrases)) for piece, phrases in zip(pieces, assigned, strict=True)]
 
+    def _with_records(self, outputs: list[Generation]) -> list[Generation]:
+        """A beam may find one record with its fields in several orders. It is kept once."""
+        if self.settings.options.method != "sample":
+            outputs = list({output.text: output for output in reversed(outputs)}.values())
+            outputs.sort(key=lambda output: -output.score)
+        return [replace(output, record=json.loads(output.text)) if output.text else output for output in outputs]
+
     def _output(self, found: list[list[Generation]], texts: list[str] | None) -> Generation:
         options = self.settings.options
         if not found:
             return EMPTY
         if texts is None:
-            best = found[0]
+            best = self._with_records(found[0]) if self.codec.tokenizer.writes_records else found[0]
         elif options.method == "sample":
             best = [join(outputs, texts) for outputs in zip(*found, strict=False)]
         else:

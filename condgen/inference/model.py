@@ -17,7 +17,7 @@ from condgen.config.schema import Config
 from condgen.config.search import SETTINGS_OF, folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.corpus import readable
-from condgen.data.examples import Example, as_rows, as_text
+from condgen.data.examples import Example, as_rows, as_target, as_text
 from condgen.data.facts import check_splittable, conform, pieces_of
 from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.splits import Splits
@@ -40,6 +40,7 @@ logger = logging.getLogger("condgen")
 _AS_EXACT: dict[str, Any] = {"method": "exact"} | dict.fromkeys(
     ["n_best", "length_penalty", "mbr", "reverse", "reverse_weight", "candidates", *sum(SETTINGS_OF.values(), ())]
 )
+_FOR_TEXT = "prefix", "require", "require_fields", "ban", "min_length", "no_repeat_ngram", "shortlist"
 
 
 def load(
@@ -272,6 +273,8 @@ class Model:
         """Checks a call's arguments. Returns what puts its constraints on the examples, and what generates for them."""
         per_input = {name: search[name] for name in ("prefix", "require") if _is_per_input(name, search.get(name))}
         settings = self._settings(task, {name: value for name, value in search.items() if name not in per_input})
+        if self.codec(task).tokenizer.grammar is not None:
+            _refuse_beside_a_grammar(per_input)
         if "require" in per_input:
             settings.options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
         if sentences:
@@ -282,6 +285,9 @@ class Model:
     def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:
         name, changes = self.task_name(task), dict(search)
         rule = changes.pop("rule", None)
+        if self.codec(name).tokenizer.grammar is not None:  # the stored ones may be meant for the model's other tasks
+            _refuse_beside_a_grammar(changes)
+            changes |= dict.fromkeys(_FOR_TEXT)
         options = self.config.search.changed(changes)
         if options.method == "exact" and changes.get("length_penalty"):
             raise CondgenError("Exact search finds the most probable output, so it takes no length_penalty.")
@@ -330,7 +336,7 @@ class Model:
         example = conform(example, self.codec(task), self.facts[task])
         if isinstance(target, Generation):
             return [(example, target.tokens)]
-        return [(example, as_text(target, strip=not self.facts[task].keeps_spaces))]
+        return [(example, as_target(target, strip=not self.facts[task].keeps_spaces))]
 
 
 class _Evaluated:
@@ -372,6 +378,11 @@ class _Constraints:
         for name, entries in self.per_input.items():
             if any(entries):
                 raise CondgenError(f"{name} has more entries than the {self.count:,} inputs. They must match.")
+
+
+def _refuse_beside_a_grammar(search: Mapping[str, Any]) -> None:
+    if name := next((name for name in _FOR_TEXT if search.get(name)), None):
+        raise CondgenError(f"'{name}' is for free text, and this model's outputs keep to a schema. Leave it out.")
 
 
 def _is_per_input(name: str, value: Any) -> bool:

@@ -154,6 +154,8 @@ def graph_inputs(codec: Codec, items: Sequence[Item]) -> Arrays:
         if codec.copies:
             slots, _ = padded([item.slots[index] for item in items])
             named |= {f"{source}.copy.{name}": array for name, array in slots.items()}
+    if codec.tokenizer.grammar is not None:
+        named |= {f"spans.{name}": array for name, array in padded(list(map(codec.spans, items)))[0].items()}
     return named
 
 

@@ -1,7 +1,8 @@
 """What a model returns."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from condgen.evaluation.scores import Scores
 from condgen.interfaces.metric import Sample
@@ -30,6 +31,7 @@ class Generation:
 
     Attributes:
         text: The decoded text.
+        record: The object that `text` is the JSON of, if the model writes records and the input was not blank.
         tokens: Its ids, without STOP. Passing the Generation to `score` scores exactly these.
         log_prob: The natural log of its probability, STOP included.
         score: What outputs are ranked by: `log_prob` under the rules and penalties, or what reranking gave.
@@ -46,6 +48,7 @@ class Generation:
     log_prob: float
     score: float
     finished: bool
+    record: dict[str, Any] | None = field(default=None, hash=False)
     proved: bool | None = None
     details: tuple[TokenDetail, ...] = ()
     n_best: tuple["Generation", ...] = ()

@@ -30,6 +30,8 @@ from condgen.model.network import Network, make_featurizers
 from condgen.model.shortlist import Shortlisted
 from condgen.model.task import Task
 from condgen.registry import registry
+from condgen.interfaces.featurizer import pad_arrays
+from condgen.search.grammar import Automaton, Spans
 from condgen.search.methods import Constraints, run_search
 
 _BATCH_HYPOTHESES = 2560
@@ -173,11 +175,17 @@ class _Search:
             items = [input.items[0] for input in inputs]
             return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=not self.rule)
 
+    def _grammar(self, items: Sequence[Item]) -> tuple[Automaton, Spans] | None:
+        if (automaton := self.task.automaton) is None:
+            return None
+        spans = pad_arrays([self.task.codec.spans(item) for item in items]).tensors
+        return automaton, Spans(spans["tokens"].to(self.task.device), spans["boundaries"].to(self.task.device))
+
     def _search_batch(self, inputs: list[_Input]) -> Iterator[list[Generation]]:
         codec, items = self.task.codec, [input.items[0] for input in inputs]
         batches = self.lm.collate([input.items for input in inputs])
         constraints = [input.constraints for input in inputs]
-        found = run_search(self.lm, batches, constraints, codec.tokenizer.stop, self.options, self.rule)
+        found = run_search(self.lm, batches, constraints, codec.tokenizer.stop, self.options, self.rule, self._grammar(items))
         ids = [[hypothesis.tokens for hypothesis in hypotheses] for hypotheses in found]
         details = token_details(self.task, self.lm, batches, items, ids) if self.options.details else repeat(())
         for item, hypotheses in zip(items, found, strict=True):

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from condgen.errors import CondgenError, TooLong
+from condgen.interfaces.grammar import Grammar
 from condgen.options import Options
 from condgen.registry import registry
 
@@ -117,6 +118,10 @@ class Tokenizer(ABC):
         unknown: The id of text that the vocabulary lacks; or None.
         lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
         requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
+        writes_records: Whether its texts are JSON objects. It is then fitted by `fit_pairs`, it encodes and decodes
+            with the input's text at hand, and each `Generation` has a `record`.
+        default_metrics: Those of a task that names none, if not the usual ones.
+        inner: The tokenizer whose ids are its first ones, if it adds tokens to another.
     """
 
     kind: ClassVar = "tokenizer"
@@ -128,6 +133,9 @@ class Tokenizer(ABC):
     pad: int | None = PAD
     unknown: int | None = UNKNOWN
     lossless: bool = False
+    writes_records: ClassVar[bool] = False
+    default_metrics: ClassVar[tuple[str, ...]] = ()
+    inner: "Tokenizer | None" = None
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -151,6 +159,22 @@ class Tokenizer(ABC):
     def load(self, files: Mapping[str, bytes]) -> None:
         """Restores what `save` returned."""
 
+    @property
+    def grammar(self) -> Grammar | None:
+        """What every output must keep to, if anything."""
+        return None
+
+    def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """As `fit`, for a tokenizer that `writes_records`: each target comes after its input's text, if it has any.
+
+        `pairs` may be iterated several times.
+        """
+        self.fit(target for _, target in pairs)
+
+    def around(self, inner: "Tokenizer") -> "Tokenizer":
+        """Called before `fit` or `load` if the decoder brings a tokenizer of its own. Returns the one to use."""
+        return inner
+
     def extend(self, texts: Iterable[str]) -> None:
         """Adds to the end of a loaded vocabulary what new training texts need; by default nothing."""
 
@@ -165,7 +189,7 @@ class Tokenizer(ABC):
         return self.tokenize(self.normalize(text))
 
     def encode_for_copying(self, text: str, source: str) -> list[int]:
-        """As `encode`, for the target of a decoder that copies: words of `source` get the tokens that they have there."""
+        """As `encode`, for a record or a decoder that copies: words of `source` get the tokens that they have there."""
         return self.encode(text)
 
     def written(self, token: str, id: int | None) -> str:
@@ -176,6 +200,10 @@ class Tokenizer(ABC):
         """The text of `ids`; by default their `written` texts, joined. `unseen` spells the ids past the vocabulary."""
         copied = unseen or {}
         return "".join(self.written(*((copied[id], None) if id in copied else (self.tokens[id], id))) for id in ids)
+
+    def decode_record(self, ids: Sequence[int], source: str, given: str) -> str:
+        """As `decode`, under `writes_records`. `source` is the input's text as it was read, and `given` as it came."""
+        return self.decode(ids)
 
     def locate(self, text: str) -> list[Token]:
         """The tokens of `encode` with their places, for copying and reports. By default found by their text."""

@@ -1,0 +1,348 @@
+"""Spells a record in tokens, and reads one back from any start of such a spelling."""
+
+import json
+import math
+import re
+import sys
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field, field_validator
+
+import condgen
+from condgen_record.grammar import Mark, compile_grammar, marks_of
+from condgen_record.inference import infer_schema
+from condgen_record.schema import Member, Shape, canonical, members_of, parse_record, read_schema, type_of
+from condgen_record.words import CHARACTER, WORD, cuts_word, occurrences, place_values
+
+_MOSTLY = 0.8  # a field whose values stand in the input this often takes its turn by their place there
+_NUMBER = re.compile(r"-?\d{1,4000}(\.\d+)?(e[+-]?\d+)?")
+
+
+@dataclass
+class _Node:
+    """A member of one record."""
+
+    mark: Mark
+    value: Any = None
+    children: list["_Node"] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # of a string or a number that is being read
+    place: float = -math.inf  # in the input
+
+    def leaves(self) -> Iterator["_Node"]:
+        if self.mark.shape.kind not in ("object", "array"):
+            yield self
+        for child in self.children:
+            yield from child.leaves()
+
+
+class RecordTokenizer(condgen.Tokenizer):
+    """A token for each field's name and each label. Strings and numbers are spelt in subwords.
+
+    Fields that the input spells out follow the others, in the input's order, which is the order that learns best.
+    """
+
+    class Options(condgen.TokenizerOptions):
+        json_schema: Path | dict[str, Any] | None = Field(default=None, alias="schema")
+        """A JSON Schema: its file, or the schema itself; in Python also a pydantic class. By default inferred."""
+        dropout: float = Field(default=0.0, ge=0, lt=1)
+        """As for subwords."""
+
+        @field_validator("json_schema", mode="before")
+        @classmethod
+        def _from_pydantic(cls, value: Any) -> Any:
+            return value.model_json_schema() if hasattr(value, "model_json_schema") else value
+
+    writes_records = True
+    default_metrics = "exact_match", "field_f1"
+    lossless = True
+    inner: condgen.Tokenizer
+
+    def __init__(self, options: Any) -> None:
+        super().__init__(options)
+        if options.lowercase:
+            raise condgen.CondgenError("A record keeps its letter case. Leave 'lowercase' out.")
+        subwords = {"type": "subwords", "size": options.size, "dropout": options.dropout}
+        self.inner = condgen.TextFeaturizer(condgen.TextOptions(tokenizer=subwords)).tokenizer
+
+    def around(self, inner: condgen.Tokenizer) -> condgen.Tokenizer:
+        self.inner = inner
+        return self
+
+    def fit(self, texts: Iterable[str]) -> None:
+        self.fit_pairs([("", text) for text in texts])
+
+    def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        self._use_schema(self._given_schema() or infer_schema(pairs))
+        counts: Counter[tuple[Member, str]] = Counter()
+        for source, target in pairs:
+            for leaf in self._leaves(target):
+                counts.update((leaf.mark.member, fact) for fact in _facts(leaf.value, source))
+        members = list(members_of(self._root))
+        spans = [m for m in members if 0 < counts[m, "string"] == counts[m, "span"] > counts[m, "empty"]]
+        cutting, total = (sum(counts[member, fact] for member in spans) for fact in ("cuts", "span"))
+        self._use_fields(
+            {
+                "spans": [members.index(member) for member in spans],
+                "empty": [members.index(member) for member in spans if counts[member, "empty"]],
+                "placed": [i for i, m in enumerate(members) if counts[m, "placed"] > _MOSTLY * counts[m, "value"]],
+                "by_character": cutting > total / 20,
+            }
+        )
+        self.inner.fit(self._texts(pairs))
+        self._use_text()
+
+    def _texts(self, pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
+        """What the text tokenizer will have to spell."""
+        for source, target in pairs:
+            yield " ".join(self._word.findall(source))
+            for leaf in self._leaves(target):
+                if self._is_span(leaf.mark):
+                    yield " ".join(self._word.findall(leaf.value))
+                elif leaf.mark.shape.kind != "labels":
+                    yield _as_text(leaf)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.encode_for_copying(text, "")
+
+    def encode_for_copying(self, text: str, source: str) -> list[int]:
+        nodes = self._members(self._root, parse_record(self.normalize(text)), "")
+        leaves = [leaf for node in nodes for leaf in node.leaves() if leaf.mark.member in self._placed]
+        places = place_values([leaf.value for leaf in leaves], source)
+        for index, leaf in enumerate(leaves):
+            start, end = places.get(index, (math.inf, 0))
+            leaf.place = start
+            if index in places and self._is_span(leaf.mark) and leaf.value not in source:  # the input was recased
+                leaf.value = source[int(start) : end]
+        return list(self._spell(nodes, " ".join(self._word.findall(source)), in_any_order=True))
+
+    def _spell(self, nodes: list[_Node], source: str, *, in_any_order: bool) -> Iterator[int]:
+        def turn(node: _Node) -> tuple[float, str]:
+            places = [leaf.place for leaf in node.leaves() if leaf.place > -math.inf]
+            return min(places, default=-math.inf), node.mark.member.name
+
+        for node in sorted(nodes, key=turn) if in_any_order else nodes:
+            yield self._ids[node.mark]
+            if (kind := node.mark.shape.kind) in ("object", "array"):
+                yield from self._spell(node.children, source, in_any_order=kind == "object")
+                yield self._ids[node.mark] + 1
+            elif self._is_span(node.mark):
+                yield from (token.id for token in self.locate(node.value))
+            elif kind == "string":
+                yield from self.inner.encode_for_copying(node.value, source)
+            elif kind != "labels":
+                yield from self.inner.encode(_as_text(node))
+
+    def locate(self, text: str) -> list[condgen.Token]:
+        """The tokens of an input, as a span would have them: each word's, as if a space stood before it."""
+        return [
+            condgen.Token(id, self.tokens[id], word.start())
+            for word in self._word.finditer(self.normalize(text))
+            for id in self._word_ids(word[0])
+        ]
+
+    def _word_ids(self, word: str) -> list[int]:
+        if (ids := self._known_words.get(word)) is None:
+            ids = self.inner.encode(word)
+            if len(self._known_words) < 2**16:
+                self._known_words[word] = ids
+        return ids
+
+    def _leaves(self, target: str) -> Iterator[_Node]:
+        return (leaf for node in self._members(self._root, parse_record(target), "") for leaf in node.leaves())
+
+    def _members(self, shape: Shape, value: Any, path: str) -> list[_Node]:
+        """The members of an object or an array. Refuses one that breaks the schema, with its `path`."""
+        if shape.kind == "array":
+            (items,) = shape.members
+            if not items.least <= len(value) <= items.most:
+                raise _misfit(path, f"has {len(value)} items, which 'minItems', 'maxItems' or 'uniqueItems' forbids")
+            if items.unique and len(set(map(canonical, value))) < len(value):
+                raise _misfit(path, "repeats an item, which 'uniqueItems' forbids")
+            return [self._node(items, item, f"{path}[{index}]") for index, item in enumerate(value)]
+        members, prefix = {member.name: member for member in shape.members}, path and f"{path}."
+        if unknown := sorted(value.keys() - members.keys()):
+            raise _misfit(prefix + unknown[0], "is no property of the schema")
+        if missing := [name for name, member in members.items() if member.least and name not in value]:
+            raise _misfit(prefix + missing[0], "is required, and missing")
+        return [self._node(members[name], value[name], prefix + name) for name in sorted(value)]
+
+    def _node(self, member: Member, value: Any, path: str) -> _Node:
+        """The value in the first of the member's shapes that it fits."""
+        kind, error = type_of(value), None
+        for shape in member.shapes:
+            if shape.kind == "labels":
+                if mark := self._labels.get((shape, canonical(value))):
+                    return _Node(mark, value)
+            elif kind == shape.kind or (kind, shape.kind) == ("integer", "number"):
+                try:
+                    children = self._members(shape, value, path) if kind in ("object", "array") else []
+                except condgen.Unwritable as misfit:
+                    error = error or misfit
+                    continue
+                if not (shape.unsigned and value < 0):
+                    return _Node(self._openings[shape], value, children)
+        allowed = [text for shape in member.shapes for text in _descriptions(shape)]
+        raise error or _misfit(path, f"is {canonical(value):.60}, and must be {' or '.join(allowed[:12])}")
+
+    def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
+        return self.decode_record(ids, "", "")
+
+    def decode_record(self, ids: Sequence[int], source: str, given: str) -> str:
+        """The record as JSON. If `ids` were cut off, what the schema still requires gets its plainest value."""
+        top: list[_Node] = []
+        scopes = [top]
+        for id in ids:
+            if id < len(self.inner):
+                if scopes[-1]:
+                    scopes[-1][-1].tokens.append(id)
+            elif (mark := self._marks[id - len(self.inner)]).closes:
+                scopes = scopes[:-1] or scopes
+            else:
+                scopes[-1].append(node := _Node(mark))
+                scopes += [node.children] * (mark.shape.kind in ("object", "array"))
+        located = self.locate(source) if self._spans else []
+        for leaf in (leaf for node in top for leaf in node.leaves() if leaf.mark.shape.kind != "labels"):
+            span = self._find_span(leaf.tokens, located, source) if self._is_span(leaf.mark) else None
+            leaf.value = self.inner.decode(leaf.tokens) if span is None else _respelt(span, given)
+        return json.dumps(_value(self._root, top), ensure_ascii=False)
+
+    def _find_span(self, ids: list[int], located: Sequence[condgen.Token], source: str) -> str | None:
+        """The input's own text for a run of its tokens. A run that ends inside a word was cut off, and gets all of it."""
+        all_ids, found = [token.id for token in located], []
+        for first, token in enumerate(located if ids else ()):
+            if all_ids[first : (end := first + len(ids))] == ids and not (first and located[first - 1].start == token.start):
+                is_whole = end == len(located) or located[end].start > located[end - 1].start
+                found.append((not is_whole, token.start, located[end - 1].start))
+        if not found:
+            return None
+        _, start, last = min(found)
+        text = self.normalize(source)
+        return text[start : next(self._word.finditer(text, last)).end()]
+
+    def written(self, token: str, id: int | None) -> str:
+        if id is not None and id >= len(self.inner):
+            return self._marks[id - len(self.inner)].words
+        return self.inner.written(token, id)
+
+    def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
+        return [piece for id in ids for piece in (self.inner.perturb([id], rng) if id < len(self.inner) else [id])]
+
+    def spell_out(self, id: int, rng: np.random.Generator) -> list[int]:
+        return self.inner.spell_out(id, rng)
+
+    @cached_property
+    def grammar(self) -> condgen.Grammar:
+        special = {self.stop, self.pad, self.unknown if self.inner.lossless else None}  # a span may hold an unknown word
+        texts = [None if id in special else self.inner.written(token, id) for id, token in enumerate(self.inner.tokens)]
+        return compile_grammar(self._root, self._marks, texts, self.stop, self._spans, self._may_be_empty)
+
+    def save(self) -> Mapping[str, bytes]:
+        files = {"schema.json": self.schema, "record.json": self._fields}
+        return {**self.inner.save(), **{name: json.dumps(data, indent=2).encode() for name, data in files.items()}}
+
+    def load(self, files: Mapping[str, bytes]) -> None:
+        self._use_schema(json.loads(files["schema.json"]))
+        self._use_fields(json.loads(files["record.json"]))
+        self.inner.load({name: data for name, data in files.items() if name not in ("schema.json", "record.json")})
+        self._use_text()
+
+    def _given_schema(self) -> Any:
+        if not isinstance(path := self.options.json_schema, Path):
+            return path
+        schema = condgen.read_json(path)
+        try:
+            read_schema(schema)
+        except condgen.CondgenError as error:
+            raise condgen.CondgenError(f"{path}: {error}") from None
+        return schema
+
+    def _use_schema(self, schema: Any) -> None:
+        self.schema = json.loads(unicodedata.normalize("NFC", json.dumps(schema, ensure_ascii=False)))
+        self._root = read_schema(self.schema)
+        self._marks = marks_of(self._root)
+        self._labels = {(mark.shape, canonical(mark.label)): mark for mark in self._marks}
+        self._openings = {mark.shape: mark for mark in self._marks if not mark.closes}
+
+    def _use_fields(self, fields: Mapping[str, Any]) -> None:
+        """`fields` lists members by their number: those that are spans, may be empty, and mostly stand in the input."""
+        members, self._fields = list(members_of(self._root)), fields
+        self._spans, self._may_be_empty, self._placed = (
+            {members[number] for number in fields[name]} for name in ("spans", "empty", "placed")
+        )
+        self._word = CHARACTER if fields["by_character"] else WORD
+
+    def _use_text(self) -> None:
+        self.stop, self.pad, self.unknown = self.inner.stop, self.inner.pad, self.inner.unknown
+        self.tokens = [*self.inner.tokens, *(mark.spelling for mark in self._marks)]
+        self._ids = {mark: id for id, mark in enumerate(self._marks, len(self.inner))}
+        self._known_words: dict[str, list[int]] = {}
+
+    def _is_span(self, mark: Mark) -> bool:
+        return mark.shape.kind == "string" and mark.member in self._spans
+
+
+def _facts(value: Any, source: str) -> Iterator[str]:
+    """What is counted of each training value."""
+    if value is None or isinstance(value, bool):
+        return
+    places = occurrences(str(value), source)
+    yield from ["value"] + ["placed"] * bool(places)
+    if isinstance(value, str):
+        yield from ["string"] + ["span"] * (value == value.strip() and value in source) + ["empty"] * (not value)
+        yield from ["cuts"] * bool(places and any(cuts_word(source, position) for position in places[0]))
+
+
+def _as_text(leaf: _Node) -> str:
+    if leaf.mark.shape.kind == "string":
+        return leaf.value
+    return canonical(leaf.value) if leaf.mark.shape.kind == "integer" else json.dumps(leaf.value + 0)
+
+
+def _respelt(span: str, given: str) -> str:
+    """The span as the caller wrote it, whose letter case may have been changed for the model."""
+    places = [] if span in given else occurrences(span, given)
+    return given[slice(*places[0])] if places else span
+
+
+def _value(shape: Shape, children: Sequence[_Node] = (), text: str = "") -> Any:
+    """The value of a shape, from what was read of it. With nothing read, it is the plainest one."""
+    if shape.kind in ("object", "array"):
+        values: dict[Member, list[Any]] = {member: [] for member in shape.members}
+        for child in children:
+            is_label = child.mark.shape.kind == "labels"
+            value = child.mark.label if is_label else _value(child.mark.shape, child.children, child.value or "")
+            values.setdefault(child.mark.member, []).append(value)
+        filled = {member: _filled(member, values[member]) for member in shape.members}
+        if shape.kind == "array":
+            return filled[shape.members[0]]
+        return {member.name: found[0] for member, found in filled.items() if found}
+    if shape.kind in ("labels", "string"):
+        return shape.labels[0] if shape.labels else text
+    number = json.loads(match[0]) if (match := _NUMBER.match(text.strip())) else 0
+    return math.copysign(sys.float_info.max, number) if number in (math.inf, -math.inf) else number
+
+
+def _filled(member: Member, values: list[Any]) -> list[Any]:
+    """`values`, with as many more as the member needs: null if it may be."""
+    missing = max(member.least - len(values), 0)
+    if member.unique:
+        unused = [label for label in member.shapes[0].labels if canonical(label) not in map(canonical, values)]
+        return values + unused[:missing]
+    nullable = any(None in shape.labels for shape in member.shapes)
+    return values + [None if nullable else _value(member.shapes[0]) for _ in range(missing)]
+
+
+def _descriptions(shape: Shape) -> list[str]:
+    article = "an" if shape.kind[0] in "aio" else "a"
+    return list(map(canonical, shape.labels)) or [f"{article} {shape.kind}" + " of 0 or more" * shape.unsigned]
+
+
+def _misfit(path: str, cause: str) -> condgen.Unwritable:
+    return condgen.Unwritable(f"the target's {path!r:.80} {cause}. Mend the target, or the schema.")
