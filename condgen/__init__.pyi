@@ -25,7 +25,7 @@ from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as S
 from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label
 from .interfaces.grammar import Grammar as Grammar
 from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
-from .interfaces.metric import Metric as Metric, Sample as Sample
+from .interfaces.metric import FieldScore as FieldScore, Metric as Metric, Sample as Sample
 from .interfaces.module import ParameterGroup as ParameterGroup
 from .interfaces.optimizer import Optimizer as Optimizer
 from .interfaces.preset import Preset as Preset

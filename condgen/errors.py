@@ -14,7 +14,7 @@ class TooLong(CondgenError):
 
 
 class Unwritable(CondgenError):
-    """A target that the tokenizer cannot spell, as a record that breaks its schema. As a reference, it is just missed."""
+    """A target that the tokenizer cannot spell, as a record that breaks its schema. A reference may be one."""
 
 
 class Diverged(CondgenError):

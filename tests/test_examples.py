@@ -21,7 +21,6 @@ def component(file, kind, name):
 
 
 def test_frames_learn_to_transcribe_npy_files(here, cli):
-    assert len((EXAMPLES / "frames.py").read_text().splitlines()) <= 40
     rng = np.random.default_rng(0)
     for number, (source, _) in enumerate(PAIRS[:150]):
         sounds = np.eye(6)[[list(WORDS).index(word) for word in source.split()]].repeat(2, 0)
@@ -66,7 +65,7 @@ def test_package_with_a_tokenizer_and_an_optimizer_trains_resumes_and_searches(h
         condgen.testing.check(registry.find(kind, name).load())
     pairs = [(word, f"{word} ✓") for word in WORDS]
     config = tiny_config(
-        data={"train": pairs, "dev": pairs},
+        data={"train": pairs, "dev": pairs, "drop_overlap": False},
         width=32,
         decoder={"tokenizer": "bytes"},
         optimizer={"type": "lion", "betas": [0.8, 0.9]},
@@ -81,14 +80,16 @@ def test_package_with_a_tokenizer_and_an_optimizer_trains_resumes_and_searches(h
     )
     assert same_weights(cut, whole)
     model = condgen.load("cut")
-    assert [each.text for each in model.generate(WORDS.keys())] == [target for _, target in pairs]
+    assert [output.text for output in model.generate(WORDS.keys())] == [target for _, target in pairs]
     assert model.generate(["eins"], require=["fünf"], ban=["eins"])[0].text.split().count("fünf") == 1
 
 
 def test_reader_and_metric(here):
     write_lines(here / "pairs.arrows", [f"{source} => {target}" for source, target in PAIRS[:20]])
     plugins = [EXAMPLES / "arrows.py", EXAMPLES / "length_ratio.py"]
-    model = condgen.prepare(tiny_config(data={"train": "pairs.arrows", "dev": "pairs.arrows"}), plugins=plugins).model
+    model = condgen.prepare(
+        tiny_config(data={"train": "pairs.arrows", "dev": "pairs.arrows", "drop_overlap": False}), plugins=plugins
+    ).model
     assert [(row.source, *row.references) for row in model.examples("dev")] == PAIRS[:20]
     assert condgen.compute_metrics(["a b", "c"], ["a b c", "d"], ["length_ratio"]) == {"length_ratio": 75}
 

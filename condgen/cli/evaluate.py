@@ -8,8 +8,8 @@ from typing import Any
 import condgen
 from condgen.cli import flags
 from condgen.cli.output import CutOff, as_json, print_scores, with_groups, write_rows
-from condgen.config.manifest import model_files
 from condgen.errors import CondgenError
+from condgen.folder import ModelFolder
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: Namespace) -> None:
         raise CondgenError(f"--output {args.output} exists, and may be an input of another kind. Choose another file.")
     model = flags.model(args)
     data_files = [path for task in model.config.tasks.values() for path in task.data.files()]
-    inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *model_files(args.model)])
+    inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *ModelFolder(args.model).files()])
     if args.output and args.output.resolve() in [path.resolve() for path in inputs]:
         raise CondgenError(f"--output {args.output} is an input, or part of the model. Choose another file.")
     tasks = [model.task_name(args.task)] if args.task or args.data or args.target else list(model.config.tasks)

@@ -9,9 +9,9 @@ from typing import Any
 from condgen.config.choice import MODULE_KEYS, options_of
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
-from condgen.config.manifest import Manifest, read_manifest
 from condgen.config.schema import Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
 from condgen.errors import CondgenError, at, suggest
+from condgen.folder import Manifest, ModelFolder
 from condgen.hookspecs import Kind
 from condgen.interfaces.preset import Preset
 from condgen.options import KeyPath, Options, OptionsT, validate
@@ -19,6 +19,7 @@ from condgen.registry import registry
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 ONLY_TASK = "main"
+USUAL_METRICS = ["bleu", "chrf"]
 logger = logging.getLogger("condgen")
 
 
@@ -91,8 +92,7 @@ class _Resolver:
         train = self._with_defaults(TrainOptions, "train", defaults | dict(self.preset.train))
         kinds: tuple[Kind, ...] = ("optimizer", "objective")
         choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
-        short_forms: dict[str, Any] = {kind: full if full.model_extra else full.type for kind, full in choices.items()}
-        return train.model_copy(update=short_forms)
+        return train.model_copy(update=dict[str, Any](choices))
 
     def _search(self) -> SearchOptions:
         search = self._with_defaults(SearchOptions, "search", self.preset.search)
@@ -133,7 +133,7 @@ class _Resolver:
                 raise CondgenError(f"{self.document.describe((*path, key))} is missing. Add '{key}: {example}'.")
         decoder = self._module("decoder", name, raw["decoder"], (*path, "decoder"), None)
         encoder = self._encoder(name, raw["encoder"], (*path, "encoder"), self.modules["decoder"][decoder])
-        metrics = raw.get("metrics", ["perplexity"] if encoder == "none" else ["bleu", "chrf"])
+        metrics = raw.get("metrics", ["perplexity"] if encoder == "none" else USUAL_METRICS)
         values = raw | {
             "data": resolve_data(self.document, raw["data"], (*path, "data")),
             "encoder": encoder,
@@ -197,8 +197,8 @@ class _Resolver:
             defaults = self.preset.decoder(choice.type)
         elif decoder is not None:
             defaults = self.preset.encoder(choice.type, decoder.model_dump())
-            if self._section(self.document.values.get("train") or {}, ("train",)).get("steps") == 0:
-                defaults = {**component.untrained_options, **defaults}
+        if self._section(self.document.values.get("train") or {}, ("train",)).get("steps") == 0:
+            defaults = {**getattr(component, "untrained_options", {}), **defaults}
         options = self._validate(model, {**defaults, **(choice.model_extra or {})}, path, choice.type)
         values = self._located(options, path).model_dump(mode="json", by_alias=True, serialize_as_any=True)
         return Choice(type=choice.type, **values)
@@ -324,7 +324,7 @@ def _inherit_module(document: Document, kind: Kind, name: str, raw: Mapping[str,
 
 def _check_inherited(document: Document, kind: Kind, module: Module, path: KeyPath) -> None:
     assert module.origin is not None
-    saved = getattr(read_manifest(module.origin).config, f"{kind}s")[module.from_module]
+    saved = getattr(ModelFolder(module.origin).read_manifest().config, f"{kind}s")[module.from_module]
     for key, value in {"type": saved.type, **saved.model_extra}.items():
         if key != "dropout" and module.model_dump().get(key) != value:
             raise CondgenError(
@@ -342,4 +342,4 @@ def _mapping(value: Any) -> Any:
 def _read_saved(document: Document, folder: object, path: KeyPath) -> tuple[Path, Manifest]:
     located = document.locate(path, str(folder))
     with at(document.describe(path)):
-        return located, read_manifest(located)
+        return located, ModelFolder(located).read_manifest()

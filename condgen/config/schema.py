@@ -92,10 +92,10 @@ class Teacher(Options):
             return value
         keys = dict(value) if isinstance(value, Mapping) else {"model": value}
         models = keys["model"] if isinstance(keys.get("model"), list | tuple) else [keys.get("model")]
-        return keys | {"model": [os.fspath(each) if isinstance(each, os.PathLike) else each for each in models]}
+        return keys | {"model": [os.fspath(path) if isinstance(path, os.PathLike) else path for path in models]}
 
 
-class Part(SplitFiles):
+class TrainingPart(SplitFiles):
     """One part of the training data."""
 
     weight: float = Field(default=1.0, gt=0, le=1000)
@@ -114,8 +114,8 @@ class Part(SplitFiles):
         return self.targets_from or self.sources_from
 
 
-class Parts(Options):
-    parts: list[Part] = Field(min_length=1)
+class TrainingParts(Options):
+    parts: list[TrainingPart] = Field(min_length=1)
 
 
 class Cut(Options):
@@ -132,24 +132,25 @@ class Cut(Options):
 
 
 class DataConfig(Options):
-    train: Parts | SplitFiles = Field(union_mode="left_to_right")
+    train: TrainingParts | SplitFiles = Field(union_mode="left_to_right")
     dev: SplitFiles | None = None
     test: SplitFiles | None = None
     split: Cut | None = None
     """Cut dev or test from train, as in {dev: 500, test: 500}."""
     max_length: PositiveInt = 1024
-    """Training skips, and counts, pairs with more positions than this on either side."""
+    """Training skips, and counts, pairs with more positions than this on either side. Over half is an error."""
     skip_unreadable: bool = False
     """Skip and count examples whose file, such as a picture, is missing or damaged."""
-    drop_overlap: bool = False
-    """Leave out of training the pairs that share a text with a dev or test split, of this task or another."""
+    drop_overlap: Literal["auto"] | bool = "auto"
+    """Leave out of training, and count, the rows that give away a dev or test example of any task. auto spares texts
+    that recur all through the data, true spares none, and false keeps every row."""
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TrainingPart]:
         """The training data, as one part unless it has several."""
-        if isinstance(self.train, Parts):
+        if isinstance(self.train, TrainingParts):
             return self.train.parts
-        part = Part.model_construct(**vars(self.train))
+        part = TrainingPart.model_construct(**vars(self.train))
         object.__setattr__(part, "__pydantic_extra__", self.train.model_extra)  # a reader may have a 'weight' too
         return [part]
 
@@ -215,9 +216,9 @@ class TrainOptions(Options):
     """On a CPU, threads that each take a share of a batch. By default one for each core, up to 4, where that pays."""
     temperature: PositiveFloat = 1.0
     """Tasks are sampled in proportion to weight × batches ** (1 / this). Higher evens them out."""
-    optimizer: str | Choice = "muon"
+    optimizer: Choice = Choice(type="muon")
     """muon, adamw, sgd or a plugin's. muon uses AdamW for embeddings, vectors and pretrained weights."""
-    objective: str | Choice = "cross_entropy"
+    objective: Choice = Choice(type="cross_entropy")
     """What training optimizes: cross_entropy; risk, which is a metric on the model's own samples; or a plugin's."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 0.01 (muon), 0.005 (adamw) or 1 (sgd); less in a run of over 800 steps.

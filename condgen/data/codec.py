@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -19,7 +20,7 @@ from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import AdaptedExample, Example, as_text, is_blank
 from condgen.data.readers.fields import pick
 from condgen.data.readers.reading import join_sources
-from condgen.errors import CondgenError, TooLong, at
+from condgen.errors import CondgenError, TooLong, Unwritable, at
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
 from condgen.interfaces.tokens import Tokenizer
 
@@ -90,6 +91,10 @@ class Codec:
         """The extensions of the files that a source may name."""
         return tuple(extension for source in self.sources.values() for extension in source.featurizer.extensions)
 
+    @property
+    def reads_files(self) -> bool:
+        return any(source.featurizer.reads_files for source in self.sources.values())
+
     def encode(self, examples: Sequence[Example]) -> list[Item]:
         """Each example's input, with an empty target."""
         if all(isinstance(example, EncodedExample) and id(self) in example.items for example in examples):
@@ -112,7 +117,7 @@ class Codec:
     def try_encode(self, examples: Sequence[Example], *, keep: bool = False) -> Iterator[Item | CondgenError]:
         """As `encode`, with an error in place of each bad example. `keep` fills the frozen stages' cache."""
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            featurize_all = pool.map if self.extensions else map
+            featurize_all = pool.map if self.reads_files else map
             for start in range(0, len(examples), _FROZEN_BATCH):
                 results = list(featurize_all(self._featurize, examples[start : start + _FROZEN_BATCH]))
                 items = iter(self._run_frozen([result for result in results if isinstance(result, Item)], keep))
@@ -174,9 +179,12 @@ class Codec:
         return sum(source.length(arrays) for source, arrays in zip(self.sources.values(), item.sources, strict=False))
 
     def pairs(self, item: Item, example: Example) -> list[Item]:
-        """The example's `item` with each of its references."""
-        with at(example.place):
-            return [self.with_target(item, reference) for reference in example.references]
+        """The example's `item` with each of its references that the model can write."""
+        pairs = []
+        for reference in example.references:
+            with at(example.place), suppress(Unwritable):
+                pairs.append(self.with_target(item, reference))
+        return pairs
 
     def spans(self, item: Item) -> Arrays:
         """What a grammar's spans are taken from: `tokens` [L], and `boundaries` [L], 1 at a word and 2 at the end."""
@@ -260,7 +268,7 @@ def source_values(example: Example, names: Sequence[str]) -> list[Any]:
 
 def located(value: Any, example: Example, featurizer: Featurizer) -> Any:
     """The value as the featurizer takes it: for one that reads files, a name becomes a path."""
-    if featurizer.extensions and isinstance(value, str | os.PathLike):
+    if featurizer.reads_files and isinstance(value, str | os.PathLike):
         folder, name = example.folder or Path(), os.fspath(value).strip()
         decomposed = folder / unicodedata.normalize("NFD", name)  # as macOS names files, while text is read as NFC
         return decomposed if not name.isascii() and os.access(decomposed, os.F_OK) else folder / name

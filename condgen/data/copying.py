@@ -36,7 +36,7 @@ def perturb_together(
     Now and then one copied subword is spelt out, which is how a name with unusual letters will come.
     """
     spells = tokenizer.lossless and rng.random() < _SPELLING_RATE
-    if tokenizer.lossless and not (spells or tokenizer.options.dropout):
+    if tokenizer.lossless and not (spells or tokenizer.dropout):
         return tuple(slots), target
     copyable = dict.fromkeys(id for part in slots for id in part["tokens"].tolist())
     fresh = max([size - 1, *copyable]) + 1

@@ -50,6 +50,23 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
     )
 
 
+def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> DataFacts:
+    """The facts of a task whose encoder was first trained on other tasks: it can read what any of them had."""
+    required = {
+        source: [field for field in fields if all(field in other.required[source] for other in earlier)]
+        for source, fields in facts.required.items()
+        if all(source in other.required for other in earlier)
+    }
+    return facts.model_copy(
+        update={
+            "sentences": max(other.sentences for other in (facts, *earlier)),
+            "unpunctuated": all(other.unpunctuated for other in (facts, *earlier)),
+            "lowercase": [name for name in facts.lowercase if all(name in other.lowercase for other in earlier)],
+            "required": required,
+        }
+    )
+
+
 def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:
     """Whether the targets grow with their sources, and are neither records nor summaries."""
     if len(codec.sources) != 1 or codec.tokenizer.writes_records:
@@ -175,7 +192,7 @@ def check_splittable(codec: Codec) -> None:
     if codec.tokenizer.writes_records:
         raise CondgenError("A model that writes records cannot join those of several sentences. Leave that out.")
     featurizers: list[Featurizer] = [source.featurizer for source in codec.sources.values()]
-    if len(featurizers) != 1 or featurizers[0].extensions or featurizers[0].form_fields():
+    if len(featurizers) != 1 or featurizers[0].reads_files or featurizers[0].form_fields():
         raise CondgenError("Only a model that reads one text can split its inputs into sentences. Leave that out.")
 
 

@@ -26,17 +26,24 @@ _REPLACEMENT = "replacement"  # a file that names the plugin whose tokenizer rep
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
     """A tokenizer that is yet to be fitted or loaded."""
-    return registry.find("tokenizer", options.type).load()(options)
+    component = registry.find("tokenizer", options.type).load()
+    return component(options if isinstance(options, component.Options) else component.Options(**dict(options)))
+
+
+def _input_tokenizer(options: Any) -> Tokenizer:
+    chosen = getattr(options, "tokenizer", None) or TextOptions().tokenizer
+    if chosen.type == "words" and getattr(chosen, "min_count", None) is None:
+        chosen = chosen.model_copy(update={"min_count": 2})
+    return make_tokenizer(chosen)
 
 
 def make_featurizer(kind: Kind, module: Choice) -> Featurizer:
     """That of an encoder or a decoder, yet to be fitted or loaded."""
     component, options = module.load(kind)
     if kind == "decoder":
-        tokenizer, chosen = component.make_tokenizer(options), getattr(options, "tokenizer", None)
-        if tokenizer is not None and chosen is not None:
-            tokenizer = make_tokenizer(chosen).around(tokenizer)
-        featurizer = TextFeaturizer(options, tokenizer)
+        chosen = make_tokenizer(getattr(options, "tokenizer", None) or TextOptions().tokenizer)
+        brought = component.make_tokenizer(options)
+        featurizer = TextFeaturizer(options, chosen if brought is None else chosen.around(brought))
         featurizer._reads_inputs = False
         return featurizer
     if not hasattr(component, "featurizer"):
@@ -57,9 +64,7 @@ class TextFeaturizer(Featurizer):
 
     def __init__(self, options: Any, tokenizer: Tokenizer | None = None) -> None:
         super().__init__(options)
-        self.tokenizer = (
-            make_tokenizer(getattr(options, "tokenizer", TokenizerOptions())) if tokenizer is None else tokenizer
-        )
+        self.tokenizer = _input_tokenizer(options) if tokenizer is None else tokenizer
 
     @property
     def vocabulary_size(self) -> int:

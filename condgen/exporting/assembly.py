@@ -13,7 +13,7 @@ from condgen.config.search import SearchOptions
 from condgen.data.codec import Item
 from condgen.errors import Unexportable
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
-from condgen.exporting.search import BeamSearch
+from condgen.exporting.search import BeamSearch, StepFunction
 from condgen.exporting.tracing import Traced, tensors_in, trace
 from condgen.inference.onnx_backend import graph_inputs, graph_settings
 from condgen.interfaces.decoder import Decoder
@@ -21,8 +21,11 @@ from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
 from condgen.interfaces.language_model import State, Survivors, map_tensors
 from condgen.model.task import Task
+from condgen.search.grammar import Progress, Spans
 
-_ROWS = 2, 3  # inputs in the batch that is traced, and in the one that checks the trace
+# Inputs in the batch that is traced, and in the one that checks the trace. They fall where all other sizes rise, so
+# that tracing can tell them apart.
+_ROWS = 5, 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class TracedDecoder:
 
 @torch.no_grad()
 def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: SearchOptions, limit: int) -> onnx.ModelProto:
-    """`items` are a few inputs without their frozen stages' work. `options` and `limit` are the graph's defaults."""
+    """Traces `task` on a few `items`, whose frozen stages have not run. `options` and `limit` become the defaults."""
     memories, slots = [], []  # for each source, those of two batches
     inputs: list[Value] = []  # in the graph, the tensors of all memories, and then of all slots
     slot_inputs: list[Value] = []
@@ -60,16 +63,67 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
     starts = graph.Expand(task.codec.start, graph.Concat(rows, [1], axis=0))
     log_probs, *state = decoder.start(graph, [starts, *inputs, *slot_inputs])
     fixed = [
-        graph.Transpose(each, perm=order) if order else each for each, order in zip(state, decoder.orders, strict=False)
+        graph.Transpose(value, perm=order) if order else value
+        for value, order in zip(state, decoder.orders, strict=False)
     ]
-    tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(
-        lambda tokens, fixed, moving: decoder.step(graph, [tokens, *fixed, *moving]),
-        fixed,
-        state[len(fixed) :],
-    )
+    moving = state[len(fixed) :]
+
+    def step(tokens: Value, fixed: list[Value], moving: list[Value]) -> list[Value]:
+        return decoder.step(graph, [tokens, *fixed, *moving])
+
+    search: tuple[StepFunction, list[Value], list[Value]] = step, fixed, moving
+    if task.automaton is not None:
+        log_probs, search = _within_grammar(graph, task, items, arrays, log_probs, *search)
+    tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(*search)
     shape = ["inputs", "n_best"]
     outputs = {"tokens": (tokens, INT, [*shape, "length"]), "scores": (scores, FLOAT, shape)}
     return graph.build(outputs | {"log_probs": (totals, FLOAT, shape)})
+
+
+def _within_grammar(
+    graph: Graph,
+    task: Task,
+    items: Sequence[Item],
+    arrays: Arrays,
+    first: Value,
+    step: StepFunction,
+    fixed: list[Value],
+    moving: list[Value],
+) -> tuple[Value, tuple[StepFunction, list[Value], list[Value]]]:
+    """The `first` log-probabilities, the step and its state, all with the task's grammar added."""
+    automaton = task.automaton
+    assert automaton is not None
+
+    def start(scores: Tensor, spans: Spans) -> tuple[Tensor, Progress]:
+        return automaton.restrict(scores, spans, progress := automaton.start(spans)), progress
+
+    def advance(tokens: Tensor, scores: Tensor, spans: Spans, progress: Progress) -> tuple[Tensor, Progress]:
+        return automaton.restrict(scores, spans, progress := automaton.advance(tokens, spans, progress)), progress
+
+    batches = [Spans(**batch.tensors) for batch in _two_batches(list(map(task.codec.spans, items)))]
+    starting, later = [], []
+    for width, spans in enumerate(batches, 2):  # the two differ in every size that may vary
+        scores = torch.zeros(len(spans.tokens), 1, task.codec.size + width)
+        allowed, progress = start(scores, spans)
+        tokens = allowed.argmax(2).repeat(1, width)
+        progress = Progress(*map(Survivors(torch.zeros_like(tokens)).take, progress))
+        starting.append((scores, spans))
+        later.append((tokens, scores.repeat(1, width, 1), spans, progress))
+    traced_start, traced_advance = (
+        trace(automaton, automaton, start, *starting),
+        trace(automaton, automaton, advance, *later),
+    )
+    inputs = list(map(partial(_input, graph, arrays), [f"spans.{name}" for name in Spans._fields], *batches))
+    first, *progress_values = traced_start(graph, [first, *inputs])
+
+    def restricted_step(tokens: Value, all_fixed: list[Value], all_moving: list[Value]) -> list[Value]:
+        scores, *moved = step(tokens, all_fixed[: len(fixed)], all_moving[: len(moving)])
+        scores, *advanced = traced_advance(
+            graph, [tokens, scores, *all_fixed[len(fixed) :], *all_moving[len(moving) :]]
+        )
+        return [scores, *moved, *advanced]
+
+    return first, (restricted_step, [*fixed, *inputs], [*moving, *progress_values])
 
 
 def encode(encoder: Encoder, batch: Features) -> Memory:
@@ -77,7 +131,7 @@ def encode(encoder: Encoder, batch: Features) -> Memory:
 
 
 def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, list[Features]]:
-    """With the two batches that it was traced and checked on."""
+    """The encoder's trace, and the two batches that it was traced and checked on."""
     batches = _two_batches(values)
     plain = _two_batches(values, extra=0)
     # A picture's height is fixed, and a text's length is not, even if these values are all of one length.
@@ -88,7 +142,7 @@ def trace_encoder(encoder: Encoder, values: Sequence[Arrays]) -> tuple[Traced, l
 
 
 def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Sequence[Sequence[Slots]]) -> TracedDecoder:
-    """For each source, `memories` and `slots` hold those of two batches."""
+    """Traces the first step and a later one. For each source, `memories` and `slots` hold those of two batches."""
     decoder, weights = task.decoder, nn.ModuleList([task.bridges, task.decoder])
     if not list(decoder.parameters()):
         raise Unexportable(decoder, "it is no neural network.")
@@ -102,7 +156,7 @@ def trace_decoder(task: Task, memories: Sequence[Sequence[Memory]], slots: Seque
         return step.log_probs, step.state.moving
 
     batches = [
-        (torch.full((rows, 1), task.codec.start), [own[index] for own in memories], [own[index] for own in slots])
+        (torch.full((rows, 1), task.codec.start), [both[index] for both in memories], [both[index] for both in slots])
         for index, rows in enumerate(_ROWS)
     ]
     later = [_search_briefly(decoder, *start(*batch), steps) for steps, batch in enumerate(batches)]
@@ -115,7 +169,7 @@ def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: in
     """The tokens and the state that follow so many more `steps`, in a beam that is wider the more they are."""
     if type(state).select is not State.select:
         raise Unexportable(decoder, "its State has a 'select' of its own. Keep to State's 'fixed' and 'moving'.")
-    tokens, fixed = log_probs[:, 0].topk(2 + steps).indices, tensors_in(state.fixed)
+    tokens, fixed = log_probs[:, 0].topk(2 + 2 * steps).indices, tensors_in(state.fixed)
     state = state.select(Survivors(torch.zeros_like(tokens)))
     for _ in range(2 * steps):
         step = decoder.step(tokens, state)
@@ -126,8 +180,11 @@ def _search_briefly(decoder: Decoder, log_probs: Tensor, state: State, steps: in
 
 
 def _two_batches(values: Sequence[Arrays], extra: int = 1) -> list[Features]:
-    """Batches of the first values and of the last. In the second, each array has `extra` more rows than any value."""
-    first, longest = pad_arrays([*values, *values][: _ROWS[0]]), pad_arrays([*values, *values, *values])
+    """Batches of the shorter values and of the longest. The second is padded by `extra` more than any value needs."""
+    first, longest = (
+        pad_arrays([values[row * len(values) // (2 * _ROWS[0])] for row in range(_ROWS[0])]),
+        pad_arrays([*values, *values]),
+    )
     second = map_tensors(lambda tensor: tensor[-_ROWS[1] :], longest)
     return [first, map_tensors(lambda x: torch.cat([x, x.new_zeros(len(x), extra, *x.shape[2:])], 1), second)]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
+from condgen.search.grammar import CUT_OFF
 
 # From tokens [R, G] and the state, fixed [R, ...] and moving [R, G, ...], to log-probabilities and the moving state.
 StepFunction = Callable[[Value, list[Value], list[Value]], list[Value]]
@@ -72,9 +73,9 @@ class BeamSearch:
         def body(iteration: Value, *carried: Value) -> list[Value]:
             beams, survivors, length = Beams(*carried[:6]), Survivors(*carried[6:9]), iteration + 1
             inputs = g.Compress(self.owners, survivors.groups, axis=0)
-            own_fixed = [g.Gather(each, inputs) for each in fixed]
-            own_moving = [g.GatherND(each, survivors.parents) for each in carried[9:]]
-            log_probs, *moving = step(survivors.tokens, own_fixed, own_moving)
+            live_fixed = [g.Gather(tensor, inputs) for tensor in fixed]
+            live_moving = [g.GatherND(tensor, survivors.parents) for tensor in carried[9:]]
+            log_probs, *moving = step(survivors.tokens, live_fixed, live_moving)
             scores, tokens = g.branch(
                 g.Gather(self.has_rules, length),
                 lambda: self._best_under_rules(log_probs, beams, survivors, inputs, length),
@@ -131,7 +132,7 @@ class BeamSearch:
             ),
             Survivors(
                 groups,
-                *(g.Compress(each, groups, axis=0) for each in (g.Reshape(tokens, self.by_group), parent_places)),
+                *(g.Compress(tensor, groups, axis=0) for tensor in (g.Reshape(tokens, self.by_group), parent_places)),
             ),
         )
 
@@ -161,7 +162,10 @@ class BeamSearch:
             lambda: g.TopK(allowed, self.candidates, outputs=2),
         )
         is_full = g.Unsqueeze(g.Equal(g.Gather(self.limits, inputs), length), [2])
-        return [g.Where(is_full, g.Gather(log_probs, [self.stop], axis=2) + self.only_first, scores), tokens]
+        return [
+            g.Where(is_full, g.Max(g.Gather(log_probs, [self.stop], axis=2), CUT_OFF) + self.only_first, scores),
+            tokens,
+        ]
 
     def _without_repeats(self, scores: Value, beams: Beams, survivors: Survivors, length: Value) -> Value:
         g, size = self.g, self.ngram

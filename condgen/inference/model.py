@@ -12,21 +12,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from condgen.config.facts import DataFacts
-from condgen.config.manifest import is_exported, read_manifest
 from condgen.config.schema import Config
 from condgen.config.search import SETTINGS_OF, folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.corpus import readable
 from condgen.data.examples import Example, as_rows, as_target, as_text
 from condgen.data.facts import check_splittable, conform, pieces_of
+from condgen.data.overlap import mark_seen
 from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, suggest
-from condgen.evaluation.scores import MetricSpec, as_references, make_metrics
+from condgen.evaluation.scores import MetricSpec, as_references, make_metrics, score_samples
+from condgen.folder import ModelFolder
 from condgen.inference.backend import Backend, Settings, Target
-from condgen.inference.evaluate import evaluate
 from condgen.inference.generate import Generator, join
-from condgen.inference.results import Evaluation, Generation
+from condgen.inference.results import Evaluation, Generation, error_shares
+from condgen.interfaces.metric import Sample
 from condgen.registry import registry
 
 if TYPE_CHECKING:
@@ -55,14 +56,14 @@ def load(
     `overrides` sets dotted keys of the stored configuration, as in {"search.beam": 10}. A folder that was exported
     to ONNX needs no torch. Its model generates and evaluates, and refuses all else by name.
     """
-    folder = Path(path)
-    if is_exported(folder):
+    folder = ModelFolder(path)
+    if folder.is_exported:
         from condgen.inference.onnx_backend import open_backend
     else:
-        read_manifest(folder)  # so that a wrong path is named even where torch is not installed
+        folder.read_manifest()  # so that a wrong path is named even where torch is not installed
         from condgen.inference.torch_backend import open_backend
     registry.load_plugins(plugins)
-    return Model(*open_backend(folder, device, overrides or {}), folder.absolute())
+    return Model(*open_backend(folder, device, overrides or {}), folder.path.absolute())
 
 
 class Model:
@@ -156,7 +157,8 @@ class Model:
         search = {key: list(value) if isinstance(value, Iterator) else value for key, value in search.items()}
         only_to_prove = search_errors and search.get("method", self.config.search.method) != "exact"
         usual = search | ({"max_nodes": None} if only_to_prove else {})
-        self._generator(name, search.get("sentences"), {k: v for k, v in usual.items() if k != "sentences"})
+        for settings in (usual, *[search | _AS_EXACT] * search_errors):  # a wrong one is refused before any work
+            self._generator(name, settings.get("sentences"), {k: v for k, v in settings.items() if k != "sentences"})
         built = make_metrics(metrics or self.config.tasks[name].metrics)
         if references is None and sources is None:
             examples = self.examples(split or "test", task=name)
@@ -169,8 +171,18 @@ class Model:
         else:
             pairs = zip(*self._paired(name, sources, references), strict=True)
             examples = [replace(example, references=as_references(given)) for example, given in pairs]
-        exact = _Evaluated(self, name, search | _AS_EXACT) if search_errors else None
-        return evaluate(_Evaluated(self, name, usual), examples, built, exact)
+        samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
+        outputs: list[Generation] = []
+        if search_errors or not all(metric.needs_model for metric in built.values()):
+            outputs = self.generate(examples, task=name, **usual)
+            samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
+        if any(metric.needs_model for metric in built.values()):
+            conformed = [conform(example, self.codec(name), self.facts[name]) for example in examples]
+            samples = self.backend.score_references(name, conformed, samples)
+        scores = score_samples(built, samples, [example.group for example in examples])
+        if search_errors:
+            scores.update(error_shares(samples, outputs, self.generate(examples, task=name, **search | _AS_EXACT)))
+        return Evaluation(scores, samples, generations=tuple(outputs))
 
     def score(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -227,7 +239,7 @@ class Model:
         try:
             examples = splits.examples(split)
         except CondgenError as error:
-            if self.folder and is_exported(self.folder):
+            if self.folder and ModelFolder(self.folder).is_exported:
                 raise CondgenError(f"An exported model keeps no paths to its data. Name the files. ({error})") from None
             raise
         if splits.is_cut(split) and splits.cut_digest != self.facts[name].cut:
@@ -235,6 +247,7 @@ class Model:
                 f"The data that {split} is cut from has changed since training, so the cut would be another. "
                 "Restore it, or name a file of examples."
             )
+        examples = examples if split == "train" else mark_seen(self.config.tasks[name], examples)
         return list(readable(examples, self.codec(name)) if splits.data.skip_unreadable else examples)
 
     def read(
@@ -337,18 +350,6 @@ class Model:
         if isinstance(target, Generation):
             return [(example, target.tokens)]
         return [(example, as_target(target, strip=not self.facts[task].keeps_spaces))]
-
-
-class _Evaluated:
-    def __init__(self, model: Model, task: str, search: Mapping[str, Any]) -> None:
-        self.model, self.task, self.search = model, task, search
-
-    def generate(self, examples: Sequence[Example], *, last: bool = True) -> list[Generation]:
-        return self.model.generate(examples, task=self.task, **self.search)
-
-    def with_reference_scores(self, examples: Sequence[Example], samples: list[Any]) -> list[Any]:
-        codec, facts = self.model.codec(self.task), self.model.facts[self.task]
-        return self.model.backend.score_references(self.task, [conform(e, codec, facts) for e in examples], samples)
 
 
 class _Constraints:

@@ -4,21 +4,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from condgen.config.facts import DataFacts
-from condgen.config.manifest import (
-    EXPORT_MANIFEST,
-    GRAPH,
-    ExportManifest,
-    damaged,
-    load_featurizer,
-    read_export_manifest,
-    read_listed,
-)
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
 from condgen.config.stored import override_stored
@@ -28,6 +18,7 @@ from condgen.data.examples import Example
 from condgen.data.featurizers import make_featurizer
 from condgen.errors import CondgenError, at
 from condgen.extras import import_extra
+from condgen.folder import GRAPH, ExportManifest, ModelFolder, damaged
 from condgen.inference.backend import Backend, Search, Settings
 from condgen.inference.results import Generation
 from condgen.interfaces.featurizer import Arrays, Featurizer, padded
@@ -171,11 +162,13 @@ def settings_outside_the_graph(options: SearchOptions) -> list[str]:
     return [name for name, value in options if name not in known and value != defaults[name].default]
 
 
-def open_backend(folder: Path, device: str, overrides: Mapping[str, Any]) -> tuple[Backend, Mapping[str, DataFacts]]:
+def open_backend(
+    folder: ModelFolder, device: str, overrides: Mapping[str, Any]
+) -> tuple[Backend, Mapping[str, DataFacts]]:
     """The graph in an exported folder, and the facts of its task."""
     if device not in ("auto", "cpu"):
         raise CondgenError(f"An exported model runs on the CPU, not on '{device}'. Leave the device out.")
-    manifest = read_export_manifest(folder)
+    manifest = folder.read_export_manifest()
     manifest = manifest.model_copy(update={"config": override_stored(manifest.config, overrides)})
     featurizers = _load_featurizers(folder, manifest)
     (task,), positions = manifest.config.tasks.values(), manifest.target_positions
@@ -188,13 +181,13 @@ def open_backend(folder: Path, device: str, overrides: Mapping[str, Any]) -> tup
         manifest.copies,
         lambda length: None if positions is None else positions[0] - positions[1] * max(length - 1, 0),
     )
-    graph = read_listed(folder, manifest.files, GRAPH)
+    graph = folder.read_file(manifest, GRAPH)
     try:
         session = open_session(graph)
     except CondgenError:
         raise
     except Exception as error:  # its errors have no common base
-        raise damaged(folder / GRAPH, f"{error!s:.300}") from None
+        raise damaged(folder.path / GRAPH, f"{error!s:.300}") from None
     return OnnxBackend(manifest, codec, session), dict.fromkeys(manifest.config.tasks, manifest.data)
 
 
@@ -207,11 +200,11 @@ def open_session(graph: bytes) -> Any:
     return runtime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=slower)
 
 
-def _load_featurizers(folder: Path, manifest: ExportManifest) -> dict[str, Featurizer]:
+def _load_featurizers(folder: ModelFolder, manifest: ExportManifest) -> dict[str, Featurizer]:
     featurizers = {}
     for kind, name, module in manifest.config.modules():
         part = f"{kind}.{name}"
-        with at(folder):
+        with at(folder.path):
             if choice := manifest.featurizers[part]:
                 registry.require("featurizer", choice.type, manifest.origins[part])
                 component, options = choice.load("featurizer")
@@ -219,7 +212,7 @@ def _load_featurizers(folder: Path, manifest: ExportManifest) -> dict[str, Featu
             else:
                 registry.require(kind, module.type, manifest.origins[part])
                 featurizers[part] = make_featurizer(kind, module)
-        load_featurizer(folder / EXPORT_MANIFEST, manifest.files, part, featurizers[part])
+        folder.load_featurizer(manifest, part, featurizers[part])
     return featurizers
 
 

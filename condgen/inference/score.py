@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from condgen.data.batching import in_chunks
-from condgen.data.codec import Item
+from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example, is_blank
-from condgen.errors import at
+from condgen.errors import CondgenError, Unwritable, at
 from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.results import TokenDetail
 from condgen.interfaces.decoder import Decoder
@@ -28,18 +28,30 @@ def score(task: Task, examples: Sequence[Example], targets: Sequence[str | tuple
     """The log-probability of each example's target, given as text or as ids. A blank source allows only a blank."""
     log_probs: list[float] = []
     for chunk in in_chunks(zip(examples, targets, strict=True)):
-        filled = [(example, target) for example, target in chunk if not task.codec.is_blank(example)]
-        items = []
-        for item, (example, target) in zip(task.codec.encode([example for example, _ in filled]), filled, strict=True):
-            with at(example.place):
-                items.append(task.codec.with_target(item, target))
-        found = iter(_score_items(task, items))
+        encoded = iter(task.codec.encode([example for example, _ in chunk if not task.codec.is_blank(example)]))
+        pairs: list[Item | float] = []  # an item to score, or a log-probability that is known
         for example, target in chunk:
             if task.codec.is_blank(example):
-                log_probs.append(0.0 if target == () or is_blank(target) else -math.inf)
+                pairs.append(0.0 if target == () or is_blank(target) else -math.inf)
             else:
-                log_probs.append(next(found))
+                with at(example.place):
+                    pairs.append(_with_target(task.codec, next(encoded), target))
+        found = iter(_score_items(task, [pair for pair in pairs if isinstance(pair, Item)]))
+        log_probs += [next(found) if isinstance(pair, Item) else pair for pair in pairs]
     return log_probs
+
+
+def _with_target(codec: Codec, item: Item, target: str | tuple[int, ...]) -> Item | float:
+    """The item with its target; or −∞ for a record that breaks the schema."""
+    tokenizer = codec.tokenizer
+    try:
+        item = codec.with_target(item, target)
+    except Unwritable:
+        return -math.inf
+    if isinstance(target, str) and not tokenizer.scores_unknown and tokenizer.unknown in item.target:
+        lacking = next(token for token in tokenizer.locate(target) if token.id == tokenizer.unknown)
+        raise CondgenError(f"the model cannot write {lacking.spelling!r}. Tune it on texts that hold it.")
+    return item
 
 
 def with_reference_scores(task: Task, examples: Sequence[Example], samples: list[Sample]) -> list[Sample]:
@@ -81,7 +93,7 @@ def token_details(
     `lm` is the task, or an ensemble that begins with it.
     """
     stop, width = task.codec.tokenizer.stop, max(map(len, outputs))
-    rows = [torch.tensor([*(own[k] if k < len(own) else ()), stop]) for own in outputs for k in range(width)]
+    rows = [torch.tensor([*(found[k] if k < len(found) else ()), stop]) for found in outputs for k in range(width)]
     tokens = nn.utils.rnn.pad_sequence(rows, True, stop).unflatten(0, (len(outputs), width)).to(task.device)
     steps = [(log_probs, step.attention, step.copied) for log_probs, step in _forced_steps(lm, inputs, tokens)]
     masks = task.memory(task.collate(items)).mask
@@ -89,8 +101,8 @@ def token_details(
     def real(weights: Tensor | None, row: int, slot: int) -> tuple[float, ...] | None:
         return None if weights is None else tuple(weights[row].expand(width, -1)[slot][masks[row]].tolist())
 
-    for row, own in enumerate(outputs):
-        for slot, ids in enumerate(own):
+    for row, found in enumerate(outputs):
+        for slot, ids in enumerate(found):
             details = []
             for text, (log_probs, *weights) in zip([*task.codec.pieces(items[row], ids), ""], steps, strict=False):
                 attention, copied = (real(part, row, slot) for part in weights)

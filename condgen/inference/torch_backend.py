@@ -16,21 +16,20 @@ from condgen.config.stored import override_stored
 from condgen.data.codec import Codec, Item
 from condgen.data.examples import Example
 from condgen.errors import CondgenError, at
+from condgen.folder import ModelFolder, tensor_file
 from condgen.inference.backend import Backend, Search, Settings, Target
 from condgen.inference.batched import eval_mode, run_batched, weight_cache
 from condgen.inference.constraints import ConstraintBuilder
-from condgen.inference.ensemble import Ensemble
+from condgen.inference.ensemble import Ensemble, Shortlisted
 from condgen.inference.reranking import MinimumBayesRisk, NoisyChannel, Reranker
 from condgen.inference.results import Generation, TokenDetail
 from condgen.inference.score import score, token_details, with_reference_scores
+from condgen.interfaces.featurizer import pad_arrays
 from condgen.interfaces.metric import Sample
 from condgen.model.device import autocast, choose_device, isolated, out_of_memory
-from condgen.model.folder import ModelFolder, tensor_file
 from condgen.model.network import Network, make_featurizers
-from condgen.model.shortlist import Shortlisted
 from condgen.model.task import Task
 from condgen.registry import registry
-from condgen.interfaces.featurizer import pad_arrays
 from condgen.search.grammar import Automaton, Spans
 from condgen.search.methods import Constraints, run_search
 
@@ -38,13 +37,14 @@ _BATCH_HYPOTHESES = 2560
 _BATCH_TOKENS = 16_000  # shrinks the batches of very long sources
 
 
-def open_backend(path: Path, device: str, overrides: Mapping[str, Any]) -> tuple[Backend, Mapping[str, DataFacts]]:
+def open_backend(
+    folder: ModelFolder, device: str, overrides: Mapping[str, Any]
+) -> tuple[Backend, Mapping[str, DataFacts]]:
     """The network in a folder that training wrote, and the facts of its tasks."""
-    folder = ModelFolder(path)
     manifest = folder.read_manifest()
-    config = override_stored(manifest.config, overrides)
+    config = override_stored(manifest.config, overrides, rebuilds=True)
     for kind, name, choice in config.modules():
-        with at(path):
+        with at(folder.path):
             registry.require(kind, choice.type, manifest.origins[f"{kind}.{name}"])
     weights = folder.read_weights()
     featurizers = make_featurizers(config)
@@ -173,7 +173,8 @@ class _Search:
 
         with eval_mode(*self.lm.tasks):
             items = [input.items[0] for input in inputs]
-            return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=not self.rule)
+            parallel = not self.rule and not any(task.unsafe_modules for task in self.lm.tasks)
+            return run_batched(self.task, items, run, _BATCH_TOKENS, rows, parallel=parallel)
 
     def _grammar(self, items: Sequence[Item]) -> tuple[Automaton, Spans] | None:
         if (automaton := self.task.automaton) is None:
@@ -185,7 +186,9 @@ class _Search:
         codec, items = self.task.codec, [input.items[0] for input in inputs]
         batches = self.lm.collate([input.items for input in inputs])
         constraints = [input.constraints for input in inputs]
-        found = run_search(self.lm, batches, constraints, codec.tokenizer.stop, self.options, self.rule, self._grammar(items))
+        found = run_search(
+            self.lm, batches, constraints, codec.tokenizer.stop, self.options, self.rule, self._grammar(items)
+        )
         ids = [[hypothesis.tokens for hypothesis in hypotheses] for hypotheses in found]
         details = token_details(self.task, self.lm, batches, items, ids) if self.options.details else repeat(())
         for item, hypotheses in zip(items, found, strict=True):

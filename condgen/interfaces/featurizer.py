@@ -85,6 +85,11 @@ class Featurizer(ABC):
     def __init__(self, options: Any) -> None:
         self.options = options
 
+    @property
+    def reads_files(self) -> bool:
+        """Whether a value may name a file, as `extensions` says."""
+        return bool(self.extensions)
+
     @classmethod
     def recognizes(cls, value: Any) -> bool:
         """Whether a value is plainly of this modality and no mere text, so that `condgen init` proposes it."""
@@ -144,7 +149,7 @@ class Featurizer(ABC):
         return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str] | None:
-        """The texts of the named parts of a value, which `require_fields` makes the output hold; None if it has none."""
+        """The texts of the named parts of a value, which `require_fields` makes the output hold; or None."""
         return None
 
     def vary(self, value: Any, target: str, rng: np.random.Generator) -> tuple[Any, str]:

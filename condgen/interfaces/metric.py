@@ -28,6 +28,21 @@ class Sample:
     reference_tokens: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class FieldScore:
+    """How well one field of the records was written.
+
+    Attributes:
+        precision: The percentage of its written values that are right; None if none was written.
+        recall: The percentage of its references' values that were written; None if there is none.
+        support: The number of its values in the references.
+    """
+
+    precision: float | None
+    recall: float | None
+    support: int
+
+
 class Metric(ABC):
     """The base class of metrics. Their statistics add up over examples, so that a corpus can be resampled.
 
@@ -54,6 +69,18 @@ class Metric(ABC):
     def score(self, totals: Sequence[float]) -> float:
         """The score of a corpus, from its summed rows. By default the first column over the second, in %."""
         return 100 * totals[0] / totals[1] if totals[1] else 0.0
+
+    def sentence_score(self, row: Sequence[float]) -> float:
+        """The score of one sample, from its row, for MBR and risk training. By default as a corpus of one."""
+        return self.score(row)
+
+    def by_field(self, samples: Sequence[Sample]) -> dict[str, FieldScore]:
+        """For a metric of records: the score of each field, by its path."""
+        return {}
+
+    def wrong_fields(self, sample: Sample) -> list[str]:
+        """For a metric of records: the paths at which the output differs from its reference."""
+        return []
 
     def signature(self) -> str:
         """What someone needs to reproduce the score. Called after `statistics`."""

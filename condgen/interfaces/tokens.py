@@ -41,7 +41,7 @@ class Vocabulary:
 
 
 class TokenizerOptions(Options):
-    """How text is split into tokens."""
+    """How text is split into tokens. Given a `type`, it makes the options of that tokenizer, which may have more."""
 
     type: str = "subwords"
     """subwords (lossless byte-pair ones), words, chars, or a plugin's tokenizer."""
@@ -49,46 +49,27 @@ class TokenizerOptions(Options):
     """The most tokens in the vocabulary. By default sized to the corpus for subwords, else unlimited."""
     lowercase: bool = False
     """Lowercase all text first."""
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    """Subwords: the chance that a token is split in two, at each pass of training. A source that a decoder
-    copies from is left whole."""
-    min_count: int = Field(default=1, ge=1)
-    """Words and characters: rarer ones become <unk>."""
-    hide_rare: float = Field(default=0.5, ge=0, le=1)
-    """Words and characters: in training, a token seen n times is hidden with the chance this / n, from an
-    encoder and from a decoder that can copy it. So the model learns what to do with unseen ones."""
-    separator: str | None = Field(default=None, min_length=1)
-    """Words: what stands between them. By default any white space."""
-    split_punctuation: bool = True
-    """Words without a separator: punctuation at a word's edges is a token, and is joined back on."""
+
+    def __new__(cls, /, **values: Any) -> Self:
+        is_base = cls is TokenizerOptions and values
+        return super().__new__(_options_of(values.get("type", "subwords")) if is_base else cls)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _as_the_tokenizers_own(cls, value: Any, handler: Callable[[Any], Any]) -> Any:
+    def _as_options_of_its_type(cls, value: Any, handler: Callable[[Any], Any]) -> Any:
         """Takes a bare name too, and checks the keys against the options of the tokenizer that is named."""
         value = {"type": value} if isinstance(value, str) else value
-        name = value.get("type") if cls is TokenizerOptions and isinstance(value, Mapping) else None
-        if name in (None, "subwords", "words", "chars"):  # defaults are made while plugins are being imported
+        if cls is not TokenizerOptions or not (value and isinstance(value, Mapping)):
             return handler(value)
         try:
-            own = registry.find("tokenizer", str(name)).load().Options
+            options = _options_of(value.get("type", "subwords"))
         except CondgenError as error:
             raise ValueError(f"{error} For a plugin's tokenizer, name the plugin too (--plugin)") from None
-        return handler(value) if own is cls else own.model_validate(value)
+        return handler(value) if options is cls else options.model_validate(value)
 
-    @model_validator(mode="after")
-    def _options_fit_the_type(self) -> Self:
-        only_for = {
-            "dropout": ["subwords"],
-            "min_count": ["words", "chars"],
-            "hide_rare": ["words", "chars"],
-            "separator": ["words"],
-            "split_punctuation": ["words"],
-        }
-        for name, types in only_for.items():
-            if self.type not in types and getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"'{name}' is for {' and '.join(types)}, not for {self.type}")
-        return self
+
+def _options_of(type: object) -> Any:
+    return registry.find("tokenizer", str(type)).load().Options
 
 
 class TextOptions(Options):
@@ -117,6 +98,9 @@ class Tokenizer(ABC):
         pad: An id that stands for no text, so that no decoder may write it; or None.
         unknown: The id of text that the vocabulary lacks; or None.
         lossless: Whether every text can be spelt, so that no decoder may write `unknown`.
+        has_words: Whether its tokens are whole words, so that `vectors` can look them up.
+        scores_unknown: Whether `score` takes a text that holds `unknown`, as is usual for a vocabulary of words.
+        dropout: How often `perturb` changes a token.
         requirements: The packages that it needs beside condgen's own, for an exported model's requirements.txt.
         writes_records: Whether its texts are JSON objects. It is then fitted by `fit_pairs`, it encodes and decodes
             with the input's text at hand, and each `Generation` has a `record`.
@@ -126,7 +110,7 @@ class Tokenizer(ABC):
 
     kind: ClassVar = "tokenizer"
     Options: ClassVar[type[TokenizerOptions]] = TokenizerOptions
-    requirements: ClassVar[tuple[str, ...]] = ()
+    requirements: tuple[str, ...] = ()
 
     tokens: list[str]
     stop: int = STOP
@@ -136,6 +120,9 @@ class Tokenizer(ABC):
     writes_records: ClassVar[bool] = False
     default_metrics: ClassVar[tuple[str, ...]] = ()
     inner: "Tokenizer | None" = None
+    has_words: ClassVar[bool] = False
+    scores_unknown: ClassVar[bool] = True
+    dropout: float = 0.0
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -189,7 +176,7 @@ class Tokenizer(ABC):
         return self.tokenize(self.normalize(text))
 
     def encode_for_copying(self, text: str, source: str) -> list[int]:
-        """As `encode`, for a record or a decoder that copies: words of `source` get the tokens that they have there."""
+        """As `encode`, for copying or a record: words of `source` get the tokens that they have there."""
         return self.encode(text)
 
     def written(self, token: str, id: int | None) -> str:

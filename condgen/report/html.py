@@ -17,10 +17,10 @@ from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.evaluation.resampling import Statistics, interval, mean_score
 from condgen.evaluation.scores import make_metrics, statistics
+from condgen.folder import ModelFolder
 from condgen.inference.model import Model
 from condgen.inference.results import Evaluation, TokenDetail
 from condgen.interfaces.metric import Metric
-from condgen.model.folder import ModelFolder
 from condgen.model.task import Task
 from condgen.report import charts
 from condgen.report.views import View, views_of, words_of

@@ -58,7 +58,9 @@ class Automaton(nn.Module):
         missing = ((counts < self.least).long() * self.scopes[states]).sum(-1, keepdim=True)
         in_span, boundaries = self.spans[states].unsqueeze(-1), spans.boundaries.unsqueeze(1)
         in_word = in_span * ((matches * boundaries).sum(-1, keepdim=True) == 0).long()
-        faults = (self.transitions[states] < 0).long() + overflows + missing * self.closes + in_word * (1 - self.is_text)
+        faults = (
+            (self.transitions[states] < 0).long() + overflows + missing * self.closes + in_word * (1 - self.is_text)
+        )
         # For each class [B, K, C]: 0 if it may follow, 1 if only where the input goes on with the token, else more.
         needed = (2 * faults + in_span * self.is_text).to(scores.dtype)
         offers = (matches * (boundaries < 2).long()).to(scores.dtype)
@@ -73,7 +75,9 @@ class Automaton(nn.Module):
         counters = torch.arange(self.most.size(0), device=tokens.device)
         raised = (self.raises[classes].unsqueeze(-1) == counters).long().sum(2)
         counts = (counts + raised) * (1 - self.closes[classes].unsqueeze(-1) * self.scopes[states])
-        matched = matches * (spans.tokens.masked_fill(spans.boundaries > 1, -1).unsqueeze(1) == tokens.unsqueeze(-1)).long()
+        matched = (
+            matches * (spans.tokens.masked_fill(spans.boundaries > 1, -1).unsqueeze(1) == tokens.unsqueeze(-1)).long()
+        )
         goes_on, begins = nn.functional.pad(matched[..., :-1], (1, 0)), (spans.boundaries > 0).long().unsqueeze(1)
         is_text = self.is_text[classes].unsqueeze(-1)
         states = self.transitions.flatten()[states * self.transitions.size(1) + classes].clamp(min=0)

@@ -11,7 +11,7 @@ from typing import Any
 from condgen.atomic import writing
 from condgen.evaluation.scores import Scores
 from condgen.extras import import_extra
-from condgen.model.folder import ModelFolder
+from condgen.folder import ModelFolder
 
 _LOG_EVERY = 50  # steps
 
@@ -23,7 +23,7 @@ class Update:
     Attributes:
         task: The task that it trained.
         seconds: The time spent on training and validation, across resumes.
-        spent: The progress: the fraction of the budget that is used.
+        progress: The fraction of the budget that is used.
         learning_rate: That of the modules without one of their own.
         tokens: The target tokens in the step.
         loss: Negative log-likelihood per token.
@@ -34,7 +34,7 @@ class Update:
     task: str
     epoch: float
     seconds: float
-    spent: float
+    progress: float
     learning_rate: float
     tokens: int
     loss: float

@@ -1,27 +1,23 @@
-"""What there is to do with a configuration: train it, check it, or prepare it for a training loop of one's own."""
+"""The entry points of training: `train`, its dry run `check`, and `prepare` for a custom training loop."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
-from condgen.atomic import writing
-from condgen.config.manifest import FORMAT
-from condgen.config.resolve import ConfigSource, load_config
+from condgen.config.resolve import ConfigSource
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE
 from condgen.errors import CondgenError
 from condgen.inference.model import Model
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.device import choose_device, isolated, out_of_memory
-from condgen.model.folder import ModelFolder
 from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, JsonLog
-from condgen.training.checkpoint import find_resumable, with_metric_options
+from condgen.training.checkpoint import as_resumed, find_resumable
+from condgen.training.defaults import load_for_training
 from condgen.training.distributed import init_distributed
 from condgen.training.preparation import Corpora, prepare_run
 from condgen.training.progress import ProgressDisplay
@@ -45,7 +41,7 @@ def train(
     `config`, `overrides` and `plugins` are as for `load_config`. `resume` goes on from the folder's
     checkpoint, if there is one. `overwrite` replaces an earlier model, which stays until the new one is saved.
     """
-    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    resolved = load_for_training(config, overrides, plugins)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -53,14 +49,14 @@ def train(
     with (
         init_distributed(resolved.train.device) as group,
         group.folder(out) as folder,
-        _locked(folder),
+        folder.locked(),
         isolated(group.device),
         out_of_memory("Lower train.batch_tokens or data.max_length, or the model's widths."),
     ):
         resumed = find_resumable(folder, resolved, resume=resume, overwrite=overwrite) if group.is_main else None
         if group.broadcast(bool(resumed)):
             group.broadcast_folder(resumed := resumed or folder)
-            resolved = with_metric_options(resolved, resumed.read_manifest().config)
+            resolved = as_resumed(resolved, resumed.read_manifest().config)
         display = ProgressDisplay() if progress and group.is_main else None
         model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, display=display)
         run = resumed or folder.staged()
@@ -83,7 +79,7 @@ def _open_run(trainer: Trainer, model: Model, *, replaces: bool, resumed: bool) 
     folder = trainer.folder
     if resumed:
         trainer.resume()
-        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config, "format": FORMAT}))
+        folder.write_manifest(folder.read_manifest().model_copy(update={"config": model.config}))
         return
     folder.discard()
     folder.create(model.network, model.facts)
@@ -102,27 +98,6 @@ def _run(trainer: Trainer, callbacks: list[Callback]) -> None:
             callback.on_end()
 
 
-@contextmanager
-def _locked(folder: ModelFolder) -> Iterator[None]:
-    """Holds the folder against other runs. A folder made here is removed if nothing comes to be in it."""
-    is_new = not folder.path.exists()
-    lock = filelock.FileLock(folder.path / ".lock")
-    with writing(folder.path, "Choose another --out."):
-        folder.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise CondgenError(f"Another run is training in {folder.path}. Wait, or choose another --out.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-        if is_new and not folder.manifest_path.exists():
-            with suppress(OSError):
-                (folder.path / ".lock").unlink(missing_ok=True)
-                folder.path.rmdir()
-
-
 def check(
     config: ConfigSource,
     *,
@@ -134,7 +109,7 @@ def check(
 
     Returns the resolved `config`, the data's `sizes`, and any `advice`.
     """
-    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    resolved = load_for_training(config, overrides, plugins)
     with isolated(device := choose_device(resolved.train.device)):
         model, corpora = prepare_run(resolved, device, dry_run=True, display=ProgressDisplay() if progress else None)
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
@@ -156,9 +131,10 @@ def check(
 
 
 def _starts_from_scratch(model: Model) -> bool:
-    parts = model.network.parts
+    parts = model.network.components
     return not any(
-        each.origin or brings_pretrained_weights(parts[f"{kind}.{name}"]) for kind, name, each in model.config.modules()
+        module.origin or brings_pretrained_weights(parts[f"{kind}.{name}"])
+        for kind, name, module in model.config.modules()
     )
 
 
@@ -185,7 +161,7 @@ def prepare(
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> Workbench:
     """Builds the model and featurizes the data, as `train` would. Dropout is `train.dropout`, or else none."""
-    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    resolved = load_for_training(config, overrides, plugins)
     with isolated(device := choose_device(resolved.train.device)):
         model, corpora = prepare_run(resolved, device)
     set_dropout(model.network.train(), resolved.train.dropout or 0.0)

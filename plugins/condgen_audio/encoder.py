@@ -25,12 +25,15 @@ class AudioEncoder(condgen.Encoder):
         """By default `train.dropout`."""
 
     featurizer = AudioFeaturizer
+    thread_safe = True
 
     def __init__(self, options: Options, inputs: AudioFeaturizer) -> None:
         super().__init__(width=options.hidden)
         width = options.hidden
         self.has_ctc, self.dropout = options.ctc, Dropout(options.dropout)
-        self.subsample = nn.ModuleList(nn.Conv2d(each, _CHANNELS, 3, stride=2, padding=1) for each in (1, _CHANNELS))
+        self.subsample = nn.ModuleList(
+            nn.Conv2d(channels, _CHANNELS, 3, stride=2, padding=1) for channels in (1, _CHANNELS)
+        )
         self.project = Linear(_CHANNELS * inputs.bands // 4, width)
         self.layers = nn.ModuleList(
             RecurrentLayers("lstm", width, width, bidirectional=True) for _ in range(options.layers)
@@ -61,6 +64,9 @@ class CtcLoss(nn.Module):
 
     def forward(self, memory: condgen.Memory, targets: condgen.Targets) -> Tensor:
         log_probs = self.output(memory.states).float().log_softmax(-1).transpose(0, 1)  # [S, B, V + 1]
-        lengths = memory.mask.sum(1), targets.mask.sum(1) - 1  # without STOP
+        frames, lengths = memory.mask.sum(1), targets.mask.sum(1) - 1  # without STOP
         tokens = targets.outputs.clamp(max=self.blank - 1)  # a word that can only be copied has no row
-        return nn.functional.ctc_loss(log_probs, tokens, *lengths, self.blank, "sum", zero_infinity=True)
+        device = log_probs.device if log_probs.is_cuda else "cpu"  # Apple's MPS has no kernel for it
+        log_probs, tokens, frames, lengths = (part.to(device) for part in (log_probs, tokens, frames, lengths))
+        loss = nn.functional.ctc_loss(log_probs, tokens, frames, lengths, self.blank, "sum", zero_infinity=True)
+        return loss.to(memory.states.device)

@@ -1,7 +1,8 @@
 """The tokens that spell a schema's structure, and the grammar in which they and the text tokens may follow each other.
 
 A record is spelt as its members, and then STOP. A member is one token that names it and its label; or one that names
-it, and then the text of its string or number; or one that opens its object or array, its members, and one that closes it.
+it, and then the text of its string or number; or one that opens its object or array, the members of that, and one
+that closes it.
 """
 
 import re
@@ -117,7 +118,9 @@ class _Builder:
                 if shape.kind == "labels":
                     shared = self._class(first, counter)
                     for id, _ in self.marks[shape]:
-                        self.classes[id] = self._class(id, counter, self._counter(scope, 0, 1)) if member.unique else shared
+                        self.classes[id] = (
+                            self._class(id, counter, self._counter(scope, 0, 1)) if member.unique else shared
+                        )
                         moves[self.classes[id]] = between
                 elif others:
                     self.closing.append(self._class(others[0][0]))

@@ -171,7 +171,9 @@ class _Reader:
         members = []
         for name, inner in properties.items():
             inner_path = f"{path}.{name}" if path else name
-            members.append(self._member(name, inner_path, self.shapes(inner, inner_path, depth, refs), name in required))
+            members.append(
+                self._member(name, inner_path, self.shapes(inner, inner_path, depth, refs), name in required)
+            )
         return Shape("object", tuple(members))
 
     def _array(self, schema: Mapping[str, Any], path: str, depth: int, refs: tuple[str, ...]) -> Shape:
@@ -216,7 +218,9 @@ class _Reader:
 
 
 def _keyword(schema: Mapping[str, Any], name: str, kind: Any, path: str, default: Any = None) -> Any:
-    if not isinstance(value := schema.get(name, default), kind) or (isinstance(value, float) and not math.isfinite(value)):
+    if not isinstance(value := schema.get(name, default), kind) or (
+        isinstance(value, float) and not math.isfinite(value)
+    ):
         raise _refusal(path, f"'{name}' cannot be {value!r:.40}. Mend it")
     return value
 

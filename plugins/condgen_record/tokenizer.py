@@ -68,11 +68,12 @@ class RecordTokenizer(condgen.Tokenizer):
         super().__init__(options)
         if options.lowercase:
             raise condgen.CondgenError("A record keeps its letter case. Leave 'lowercase' out.")
-        subwords = {"type": "subwords", "size": options.size, "dropout": options.dropout}
+        self.dropout = options.dropout
+        subwords = condgen.TokenizerOptions.model_validate({"size": options.size, "dropout": options.dropout})
         self.inner = condgen.TextFeaturizer(condgen.TextOptions(tokenizer=subwords)).tokenizer
 
     def around(self, inner: condgen.Tokenizer) -> condgen.Tokenizer:
-        self.inner = inner
+        self.inner, self.requirements = inner, inner.requirements
         return self
 
     def fit(self, texts: Iterable[str]) -> None:
@@ -214,10 +215,12 @@ class RecordTokenizer(condgen.Tokenizer):
         return json.dumps(_value(self._root, top), ensure_ascii=False)
 
     def _find_span(self, ids: list[int], located: Sequence[condgen.Token], source: str) -> str | None:
-        """The input's own text for a run of its tokens. A run that ends inside a word was cut off, and gets all of it."""
+        """The input's own text for a run of its tokens. One that was cut off inside a word gets all of that."""
         all_ids, found = [token.id for token in located], []
         for first, token in enumerate(located if ids else ()):
-            if all_ids[first : (end := first + len(ids))] == ids and not (first and located[first - 1].start == token.start):
+            if all_ids[first : (end := first + len(ids))] == ids and not (
+                first and located[first - 1].start == token.start
+            ):
                 is_whole = end == len(located) or located[end].start > located[end - 1].start
                 found.append((not is_whole, token.start, located[end - 1].start))
         if not found:
@@ -239,7 +242,11 @@ class RecordTokenizer(condgen.Tokenizer):
 
     @cached_property
     def grammar(self) -> condgen.Grammar:
-        special = {self.stop, self.pad, self.unknown if self.inner.lossless else None}  # a span may hold an unknown word
+        special = {
+            self.stop,
+            self.pad,
+            self.unknown if self.inner.lossless else None,
+        }  # a span may hold an unknown word
         texts = [None if id in special else self.inner.written(token, id) for id, token in enumerate(self.inner.tokens)]
         return compile_grammar(self._root, self._marks, texts, self.stop, self._spans, self._may_be_empty)
 

@@ -29,7 +29,7 @@ def cuts_word(text: str, position: int) -> bool:
 
 
 def place_values(values: Sequence[Any], source: str) -> dict[int, tuple[int, int]]:
-    """For the index of each value that the source holds, its place there. Longer ones choose first, and avoid overlaps."""
+    """The place of each value that the source holds, by its index. Longer ones choose first; overlaps are avoided."""
     texts = {index: str(value) for index, value in enumerate(values) if type(value) in (str, int, float)}
     places: dict[int, tuple[int, int]] = {}
     for index in sorted(texts, key=lambda index: -len(texts[index])):

@@ -31,6 +31,8 @@ from condgen.nn import (
 
 @dataclass(frozen=True)
 class _Fixed:
+    """The part of the search's state that depends only on the input."""
+
     keys: Keys | None
     slots: SlotKeys | None
     shortlist: Shortlist | None
@@ -38,6 +40,8 @@ class _Fixed:
 
 @dataclass(frozen=True)
 class _Moving:
+    """The part that changes at each step, for each of K hypotheses."""
+
     layers: tuple[CellState, ...]  # each [B, K, H]
     readout: Tensor | None = None  # [B, K, E]: the last step's, for input feeding
     coverage: Tensor | None = None  # [B, K, S]: the coverage vector, the sum of the attention so far
@@ -222,10 +226,12 @@ def _concatenate_steps(steps: Sequence[Sequence[Any]]) -> tuple[Any, Any]:
 
 class SimpleDecoder(RecurrentDecoder):
     cell = "simple"
+    thread_safe = True
 
 
 class StackedDecoder(RecurrentDecoder):
     cell = "stacked"
+    thread_safe = True
 
     class Options(RecurrentDecoder.Options):
         layers: int = Field(default=2, ge=2)
@@ -234,11 +240,14 @@ class StackedDecoder(RecurrentDecoder):
 
 class LstmDecoder(RecurrentDecoder):
     cell = "lstm"
+    thread_safe = True
 
 
 class PeepholeDecoder(RecurrentDecoder):
     cell = "peephole_lstm"
+    thread_safe = True
 
 
 class GruDecoder(RecurrentDecoder):
     cell = "gru"
+    thread_safe = True

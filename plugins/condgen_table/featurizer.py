@@ -39,7 +39,7 @@ class TableFeaturizer(condgen.Featurizer):
 
         @model_validator(mode="after")
         def _values_keep_their_tokens(self) -> Self:
-            if self.tokenizer.dropout:
+            if getattr(self.tokenizer, "dropout", 0):
                 raise ValueError("a table's tokenizer takes no dropout")
             return self
 

@@ -19,7 +19,7 @@ from condgen_record.tokenizer import RecordTokenizer
 from toy import tiny_config, untrained, write_lines
 
 NAMES = st.sampled_from(["a", "b", "a.b", "ü", "", "c d"])
-TEXTS = st.text("ab \"\\\n{é周▁1", max_size=6)
+TEXTS = st.text('ab "\\\n{é周▁1', max_size=6)
 LABELS = st.lists(st.sampled_from(["x", "y", 1, 2.5, True, None, ["x"]]), min_size=1, max_size=3, unique_by=repr)
 
 
@@ -156,7 +156,12 @@ def test_fields_come_in_the_inputs_order_whatever_the_order_of_the_keys():
 def test_inference_tells_labels_from_names_that_repeat():
     def row(number):
         name = f"Game {'ABCDEFGHIJKLMNOPQRST'[number % 20]}"
-        record = {"act": ["ask", "tell"][number % 2], "name": name, "tags": ["x", "y"][: number % 3], "id": f"i{number}"}
+        record = {
+            "act": ["ask", "tell"][number % 2],
+            "name": name,
+            "tags": ["x", "y"][: number % 3],
+            "id": f"i{number}",
+        }
         extra = {"year": [None, 1999][number % 2], "price": [2, 2.5][number % 2]} if number % 5 else {}
         return f"Is {name if number % 7 else name.lower()} good?", json.dumps(record | extra)
 
@@ -223,7 +228,10 @@ def trip(rng):
     cities = ["".join(rng.sample("bcdfgaeiou", rng.randint(3, 5))) for _ in range(rng.randint(1, 2))]
     act, nights = rng.choice(list(Act)), rng.choice([None, rng.randint(1, 99)])
     text = f"{act} at {' and '.join(cities)}" + (f" for {nights}" if nights else "")
-    return text, {"act": act.value, "stops": [{"city": cities[0], "nights": nights}, *({"city": c} for c in cities[1:])]}
+    return text, {
+        "act": act.value,
+        "stops": [{"city": cities[0], "nights": nights}, *({"city": c} for c in cities[1:])],
+    }
 
 
 TRIPS = list(dict(trip(random.Random(seed)) for seed in range(500)).items())

@@ -94,7 +94,7 @@ def test_timed_run_anneals_and_ends_on_time_at_any_speed(tmp_path, monkeypatch, 
             return tick * len(self.updates)
 
     clock = Clock()
-    monkeypatch.setattr("condgen.training.clock.time", clock)
+    monkeypatch.setattr("condgen.training.schedule.time", clock)
     train(tiny_config(minutes=1, warmup=0), tmp_path, clock)
     assert 57 <= clock.monotonic() <= 60 + 2 * tick
     assert clock.updates[-1].learning_rate < 0.1 * clock.updates[0].learning_rate
@@ -279,6 +279,28 @@ def test_a_model_too_large_for_the_memory_is_refused(tmp_path):
         train(tiny_config(decoder={"hidden": 1_000_000}), tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/", {"memory.max": "{}"}),  # a container
+        ("0::/job/step", {"job/memory.max": "{}", "job/step/memory.max": "max"}),  # a cluster's job
+        ("5:cpu,cpuacct:/docker/1\n4:memory:/docker/1\n0::/", {"memory/memory.limit_in_bytes": "{}"}),  # cgroups v1
+    ],
+)
+def test_a_model_too_large_for_its_container_is_refused(groups, limits, tmp_path, monkeypatch):
+    def check_within(limit):
+        for name, text in {"cgroup": groups, **limits}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text.format(limit) + "\n")
+        return condgen.check(tiny_config())
+
+    monkeypatch.setattr("condgen.model.device._OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("condgen.model.device._CGROUP_ROOT", tmp_path)
+    weights = 4 * check_within(2**30)["sizes"]["parameters"]
+    with pytest.raises(condgen.CondgenError, match="not enough memory"):
+        check_within(weights)
+
+
 def test_running_out_of_memory_in_a_step_is_explained(tmp_path, monkeypatch):
     monkeypatch.setattr(Task, "forward", lambda *_: torch.empty(2**50))
     with pytest.raises(condgen.CondgenError, match=r"not enough memory.*batch_tokens"):
@@ -326,6 +348,14 @@ def test_small_data_gets_advice_and_unknown_tokens_are_counted(caplog):
     assert report["sizes"]["tasks"]["main"]["unknown_tokens"] == {"source": 0, "target": 0.2}
     assert "1 target tokens of the training data (20.00%) are unknown" in caplog.text
     assert "advice" not in condgen.check(tiny_config(data=data | {"train": PAIRS[:100] * 50}))
-    assert condgen.check(tiny_config(data={"train": PAIRS, "dev": PAIRS, "first": 7}))["sizes"]["tasks"]["main"][
+    assert condgen.check(tiny_config(data={"train": PAIRS, "dev": PAIRS[7:], "first": 7}))["sizes"]["tasks"]["main"][
         "examples"
     ] == {"train": 7, "dev": 7}
+
+
+def test_a_model_with_pretrained_weights_gets_no_advice_to_use_them():
+    @condgen.register("loaded")
+    class Loaded(TextEncoder):
+        has_pretrained_weights = True
+
+    assert "advice" not in condgen.check(tiny_config(encoder={"type": "loaded"}))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from condgen.config.schema import Choice, Fields, SplitFiles
-from condgen.data.examples import Example, as_rows, as_text
+from condgen.data.examples import Example, RecordText, as_rows, as_target, as_text
 from condgen.data.readers.fields import References, find_key, has, pick, without
 from condgen.data.readers.lines import aligned_lines
 from condgen.errors import CondgenError, at
@@ -79,7 +79,8 @@ class _FilteredExamples:
                 unmatched.pop(name, None)
                 yield example
                 break
-        for name, number in unmatched.items():
+        if unmatched:
+            name, number = next(iter(unmatched.items()))
             raise CondgenError(
                 f"{self.path}:{number}: the data has no row for '{name:.80}' (nor for {len(unmatched) - 1:,} other "
                 "lines). List sources as the data spells them."
@@ -88,14 +89,14 @@ class _FilteredExamples:
 
 class _LineExamples:
     def __init__(self, files: SplitFiles, sources: Sequence[str]) -> None:
-        self.sources = sources
+        self.sources, self.format = sources, files.format
         self.paths = [Path(str(name)) for name in [*_source_fields(files, sources, ""), *_as_list(files.target)]]
         self.encoding = Reader.Options.model_validate(files.model_extra).encoding
         self.folder = files.root or self.paths[0].parent
 
     def __iter__(self) -> Iterator[Example]:
         count, name = len(self.sources), str(self.paths[0])
-        for number, lines in enumerate(aligned_lines(self.paths, self.encoding, count), 1):
+        for number, lines in enumerate(aligned_lines(self.paths, self.encoding, count, self.format), 1):
             references = tuple(filter(None, map(str.strip, lines[count:])))
             source = join_sources(self.sources, lines[:count])
             yield Example(source, references, place=f"{name}:{number}", folder=self.folder)
@@ -179,6 +180,8 @@ class _RecordExamples:
         if not isinstance(target, list | tuple) or self.files.lists == "tokens":
             return [self._reference(target)]
         texts = [self._reference(item) for item in target]
+        if all(isinstance(text, RecordText) for text in texts):
+            return texts
         spaced = sum(len(text.split()) > 1 for text in texts)
         is_unclear = self.files.lists is None and not isinstance(target, References)
         if is_unclear and len(texts) > 1 and spaced < len(texts) / 4:
@@ -189,5 +192,6 @@ class _RecordExamples:
 
     def _reference(self, value: Any) -> str:
         """In memory, a text keeps its indentation but not its end, where `readlines` leaves a line break."""
-        text = as_text(value, strip=False)
+        if isinstance(text := as_target(value, strip=False), RecordText):
+            return text
         return text.rstrip() if self.files.path is None else text if self.keeps_spaces else text.strip()

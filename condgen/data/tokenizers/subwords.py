@@ -11,9 +11,20 @@ from itertools import accumulate
 import numpy as np
 import regex
 import sentencepiece
+from pydantic import Field
 
 from condgen.errors import CondgenError
-from condgen.interfaces.tokens import MAX_CHARACTERS, PAD, RESERVED, STOP, UNKNOWN, UNSPACED, Token, Tokenizer
+from condgen.interfaces.tokens import (
+    MAX_CHARACTERS,
+    PAD,
+    RESERVED,
+    STOP,
+    UNKNOWN,
+    UNSPACED,
+    Token,
+    Tokenizer,
+    TokenizerOptions,
+)
 
 _SPACE = "▁"  # how SentencePiece writes a space
 _FIRST_BYTE = len(RESERVED)
@@ -32,7 +43,15 @@ _JOINED = regex.compile(rf"(?<!{_LETTER}|[\udc80-\udcff])\udcff ")
 class SubwordTokenizer(Tokenizer):
     """Any text comes back unchanged but for NFC: what the pieces cannot spell is spelt in bytes."""
 
+    class Options(TokenizerOptions):
+        dropout: float = Field(default=0.0, ge=0, lt=1)
+        """The chance that a token is split in two, at each pass of training."""
+
     lossless = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.dropout = options.dropout
 
     def fit(self, texts: Iterable[str]) -> None:
         sample = [" " + self.normalize(text).replace(_SPACE, " ") for text in _sample(texts)]
@@ -84,7 +103,7 @@ class SubwordTokenizer(Tokenizer):
         words, slots = set(_WORD.findall(source)), _as_characters(self._pieces(source))
         ids, done = list[int](), 0
         for match in _WORD.finditer(text):
-            word, link = match[0], []
+            word, link = match[0], list[int]()
             if word not in words:
                 word, link = (word[1:], self._pieces(" ")) if word[0] == " " else (" " + word, [_JOINER])
             may_merge = word[-1].isdigit()  # with a mark that follows, as letters never do
@@ -121,12 +140,12 @@ class SubwordTokenizer(Tokenizer):
 
     def perturb(self, ids: list[int], rng: np.random.Generator) -> list[int]:
         """Subword dropout, by undoing merges. SentencePiece's own sampling cannot be seeded for a resume."""
-        if not self.options.dropout:
+        if not self.dropout:
             return ids
         result, pending = [], ids[::-1]
         while pending:
             id = pending.pop()
-            if id in self._halves and rng.random() < self.options.dropout:
+            if id in self._halves and rng.random() < self.dropout:
                 pending += reversed(self._halves[id])
             else:
                 result.append(id)

@@ -1,7 +1,6 @@
 """The word and character tokenizers, which look their tokens up in a list."""
 
 import json
-import logging
 import unicodedata
 from abc import abstractmethod
 from collections import Counter
@@ -9,16 +8,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
 
 import numpy as np
+from pydantic import Field
 
 from condgen.data.language import SAMPLE, lacks_spaces
-from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer
+from condgen.errors import CondgenError
+from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer, TokenizerOptions
 
-logger = logging.getLogger("condgen")
 _COUNTS = "training.counts.json"
 _COMMON = 100  # a token seen this often is never hidden
 
 
 class _ListedTokenizer(Tokenizer):
+    class Options(TokenizerOptions):
+        min_count: int | None = Field(default=None, ge=1)
+        """Rarer tokens become <unk>. By default 2 for an encoder's words, so that a model keeps no word that its
+        inputs had only once, such as a name; else 1."""
+        hide_rare: float = Field(default=0.5, ge=0, le=1)
+        """In training, a token seen n times is hidden with the chance this / n, from an encoder and from a decoder
+        that can copy it. So the model learns what to do with unseen ones."""
+
     @abstractmethod
     def _split(self, text: str) -> list[str]: ...
 
@@ -33,7 +41,8 @@ class _ListedTokenizer(Tokenizer):
         counts = Counter(token for text in texts for token in self._split(self.normalize(text[:MAX_CHARACTERS])))
         ranked = sorted(counts.keys() - self._counts.keys(), key=lambda token: (-counts[token], token))
         room = self.options.size and self.options.size - len(self.tokens)
-        self._use(self._counts | {new: counts[new] for new in ranked[:room] if counts[new] >= self.options.min_count})
+        least = self.options.min_count or 1
+        self._use(self._counts | {new: counts[new] for new in ranked[:room] if counts[new] >= least})
 
     def tokenize(self, text: str) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in self._split(text)]
@@ -81,10 +90,20 @@ class CharacterTokenizer(_ListedTokenizer):
 class WordTokenizer(_ListedTokenizer):
     """Punctuation split off a word carries a tab, which no word can hold, on the side where it was attached."""
 
+    class Options(_ListedTokenizer.Options):
+        separator: str | None = Field(default=None, min_length=1)
+        """What stands between words. By default any white space."""
+        split_punctuation: bool = True
+        """Without a separator: punctuation at a word's edges is a token, and is joined back on."""
+
+    has_words = True
+
     def fit(self, texts: Iterable[str]) -> None:
         first = list(islice(rest := iter(texts), SAMPLE))
         if self.options.separator is None and lacks_spaces(first) and sum(map(len, first)) > 8 * len(first):
-            logger.warning("The tokenizer 'words' splits at spaces, and this script has none. Use subwords or chars.")
+            raise CondgenError(
+                "The tokenizer 'words' splits at spaces, and this script has none. Use subwords or chars."
+            )
         super().fit(chain(first, rest))
 
     def written(self, token: str, id: int | None) -> str:

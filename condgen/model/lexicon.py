@@ -1,8 +1,6 @@
-"""The vocabulary shortlist: IBM Model 1 (Brown et al., 1993) tells which target tokens an input could need."""
+"""The lexicon behind a shortlist: IBM Model 1 (Brown et al., 1993) tells which target tokens an input could need."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,36 +9,11 @@ from torch import Tensor, nn
 from condgen.data.codec import Codec
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError
-from condgen.interfaces.language_model import State, Step
-
-if TYPE_CHECKING:
-    from condgen.model.task import Batch, Task
 
 MAX_SHORTLIST = 100
 _FREQUENT = 200  # tokens that every input may have
 _MAX_LINKS = 10_000_000  # of source and target tokens; further pairs are not read
 _ITERATIONS = 5
-
-
-@dataclass(frozen=True)
-class Shortlisted:
-    """A task as a ConditionalLM that considers only the frequent tokens and `each` translations of a source token."""
-
-    task: "Task"
-    each: int
-
-    def __post_init__(self) -> None:
-        if self.task.lexicon is None or self.task.codec.copies:
-            raise CondgenError("shortlist needs a task that was trained with 'lexicon: true', and that does not copy.")
-
-    def start(self, inputs: "Batch") -> Step:
-        task, source, name = self.task, inputs.sources[0], _token_array(self.task.codec)
-        assert task.lexicon is not None
-        memory = replace(task.memory(inputs), shortlist=task.lexicon(source[name], source.masks[name], self.each))
-        return task.step(inputs.targets.inputs[:, :1], task.decoder.start(memory))
-
-    def step(self, tokens: Tensor, state: State) -> Step:
-        return self.task.step(tokens, state)
 
 
 class Lexicon(nn.Module):
@@ -57,7 +30,7 @@ class Lexicon(nn.Module):
             self.register_buffer(name, torch.empty(0, dtype=torch.int32))
 
     def fit(self, items: ItemStore, codec: Codec) -> None:
-        sources, targets, probs, counts = translation_table(_token_pairs(items, _token_array(codec)), self.size)
+        sources, targets, probs, counts = translation_table(_token_pairs(items, token_array(codec)), self.size)
         order = np.lexsort((-probs, sources))
         sources, targets = sources[order], targets[order]
         rank = np.arange(len(order)) - np.searchsorted(sources, sources)
@@ -66,15 +39,16 @@ class Lexicon(nn.Module):
         self.best = self.best.new_tensor(best)
         self.frequent = self.best.new_tensor(np.argsort(-counts, kind="stable")[:_FREQUENT])
 
-    def forward(self, tokens: Tensor, mask: Tensor, each: int) -> Tensor:
-        """[B, V]: the frequent tokens, and `each` translations of every source token of [B, S]."""
+    def forward(self, tokens: Tensor, mask: Tensor, translations: int) -> Tensor:
+        """[B, V]: the frequent tokens, and as many `translations` of each source token of [B, S]."""
         known = mask & (tokens < len(self.best))
-        listed = (self.best[tokens * known, :each] * known.unsqueeze(-1)).flatten(1)
+        listed = (self.best[tokens * known, :translations] * known.unsqueeze(-1)).flatten(1)
         chosen = torch.cat([listed, self.frequent.expand(len(tokens), -1)], dim=1).long()
         return mask.new_zeros(len(tokens), self.size).scatter_(1, chosen, True)
 
 
-def _token_array(codec: Codec) -> str:
+def token_array(codec: Codec) -> str:
+    """The name of the first source's array of token ids."""
     return next((source.featurizer.token_array for source in codec.sources.values()), "")
 
 

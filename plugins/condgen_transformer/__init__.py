@@ -10,7 +10,4 @@ _OFFERS: list[tuple[condgen.Kind, str, str]] = [
 
 @condgen.hookimpl
 def condgen_components() -> list[condgen.Offer]:
-    return [
-        condgen.Offer(kind, "transformer", f"{__name__}.transformer:{at}", about, fallback=True)
-        for kind, at, about in _OFFERS
-    ]
+    return [condgen.Offer(kind, "transformer", f"{__name__}.transformer:{at}", about) for kind, at, about in _OFFERS]
