@@ -72,7 +72,9 @@ def _registered(featurizer: Featurizer) -> Choice | None:
     if "tokenizer" in known and (tokenizer := featurizer.tokenizer) is not None:
         if (tokenizer_entry := registry.entry_of(type(tokenizer))) is None:
             return None
-        options["tokenizer"] = tokenizer.options.model_dump(mode="json") | {"type": tokenizer_entry.offer.name}
+        options["tokenizer"] = tokenizer.options.model_dump(mode="json", by_alias=True, serialize_as_any=True) | {
+            "type": tokenizer_entry.offer.name
+        }
     cut_paths(options)
     return Choice(type=entry.offer.name, **options)
 

@@ -25,7 +25,7 @@ from condgen.extras import import_extra
 from condgen.folder import ModelFolder
 from condgen.inference.model import Model, as_examples, load
 from condgen.inference.onnx_backend import settings_outside_the_graph
-from condgen.inference.results import Generation
+from condgen.inference.results import EMPTY, Generation
 from condgen.model.task import Task
 from condgen.nn.output import OutputLayer
 
@@ -141,7 +141,7 @@ def _check_size(model: Model, task: Task, example: Example, precision: str) -> N
         for module in task.modules():
             if isinstance(module, nn.Embedding):
                 hooks.enter_context(module.register_forward_pre_hook(lambda table, _: looked_up.add(table.weight)))
-        model.score([example], [""], task=task.name)
+        model.score([example], [EMPTY], task=task.name)
     multiplied = {module.weight for module in task.modules() if isinstance(module, nn.Linear)}
     multiplied |= {module.embedding.weight for module in task.modules() if isinstance(module, OutputLayer)}
     twice = sum(weight.numel() for weight in looked_up & multiplied)

@@ -25,7 +25,7 @@ def load_for_training(
         decoder = config.decoders[task.decoder]
         tokenizer = (decoder.model_extra or {}).get("tokenizer") or {"type": "subwords"}
         if tokenizer["type"] == "subwords" and not decoder.origin and _has_objects(task):
-            tokenizer = changes[f"decoders.{task.decoder}.tokenizer"] = tokenizer | {"type": record_tokenizer()}
+            tokenizer = changes[f"decoders.{task.decoder}.tokenizer"] = {"type": record_tokenizer(), "inner": tokenizer}
         metrics = registry.find("tokenizer", tokenizer["type"]).load().default_metrics
         if metrics and [metric.type for metric in task.metrics] == USUAL_METRICS:
             changes[f"tasks.{name}.metrics"] = list(metrics)

@@ -51,8 +51,8 @@ class RecordTokenizer(condgen.Tokenizer):
     class Options(condgen.TokenizerOptions):
         json_schema: Path | dict[str, Any] | None = Field(default=None, alias="schema")
         """A JSON Schema: its file, or the schema itself; in Python also a pydantic class. By default inferred."""
-        dropout: float = Field(default=0.0, ge=0, lt=1)
-        """As for subwords."""
+        inner: condgen.TokenizerOptions = condgen.TokenizerOptions()
+        """What spells strings and numbers: subwords, with any options. A pretrained decoder brings its own."""
 
         @field_validator("json_schema", mode="before")
         @classmethod
@@ -66,13 +66,17 @@ class RecordTokenizer(condgen.Tokenizer):
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)
-        if options.lowercase:
-            raise condgen.CondgenError("A record keeps its letter case. Leave 'lowercase' out.")
-        self.dropout = options.dropout
-        subwords = condgen.TokenizerOptions.model_validate({"size": options.size, "dropout": options.dropout})
-        self.inner = condgen.TextFeaturizer(condgen.TextOptions(tokenizer=subwords)).tokenizer
+        self.inner = condgen.TextFeaturizer(condgen.TextOptions(tokenizer=options.inner)).tokenizer
+        self.dropout, self.requirements = self.inner.dropout, self.inner.requirements
+        if options.size:
+            raise condgen.CondgenError(
+                "The size of a record's vocabulary is that of its subwords. Set it under 'inner'."
+            )
+        if options.lowercase or options.inner.lowercase or options.inner.type in ("words", "chars"):
+            raise condgen.CondgenError("A record's values must come back as they are. Keep to subwords, in their case.")
 
     def around(self, inner: condgen.Tokenizer) -> condgen.Tokenizer:
+        self.options = self.options.model_copy(update={"inner": inner.options})
         self.inner, self.requirements = inner, inner.requirements
         return self
 

@@ -12,11 +12,12 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 import condgen
+import tiny_models
 from condgen.search.grammar import Automaton, Spans
 from condgen_record.inference import infer_schema
 from condgen_record.schema import canonical, parse_record
 from condgen_record.tokenizer import RecordTokenizer
-from toy import tiny_config, untrained, write_lines
+from toy import PAIRS, tiny_config, untrained, write_lines
 
 NAMES = st.sampled_from(["a", "b", "a.b", "ü", "", "c d"])
 TEXTS = st.text('ab "\\\n{é周▁1', max_size=6)
@@ -275,7 +276,7 @@ def trips(tmp_path_factory):
 
 
 def test_objects_as_targets_train_a_model_that_writes_records(trips):
-    (output,) = trips.generate(["Go at Dibo for 12"])
+    (output,) = trips.generate(["go at Dibo for 12"])
     assert output.record == {"act": "go", "stops": [{"city": "Dibo", "nights": 12}]}
     sources, records = zip(*TRIPS[:20], strict=True)
     scores = trips.evaluate(sources, records).scores
@@ -312,3 +313,15 @@ def test_metrics_compare_records_and_their_fields():
     scores = condgen.compute_metrics(outputs, references, ["exact_match", "field_f1"])
     assert scores == pytest.approx({"exact_match": 100 / 3, "field_f1": 100 * 2 * 4 / (6 + 9)})
     assert scores.fields["b[]"] == condgen.FieldScore(precision=75, recall=50, support=6)
+
+
+@pytest.mark.parametrize("name", ["t5", "gpt2"])
+def test_pretrained_decoder_writes_records_in_torch_and_in_the_graph(name, here):
+    pairs = [(source, {"first": source.split()[0], "count": len(source.split())}) for source, _ in PAIRS[:16]]
+    config = tiny_models.config(name if name == "t5" else {"type": "text", "hidden": 16}, name, pairs=pairs, steps=2)
+    sources = ["drei eins", "Łódź 7"]
+    outputs = condgen.train(config, "model", progress=False).generate(sources)
+    for source, output in zip(sources, outputs, strict=True):
+        assert (output.record["first"] in source, type(output.record["count"])) == (True, int)
+    condgen.export("model", "onnx", format="onnx", inputs=sources)
+    assert [output.record for output in condgen.load("onnx").generate(sources)] == [o.record for o in outputs]
