@@ -19,6 +19,7 @@ from condgen.registry import registry
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 ONLY_TASK = "main"
+USUAL_METRICS = ["bleu", "chrf"]
 logger = logging.getLogger("condgen")
 
 
@@ -132,7 +133,7 @@ class _Resolver:
                 raise CondgenError(f"{self.document.describe((*path, key))} is missing. Add '{key}: {example}'.")
         decoder = self._module("decoder", name, raw["decoder"], (*path, "decoder"), None)
         encoder = self._encoder(name, raw["encoder"], (*path, "encoder"), self.modules["decoder"][decoder])
-        metrics = raw.get("metrics", ["perplexity"] if encoder == "none" else ["bleu", "chrf"])
+        metrics = raw.get("metrics", ["perplexity"] if encoder == "none" else USUAL_METRICS)
         values = raw | {
             "data": resolve_data(self.document, raw["data"], (*path, "data")),
             "encoder": encoder,

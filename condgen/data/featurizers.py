@@ -40,9 +40,9 @@ def make_featurizer(kind: Kind, module: Choice) -> Featurizer:
     """That of an encoder or a decoder, yet to be fitted or loaded."""
     component, options = module.load(kind)
     if kind == "decoder":
-        tokenizer = component.make_tokenizer(options)
-        chosen = getattr(options, "tokenizer", None) or TextOptions().tokenizer
-        featurizer = TextFeaturizer(options, make_tokenizer(chosen) if tokenizer is None else tokenizer)
+        chosen = make_tokenizer(getattr(options, "tokenizer", None) or TextOptions().tokenizer)
+        brought = component.make_tokenizer(options)
+        featurizer = TextFeaturizer(options, chosen if brought is None else chosen.around(brought))
         featurizer._reads_inputs = False
         return featurizer
     if not hasattr(component, "featurizer"):

@@ -1,7 +1,10 @@
 """Exact match, word and character error rates, and perplexity."""
 
+import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
 
 import regex
 from rapidfuzz.distance import Levenshtein
@@ -26,10 +29,26 @@ class _WordMetric(Metric):
 
 
 class ExactMatch(_WordMetric):
-    """The percentage of outputs that equal one of their references, ignoring the amount of white space."""
+    """The percentage of outputs that equal one of their references, ignoring the amount of white space.
+
+    JSON objects are compared as records, so the order of their keys does not count.
+    """
 
     def statistics(self, samples: Sequence[Sample]) -> list[tuple[int, int]]:
-        return [(self.words(sample.output) in map(self.words, sample.references), 1) for sample in samples]
+        return [(self._content(sample.output) in map(self._content, sample.references), 1) for sample in samples]
+
+    def _content(self, text: str) -> object:
+        if text.lstrip().startswith("{"):
+            with suppress(ValueError, RecursionError, ArithmeticError):
+                return json.loads(
+                    text.lower() if self.options.lowercase else text, parse_int=_number, parse_float=_number
+                )
+        return self.words(text)
+
+
+def _number(text: str) -> tuple[Decimal]:
+    """In a tuple, since Python takes 1 for true."""
+    return (Decimal(text),)
 
 
 class WordErrorRate(_WordMetric):

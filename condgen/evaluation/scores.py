@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from condgen.config.schema import Choice
-from condgen.data.examples import as_text
+from condgen.data.examples import as_target
 from condgen.errors import CondgenError
-from condgen.interfaces.metric import Metric, Sample
+from condgen.interfaces.metric import FieldScore, Metric, Sample
 from condgen.options import validate
 
 logger = logging.getLogger("condgen")
@@ -24,12 +24,14 @@ class Scores(dict[str, float]):
     Attributes:
         signatures: The settings needed to reproduce a score, such as sacreBLEU's signature, for metrics that have any.
         groups: The values for each group of the examples apart, if the data has `group_by`.
+        fields: The precision and recall of each field of the records, if a metric such as `field_f1` tells them.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.signatures: dict[str, str] = {}
         self.groups: dict[str, dict[str, float]] = {}
+        self.fields: dict[str, FieldScore] = {}
 
 
 def make_metrics(specs: Iterable[MetricSpec]) -> dict[str, Metric]:
@@ -94,6 +96,7 @@ def score_samples(
         scores[name] = float(metric.score(rows.sum(0).tolist()))
         for group, indices in sorted(members.items()):
             scores.groups.setdefault(group, {})[name] = float(metric.score(rows[indices].sum(0).tolist()))
+        scores.fields |= metric.by_field([sample for sample in samples if any(sample.references)])
         if signature := metric.signature():
             scores.signatures[name] = signature
     report_blank_references(samples)
@@ -129,11 +132,17 @@ def make_samples(
         if len(others) != len(outputs):
             raise CondgenError(f"There are {len(outputs):,} outputs but {name} for {len(others):,}. They must match.")
     return [
-        Sample(as_text(getattr(output, "text", output)), as_references(given) or ("",), source=source)
+        Sample(_text_of(output), as_references(given) or ("",), source=source)
         for output, given, source in zip(outputs, references, sources, strict=True)
     ]
 
 
-def as_references(given: str | Sequence[str]) -> tuple[str, ...]:
-    texts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return tuple(filter(None, map(as_text, texts)))
+def _text_of(output: Any) -> str:
+    """That of a text, a record or a `Generation`."""
+    return as_target(output if hasattr(output, "model_dump") else getattr(output, "text", output))
+
+
+def as_references(given: Any) -> tuple[str, ...]:
+    """From one text or record, or several."""
+    is_one = isinstance(given, str | Mapping) or hasattr(given, "model_dump") or not isinstance(given, Iterable)
+    return tuple(filter(None, map(as_target, [given] if is_one else given)))

@@ -13,7 +13,7 @@ from condgen.config.search import SearchOptions
 from condgen.data.codec import Item
 from condgen.errors import Unexportable
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
-from condgen.exporting.search import BeamSearch
+from condgen.exporting.search import BeamSearch, StepFunction
 from condgen.exporting.tracing import Traced, tensors_in, trace
 from condgen.inference.onnx_backend import graph_inputs, graph_settings
 from condgen.interfaces.decoder import Decoder
@@ -21,6 +21,7 @@ from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
 from condgen.interfaces.language_model import State, Survivors, map_tensors
 from condgen.model.task import Task
+from condgen.search.grammar import Progress, Spans
 
 # Inputs in the batch that is traced, and in the one that checks the trace. They fall where all other sizes rise, so
 # that tracing can tell them apart.
@@ -65,14 +66,64 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
         graph.Transpose(value, perm=order) if order else value
         for value, order in zip(state, decoder.orders, strict=False)
     ]
-    tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(
-        lambda tokens, fixed, moving: decoder.step(graph, [tokens, *fixed, *moving]),
-        fixed,
-        state[len(fixed) :],
-    )
+    moving = state[len(fixed) :]
+
+    def step(tokens: Value, fixed: list[Value], moving: list[Value]) -> list[Value]:
+        return decoder.step(graph, [tokens, *fixed, *moving])
+
+    search: tuple[StepFunction, list[Value], list[Value]] = step, fixed, moving
+    if task.automaton is not None:
+        log_probs, search = _within_grammar(graph, task, items, arrays, log_probs, *search)
+    tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(*search)
     shape = ["inputs", "n_best"]
     outputs = {"tokens": (tokens, INT, [*shape, "length"]), "scores": (scores, FLOAT, shape)}
     return graph.build(outputs | {"log_probs": (totals, FLOAT, shape)})
+
+
+def _within_grammar(
+    graph: Graph,
+    task: Task,
+    items: Sequence[Item],
+    arrays: Arrays,
+    first: Value,
+    step: StepFunction,
+    fixed: list[Value],
+    moving: list[Value],
+) -> tuple[Value, tuple[StepFunction, list[Value], list[Value]]]:
+    """The `first` log-probabilities, the step and its state, all with the task's grammar added."""
+    automaton = task.automaton
+    assert automaton is not None
+
+    def start(scores: Tensor, spans: Spans) -> tuple[Tensor, Progress]:
+        return automaton.restrict(scores, spans, progress := automaton.start(spans)), progress
+
+    def advance(tokens: Tensor, scores: Tensor, spans: Spans, progress: Progress) -> tuple[Tensor, Progress]:
+        return automaton.restrict(scores, spans, progress := automaton.advance(tokens, spans, progress)), progress
+
+    batches = [Spans(**batch.tensors) for batch in _two_batches(list(map(task.codec.spans, items)))]
+    starting, later = [], []
+    for width, spans in enumerate(batches, 2):  # the two differ in every size that may vary
+        scores = torch.zeros(len(spans.tokens), 1, task.codec.size + width)
+        allowed, progress = start(scores, spans)
+        tokens = allowed.argmax(2).repeat(1, width)
+        progress = Progress(*map(Survivors(torch.zeros_like(tokens)).take, progress))
+        starting.append((scores, spans))
+        later.append((tokens, scores.repeat(1, width, 1), spans, progress))
+    traced_start, traced_advance = (
+        trace(automaton, automaton, start, *starting),
+        trace(automaton, automaton, advance, *later),
+    )
+    inputs = list(map(partial(_input, graph, arrays), [f"spans.{name}" for name in Spans._fields], *batches))
+    first, *progress_values = traced_start(graph, [first, *inputs])
+
+    def restricted_step(tokens: Value, all_fixed: list[Value], all_moving: list[Value]) -> list[Value]:
+        scores, *moved = step(tokens, all_fixed[: len(fixed)], all_moving[: len(moving)])
+        scores, *advanced = traced_advance(
+            graph, [tokens, scores, *all_fixed[len(fixed) :], *all_moving[len(moving) :]]
+        )
+        return [scores, *moved, *advanced]
+
+    return first, (restricted_step, [*fixed, *inputs], [*moving, *progress_values])
 
 
 def encode(encoder: Encoder, batch: Features) -> Memory:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
+from condgen.search.grammar import CUT_OFF
 
 # From tokens [R, G] and the state, fixed [R, ...] and moving [R, G, ...], to log-probabilities and the moving state.
 StepFunction = Callable[[Value, list[Value], list[Value]], list[Value]]
@@ -161,7 +162,10 @@ class BeamSearch:
             lambda: g.TopK(allowed, self.candidates, outputs=2),
         )
         is_full = g.Unsqueeze(g.Equal(g.Gather(self.limits, inputs), length), [2])
-        return [g.Where(is_full, g.Gather(log_probs, [self.stop], axis=2) + self.only_first, scores), tokens]
+        return [
+            g.Where(is_full, g.Max(g.Gather(log_probs, [self.stop], axis=2), CUT_OFF) + self.only_first, scores),
+            tokens,
+        ]
 
     def _without_repeats(self, scores: Value, beams: Beams, survivors: Survivors, length: Value) -> Value:
         g, size = self.g, self.ngram

@@ -22,6 +22,7 @@ from condgen.interfaces.module import is_thread_safe
 from condgen.interfaces.tokens import Vocabulary
 from condgen.model.lexicon import Lexicon
 from condgen.nn import Linear
+from condgen.search.grammar import Automaton
 from condgen.search.spelling import Spellings
 
 _SCORED_TOKENS = 1000  # in a batch of targets of like length
@@ -90,6 +91,7 @@ class Task(nn.Module):
         super().__init__()
         self.name, self.codec, self.lexicon, self._bridges = name, codec, lexicon, tuple(bridges)
         self.encoders, self.bridges, self.decoder = nn.ModuleList(encoders), nn.ModuleList(bridges), decoder
+        self.automaton = None if (grammar := codec.tokenizer.grammar) is None else Automaton(grammar)
         self.register_buffer("anchor", torch.zeros(()), persistent=False)  # follows the device and the dtype
 
     @property

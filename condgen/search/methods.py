@@ -12,6 +12,7 @@ from condgen.errors import CondgenError
 from condgen.interfaces.language_model import ConditionalLM
 from condgen.nn import steady_weights
 from condgen.search.beam import Hypothesis, Rule, Selection, beam_search
+from condgen.search.grammar import Automaton, Spans, WithinGrammar
 from condgen.search.phrases import Banned, DynamicAllocation, Phrase, Required
 from condgen.search.rules import CoveragePenalty, MinLength, NoRepeats, Prefixes, ScoreRule, UserRule
 from condgen.search.selections import BranchAndBound, Diverse, Margin, Sampling
@@ -63,13 +64,16 @@ def run_search(
     stop: int,
     options: SearchOptions,
     rule: ScoreRule | None = None,
+    grammar: tuple[Automaton, Spans] | None = None,
 ) -> list[list[Hypothesis]]:
     """The outputs for each of a batch of inputs, best first. Exact search takes one input at a time."""
-    limits, rules = [row.max_length for row in batch], _rules(batch, options, rule)
+    limits, rules = [row.max_length for row in batch], _rules(batch, options, rule, grammar)
     found = beam_search(lm, inputs, limits, stop, _selection(batch, options, rules), rules)
     if options.method != "exact":
         return found
-    return beam_search(lm, inputs, limits, stop, BranchAndBound(options, found[0]), _rules(batch, options, rule))
+    return beam_search(
+        lm, inputs, limits, stop, BranchAndBound(options, found[0]), _rules(batch, options, rule, grammar)
+    )
 
 
 def _selection(batch: Sequence[Constraints], options: SearchOptions, rules: Sequence[Rule]) -> Selection:
@@ -85,8 +89,13 @@ def _selection(batch: Sequence[Constraints], options: SearchOptions, rules: Sequ
     return Selection(*settings) if options.margin is None or options.beam == 1 else Margin(options.margin, *settings)
 
 
-def _rules(batch: Sequence[Constraints], options: SearchOptions, rule: ScoreRule | None) -> list[Rule]:
-    rules: list[Rule] = []
+def _rules(
+    batch: Sequence[Constraints],
+    options: SearchOptions,
+    rule: ScoreRule | None,
+    grammar: tuple[Automaton, Spans] | None,
+) -> list[Rule]:
+    rules: list[Rule] = [WithinGrammar(*grammar)] if grammar else []
     if rule:
         rules.append(UserRule(rule, [row.index for row in batch], may_raise=options.method != "exact"))
     if options.min_length:

@@ -16,10 +16,11 @@ from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.data.codec import Source, located, source_values
 from condgen.data.corpus import Corpus, Progress, TrainingSplits, prepare_corpus, require_enough
+from condgen.data.examples import as_text
 from condgen.data.facts import measure_facts, with_earlier_training
 from condgen.data.overlap import HeldOut, without_leaks
 from condgen.data.splits import Splits
-from condgen.errors import CondgenError, at, suggest
+from condgen.errors import CondgenError, TooLong, at, suggest
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.folder import ModelFolder
 from condgen.inference.model import Model
@@ -156,6 +157,10 @@ def _build(
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
             if config.train.grow_vocabulary and not (module.freeze or part in fixed):
                 _extend_featurizer(featurizers[part], uses[part])
+        elif kind == "decoder" and featurizers[part].tokenizer.writes_records:
+            pairs = _TrainingPairs(config, name, splits, featurizers)
+            with at(pairs.place):
+                featurizers[part].tokenizer.fit_pairs(pairs)
         else:
             featurizers[part] = _fit_featurizer(featurizers[part], uses[part])
     seed(device, config.seed)
@@ -217,6 +222,44 @@ class _TrainingValues:
         except Exception:  # libraries raise all kinds for a damaged file
             return False
         return True
+
+
+class _TrainingPairs:
+    """The input's text and the target of each pair of a decoder's tasks, whose encoders' featurizers are fitted."""
+
+    def __init__(
+        self, config: Config, decoder: str, splits: Mapping[str, Splits], featurizers: Mapping[str, Featurizer]
+    ) -> None:
+        self.tasks = [
+            (splits[name], [featurizers[f"encoder.{encoder}"] for encoder in task.encoders.values()])
+            for name, task in config.tasks.items()
+            if task.decoder == decoder
+        ]
+        self._place = ""
+
+    def place(self) -> str:
+        """That of the pair which it last gave."""
+        return self._place
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        for splits, featurizers in self.tasks:
+            for example in filter(splits.is_pair, splits.train()):
+                self._place = example.place
+                sources = zip(featurizers, source_values(example, splits.sources), strict=True)
+                text = " ".join(
+                    _text_of(featurizer, located(value, example, featurizer)) for featurizer, value in sources
+                )
+                yield from ((text, reference) for reference in example.references)
+        self._place = ""
+
+
+def _text_of(featurizer: Featurizer, value: Any) -> str:
+    """What a span may be taken from. A plain text is taken as it came, in its own letter case."""
+    is_plain = isinstance(value, str) and not featurizer.filled_fields(value)
+    with suppress(TooLong):  # training skips it
+        text = "".join(featurizer.texts(value)).strip()
+        return as_text(value) if text and is_plain else text
+    return as_text(value) if is_plain else ""
 
 
 def _initialize(network: Network, *, pretrained: bool) -> None:

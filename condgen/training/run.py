@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from condgen.config.resolve import ConfigSource, load_config
+from condgen.config.resolve import ConfigSource
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE
 from condgen.errors import CondgenError
 from condgen.inference.model import Model
@@ -17,6 +17,7 @@ from condgen.model.task import Batch
 from condgen.nn.layers import set_dropout
 from condgen.training.callbacks import Callback, JsonLog
 from condgen.training.checkpoint import as_resumed, find_resumable
+from condgen.training.defaults import load_for_training
 from condgen.training.distributed import init_distributed
 from condgen.training.preparation import Corpora, prepare_run
 from condgen.training.progress import ProgressDisplay
@@ -40,7 +41,7 @@ def train(
     `config`, `overrides` and `plugins` are as for `load_config`. `resume` goes on from the folder's
     checkpoint, if there is one. `overwrite` replaces an earlier model, which stays until the new one is saved.
     """
-    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    resolved = load_for_training(config, overrides, plugins)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -108,7 +109,7 @@ def check(
 
     Returns the resolved `config`, the data's `sizes`, and any `advice`.
     """
-    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    resolved = load_for_training(config, overrides, plugins)
     with isolated(device := choose_device(resolved.train.device)):
         model, corpora = prepare_run(resolved, device, dry_run=True, display=ProgressDisplay() if progress else None)
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
@@ -160,7 +161,7 @@ def prepare(
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> Workbench:
     """Builds the model and featurizes the data, as `train` would. Dropout is `train.dropout`, or else none."""
-    resolved = load_config(config, overrides=overrides, plugins=plugins)
+    resolved = load_for_training(config, overrides, plugins)
     with isolated(device := choose_device(resolved.train.device)):
         model, corpora = prepare_run(resolved, device)
     set_dropout(model.network.train(), resolved.train.dropout or 0.0)

@@ -6,8 +6,10 @@ from typing import Any
 
 from condgen.config.search import only_these
 from condgen.data.corpus import Corpus
+from condgen.errors import Unwritable
 from condgen.evaluation.scores import Scores, make_metrics
 from condgen.inference.model import Model
+from condgen.interfaces.tokens import Tokenizer
 
 _KEPT_SETTINGS = {"min_length", "max_length", "max_length_ratio", "no_repeat_ngram", "precision"}
 
@@ -21,7 +23,7 @@ class Validator:
         }
         self.metrics = {name: make_metrics(specs) for name, specs in self.specs.items()}
         self.tokens = sum(
-            len(task.codec.tokenizer.encode(reference)) + 1
+            _length(task.codec.tokenizer, reference)
             for name, task in model.network.tasks.items()
             for example in corpora[name].held_out["dev"]
             for reference in example.references
@@ -47,3 +49,11 @@ class Validator:
             name, metric = next(iter(self.metrics[task].items()))
             firsts.append(scores[task][name] if metric.higher_is_better else -scores[task][name])
         return sum(firsts) / len(firsts), -sum(math.log(task["perplexity"]) for task in scores.values())
+
+
+def _length(tokenizer: Tokenizer, reference: str) -> int:
+    """In tokens, with STOP; 0 for a record that the model cannot write."""
+    try:
+        return len(tokenizer.encode(reference)) + 1
+    except Unwritable:
+        return 0

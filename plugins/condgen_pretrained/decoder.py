@@ -36,7 +36,8 @@ class PretrainedDecoder(condgen.Decoder):
     """An encoder-decoder attends to the memory. A causal model reads it as the embeddings before its output."""
 
     class Options(HubOptions):
-        pass
+        tokenizer: condgen.TokenizerOptions | None = None
+        """One that adds tokens to the model's own, such as record."""
 
     logit_bias: Tensor  # [V]: for added characters and suppressed tokens
     languages: Tensor  # the ids that Whisper detects a language among
@@ -50,17 +51,21 @@ class PretrainedDecoder(condgen.Decoder):
     has_pretrained_weights = True
 
     @classmethod
-    def make_tokenizer(cls, options: HubOptions) -> ModelTokenizer:
+    def make_tokenizer(cls, options: Options) -> ModelTokenizer:
         return ModelTokenizer.of(options, for_targets=True)
 
     def __init__(self, options: Options, vocabulary: condgen.Vocabulary) -> None:
-        tokenizer = vocabulary.tokenizer
+        outer = vocabulary.tokenizer
+        assert outer is not None
+        tokenizer = outer if outer.inner is None else outer.inner
         assert isinstance(tokenizer, ModelTokenizer)
+        if options.tokenizer and outer is tokenizer:
+            raise condgen.CondgenError(f"{options.model} has a tokenizer of its own. Leave 'tokenizer' out.")
         self.architecture = tokenizer.architecture
         whole = self.architecture.build(options.dropout, attention.implementation())
         config, head = whole.config, whole.get_output_embeddings()
         super().__init__(memory_width=config.hidden_size)
-        self.is_causal, self.size = self.architecture.family == "causal", len(tokenizer)
+        self.is_causal, self.size = self.architecture.family == "causal", len(outer)
         self.is_speech = self.architecture.family == "speech"
         self.body = Tunable(
             whole.get_decoder(), options.lora, self.architecture.stored_names(whole, whole.get_decoder())
@@ -74,11 +79,13 @@ class PretrainedDecoder(condgen.Decoder):
         self.output.embedding.requires_grad_(not options.lora)
         if head.weight is self.get_input_embeddings().weight and not self.architecture.has_own_head:
             self.output.embedding.weight = head.weight
-        self.added_inputs = AddedRows(tokenizer, self.get_input_embeddings().embedding_dim)
-        self.added_outputs = AddedRows(tokenizer, head.in_features)
+        further = [outer.written(outer.tokens[id], id).strip() for id in range(len(tokenizer), len(outer))]
+        self.added_inputs = AddedRows(tokenizer, self.get_input_embeddings().embedding_dim, further)
+        self.added_outputs = AddedRows(tokenizer, head.in_features, further)
         logit_bias = torch.zeros(self.size)
-        logit_bias[tokenizer.model_size :], logit_bias[tokenizer.suppressed] = _ADDED_BIAS, _SUPPRESSED_BIAS
-        self.has_plain_output = not logit_bias.any()
+        logit_bias[tokenizer.model_size : len(tokenizer)] = _ADDED_BIAS
+        logit_bias[tokenizer.suppressed] = _SUPPRESSED_BIAS
+        self.has_plain_output = not (logit_bias.any() or further)
         language = tokenizer.language_id(options.language)
         self.start_ids = _start_ids(tokenizer, language)
         self.detects_language = self.is_speech and language is None and bool(tokenizer.languages)

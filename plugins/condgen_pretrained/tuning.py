@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,13 +102,15 @@ class AddedRows(nn.Module):
     ids: Tensor  # [characters, _SIMILAR + _DONORS]
     shares: Tensor  # the weight of each of those
 
-    def __init__(self, tokenizer: ModelTokenizer, width: int) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, width: int, further: Sequence[str] = ()) -> None:
+        """`further` has the words that each token after the tokenizer's stands for, such as the name of a field."""
         super().__init__()
-        groups = tokenizer.added or []
+        groups = [list(group.items()) for group in tokenizer.added or []]
+        groups += [[(words, tokenizer.encode(words)[-_SIMILAR:]) for words in further]] * bool(further)
         self.first_id, ordinary = tokenizer.model_size, np.array(tokenizer.ordinary_ids if groups else ())
         self.offsets = nn.ParameterList(torch.zeros(len(group), width) for group in groups)
         ids = []
-        for character, similar in (item for group in groups for item in group.items()):
+        for character, similar in (item for group in groups for item in group):
             draws = np.frombuffer(hashlib.shake_128(character.encode()).digest(4 * _DONORS), "<u4")
             ids.append([*np.resize(similar, _SIMILAR), *ordinary[draws % len(ordinary)]])
         shares = [1 / _SIMILAR] * _SIMILAR + [_DONOR_WEIGHT, -_DONOR_WEIGHT] * (_DONORS // 2)

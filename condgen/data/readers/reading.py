@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from condgen.config.schema import Choice, Fields, SplitFiles
-from condgen.data.examples import Example, as_rows, as_text
+from condgen.data.examples import Example, RecordText, as_rows, as_target, as_text
 from condgen.data.readers.fields import References, find_key, has, pick, without
 from condgen.data.readers.lines import aligned_lines
 from condgen.errors import CondgenError, at
@@ -180,6 +180,8 @@ class _RecordExamples:
         if not isinstance(target, list | tuple) or self.files.lists == "tokens":
             return [self._reference(target)]
         texts = [self._reference(item) for item in target]
+        if all(isinstance(text, RecordText) for text in texts):
+            return texts
         spaced = sum(len(text.split()) > 1 for text in texts)
         is_unclear = self.files.lists is None and not isinstance(target, References)
         if is_unclear and len(texts) > 1 and spaced < len(texts) / 4:
@@ -190,5 +192,6 @@ class _RecordExamples:
 
     def _reference(self, value: Any) -> str:
         """In memory, a text keeps its indentation but not its end, where `readlines` leaves a line break."""
-        text = as_text(value, strip=False)
+        if isinstance(text := as_target(value, strip=False), RecordText):
+            return text
         return text.rstrip() if self.files.path is None else text if self.keeps_spaces else text.strip()
