@@ -143,7 +143,7 @@ data:
   dev: dev.csv
   test: test.csv
 encoder: {type: table, hidden: 64}
-decoder: {type: lstm, hidden: 64, copy: true, tokenizer: {type: words, min_count: 2}}   # names are copied
+decoder: {type: lstm, hidden: 64, copy: true, tokenizer: words}
 metrics: [exact_match, invented_numbers]
 train: {epochs: 5}
 """

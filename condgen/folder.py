@@ -371,15 +371,14 @@ def _migrate(raw: Any, task_facts: Mapping[str, Any]) -> None:
     for name, task in config["tasks"].items():
         task["data"].setdefault("drop_overlap", False)
         has_one_source = isinstance(task["encoder"], str) and task["encoder"] != "none"
-        is_transcription = has_one_source and any(metric["type"] in ("wer", "cer") for metric in task["metrics"])
-        task_facts[name]["piecewise"] = task_facts[name].pop("single_sentences", False) or is_transcription
+        metric, is_by_sentence = task["metrics"][0]["type"], task_facts[name].pop("single_sentences", False)
+        is_translation = is_by_sentence and metric in ("bleu", "chrf")
+        task_facts[name]["piecewise"] = has_one_source and (is_translation or metric in ("wer", "cer"))
     for module in (*config["encoders"].values(), *config["decoders"].values(), *raw.get("featurizers", {}).values()):
         if module and isinstance(tokenizer := module.get("tokenizer"), dict):
             for key, types in _TOKENIZER_OPTIONS.items():
                 if tokenizer["type"] not in types:
                     tokenizer.pop(key, None)
-            if tokenizer.get("min_count") == 1:
-                tokenizer["min_count"] = None
     origins |= {part: "condgen_transformer" for part in origins if origins[part] == "condgen_attention"}
 
 

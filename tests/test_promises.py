@@ -44,7 +44,13 @@ def test_checkpoint_of_format_1_resumes(tmp_path):
 def test_checkpoint_of_format_2_resumes(tmp_path):
     shutil.copytree(STORED.with_name("format-2") / "transformer", tmp_path / "run")
     small = {"type": "transformer", "layers": 1}
-    config = tiny_config(encoder=small, decoder=small, dropout=0, batch_tokens=200, steps=201)
+    config = tiny_config(
+        encoder=small,
+        decoder=small | {"tokenizer": {"type": "words", "min_count": 1}},
+        dropout=0,
+        batch_tokens=200,
+        steps=201,
+    )
     condgen.train(config, tmp_path / "run", resume=True, progress=False)
     update = json.loads((tmp_path / "run/log.jsonl").read_text().splitlines()[0])
     assert (update["step"], update["loss"] < 1) == (201, True)

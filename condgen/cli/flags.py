@@ -62,9 +62,7 @@ def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:
     group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
     about = "Split each text into sentences, and join the outputs. By default, if the training pairs call for it."
     group.add_argument("--sentences", action=BooleanOptionalAction, help=about)
-    group.add_argument(
-        "--language", metavar="CODE", help="Of the inputs, as in de, to split them by its abbreviations."
-    )
+    group.add_argument("--language", metavar="CODE", help="Of the inputs, as in de, so that --sentences splits better.")
     for name, field in SearchOptions.model_fields.items():
         flag, about = "--" + name.replace("_", "-"), (field.description or "").replace("%", "%%")
         if best_only and name in ("n_best", "details"):
@@ -84,8 +82,10 @@ def search(args: Namespace) -> dict[str, Any]:
     if "require" in given:
         lines = read_lines(given["require"], args.encoding or "utf-8")
         given["require"] = (list(filter(str.strip, line.split("\t"))) for line in lines)
-    if args.language and args.sentences is False:
-        raise CondgenError("--language tells how to split sentences, and --no-sentences turns that off. Keep one.")
+    if args.language and not args.sentences:
+        raise CondgenError(
+            "--language only tells --sentences how to split. For Whisper, pass --set decoder.language=CODE."
+        )
     splitting = {} if (sentences := args.language or args.sentences) is None else {"sentences": sentences}
     return splitting | {
         name: parse_value(value, name) if isinstance(value, str) and name not in _VERBATIM else value

@@ -22,7 +22,7 @@ from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.tokens import MAX_CHARACTERS
 
 _FEW_PAIRS = 20  # fewer say nothing about how lengths go together
-_STRUCTURE = regex.compile(r"[{\[<(=:|]")  # as in records, markup and code
+_STRUCTURE = regex.compile(r"[{\[<(=:|;_]|\bSELECT\b")  # as in records, markup and code
 _FINAL_MARK = regex.compile(r"\p{Sentence_Terminal}+(\s*)", regex.REVERSE)  # so that `match` begins at the end
 
 
@@ -32,7 +32,7 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
     def pairs() -> Iterator[Example]:
         return filter(splits.is_pair, splits.train())
 
-    sample = list(islice(pairs(), SAMPLE))
+    sample = list(islice(pairs(), 0, None, max(len(corpus.items) // SAMPLE, 1)))
     texts = [example.source[:MAX_CHARACTERS] for example in sample if _is_text(codec, example)]
     counts = sorted(len(split_sentences(text)) for text in texts) or [1]
     held_out = filter(splits.is_pair, chain.from_iterable(corpus.held_out.values()))
@@ -42,7 +42,7 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
         longest_source=int(corpus.lengths[:, 0].max()),
         piecewise=_is_piecewise(codec, sample, corpus, is_transcription),
         sentences=1 if counts[len(counts) * 19 // 20] == 1 else counts[-1],
-        unpunctuated=len(texts) >= _FEW_PAIRS and not any(map(_FINAL_MARK.match, texts)),
+        unpunctuated=len(texts) >= _FEW_PAIRS and not any(_FINAL_MARK.match(str(pair.source)) for pair in pairs()),
         lowercase=[name for name in codec.sources if _is_lowercase(codec, name, pairs())],
         required=_required(codec, chain(held_out, pairs())),
         keeps_spaces=corpus.keeps_spaces,
@@ -75,15 +75,16 @@ def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_tr
         return False
     is_text = _is_text(codec, sample[0])
     structured = [
-        set(_STRUCTURE.findall(example.references[0])) - set(example.source if is_text else ()) for example in sample
+        set(_STRUCTURE.findall(example.references[0])) - set(_STRUCTURE.findall(example.source if is_text else ""))
+        for example in sample
     ]
     if sum(map(bool, structured)) > len(sample) / 2:
         return False
     sources, targets = corpus.lengths.T.astype(float)
-    if is_transcription or (len(sources) < _FEW_PAIRS and not is_text):
-        return True
     if is_text and targets.sum() < sources.sum() / 2:
         return False
+    if is_transcription or (len(sources) < _FEW_PAIRS and not is_text):
+        return True
     if not sources.std() or not targets.std():
         return is_text and not sources.std()
     return bool(np.corrcoef(sources, targets)[0, 1] > (0.7 if is_text else 0.5))  # people speak at varying speeds
@@ -125,12 +126,15 @@ def conform(example: Example, codec: Codec, facts: DataFacts) -> Example:
 
     Refuses one that lacks what every row of the data had.
     """
-    if codec.is_blank(example) or not (facts.required or facts.lowercase or facts.unpunctuated):
+    if (codec.is_blank(example) and not is_empty_table(example, facts)) or not (
+        facts.required or facts.lowercase or facts.unpunctuated
+    ):
         return example
     names = list(codec.sources)
     with at(example.place):
         if facts.required:
-            _check_fields(_fields(codec, example), facts.required)
+            found = {name: set[str]() for name in names} if is_empty_table(example, facts) else _fields(codec, example)
+            _check_fields(found, facts.required)
         given = source_values(example, names)
     values = [_recased(v, "lower") if name in facts.lowercase else v for name, v in zip(names, given, strict=True)]
     if facts.unpunctuated and isinstance(text := values[0], str) and (mark := _FINAL_MARK.match(text)):
@@ -139,6 +143,11 @@ def conform(example: Example, codec: Codec, facts: DataFacts) -> Example:
     changes = {"source": join_sources(names, values), "given": example.source}
     fields = {field.name: getattr(example, field.name) for field in dataclass_fields(Example)}
     return example if is_unchanged else AdaptedExample(**fields | changes)
+
+
+def is_empty_table(example: Example, facts: DataFacts) -> bool:
+    """Whether the example is `{}`, given to a model that requires fields. That is no blank input, but a wrong one."""
+    return isinstance(example.source, Mapping) and not example.source and any(facts.required.values())
 
 
 def _check_fields(found: Mapping[str, set[str] | None], required: Mapping[str, Sequence[str]]) -> None:
@@ -180,11 +189,18 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
         if _is_text(codec, example) and (sentences or len(value) <= MAX_CHARACTERS):
             split = split_sentences(value, sentences if isinstance(sentences, str) else None)
             groups = list(in_chunks(split, 1 if sentences else facts.sentences))
+            if len(groups) > 1 and not sentences and _may_write_json(codec, facts):
+                groups = [split]
             pieces = map("".join, groups) if len(groups) > 1 else [value]
         else:
             pieces = featurizer.split(value, facts.longest_source)
         for piece in pieces:
             yield example if piece is value else replace(example, source=piece)
+
+
+def _may_write_json(codec: Codec, facts: DataFacts) -> bool:
+    """Up to format 2, a model did not store whether its targets were records. Only its vocabulary tells."""
+    return facts.longest_source is None and any("{" in token for token in codec.tokenizer.tokens)
 
 
 def check_splittable(codec: Codec) -> None:
@@ -193,7 +209,10 @@ def check_splittable(codec: Codec) -> None:
         raise CondgenError("A model that writes records cannot join those of several sentences. Leave that out.")
     featurizers: list[Featurizer] = [source.featurizer for source in codec.sources.values()]
     if len(featurizers) != 1 or featurizers[0].reads_files or featurizers[0].form_fields():
-        raise CondgenError("Only a model that reads one text can split its inputs into sentences. Leave that out.")
+        raise CondgenError(
+            "Only a model that reads one text can split its inputs into sentences. Leave that out. "
+            "To tell Whisper a language, set decoder.language."
+        )
 
 
 def _is_text(codec: Codec, example: Example) -> bool:

@@ -1,7 +1,7 @@
 """What running text is like: whether it has spaces between its words, and where its sentences end."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 
 import regex
 import sentencex
@@ -13,7 +13,11 @@ SAMPLE = 1000  # texts that tell what a corpus is like
 _UNSPACED = regex.compile(UNSPACED)
 _SURROGATE = regex.compile(r"[\ud800-\udfff]")
 _ORDINAL = regex.compile(r"\b\d\d?\. $")
+_OPENER = regex.compile(r"(?i)(?:he|she|it|they|we|you|i|the|this|that|there|then|but|and|my|his|her)\b")
+_ABBREVIATION = regex.compile(r"(?:\b[b-df-hj-np-tv-xz]{2,4}|\b(?:etc|ca|usw|inkl|evtl)|\.\p{Ll})\. $")
 _SENTENCE_START = regex.compile(r"(?<=[.!?] )\p{Ll}")
+_QUOTED = regex.compile(r'(\s*)["“„«]([^"“”„«»]*)["”“»](\W*)')
+_LINE_START = regex.compile(r"(?<=\S[^\S\n]{0,80}\n\s{0,80})(?=[^\s\p{Ll}])")  # a wrapped line goes on in lower case
 _SYLLABIC = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _ENDS_UNSPACED = regex.compile(rf"(?:{_SYLLABIC.pattern}\p{{P}}*|[。！？」])$")
 
@@ -34,22 +38,32 @@ def lacks_spaces(texts: Iterable[str]) -> bool:
 def split_sentences(text: str, language: str | None = None) -> list[str]:
     """Each with the white space after it. `language` is a code, which chooses the abbreviations that are known.
 
-    Without one they are English, and "3." is taken for the ordinal that it is in many languages.
+    Without one they are English, "3." is taken for the ordinal that it is in many languages, and a word with no vowel
+    for an abbreviation. A line also ends a sentence, unless the next begins in lower case.
     """
-    sentences: list[str] = []
     if not (code := regex.fullmatch(r"([a-z]{2,3})([-_].*)?", (language or "en").lower())):
         raise CondgenError(f"'{language:.40}' is no language's code. Give one such as de or pt-BR.")
-    # A sentence is found by its capital, so a text that has none is given them.
-    cased = _SENTENCE_START.sub(lambda letter: letter[0].upper()[0], text) if text.islower() else text
-    end = 0
-    for found in [] if _SURROGATE.search(text) else sentencex.segment(code[1], cased):  # those are refused later
-        part, end = text[end : end + len(found)], end + len(found)
-        follows_ordinal = sentences and not language and _ORDINAL.search(sentences[-1][-8:])
-        if follows_ordinal or (sentences and not (part.strip() and sentences[-1].strip())):
+    if _SURROGATE.search(text):  # it is refused later
+        return [text]
+    # The segmenter finds a sentence by its capital, and none inside quotes. It is given a text of the same length.
+    shown = _SENTENCE_START.sub(lambda letter: letter[0].upper()[0], text) if text.islower() else text
+    shown = "{} {} {}".format(*quoted.groups()) if (quoted := _QUOTED.fullmatch(shown)) else shown
+    sentences: list[str] = []
+    for start, end in pairwise(accumulate(map(len, sentencex.segment(code[1], shown)), initial=0)):
+        part = text[start:end]
+        if sentences and (
+            not (part.strip() and sentences[-1].strip()) or (not language and _goes_on(sentences[-1], part))
+        ):
             sentences[-1] += part
         else:
             sentences.append(part)
-    return sentences or [text]
+    lines = [line for sentence in sentences for line in _LINE_START.split(sentence)]
+    return lines if "".join(lines).strip() == text.strip() and lines else [text]
+
+
+def _goes_on(sentence: str, following: str) -> bool:
+    """Whether the full stop that ends `sentence` is more likely that of an ordinal or an abbreviation."""
+    return not _OPENER.match(following) and any(end.search(sentence[-12:]) for end in (_ORDINAL, _ABBREVIATION))
 
 
 def separator(output: str, source: str) -> str:

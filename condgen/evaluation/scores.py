@@ -78,7 +78,7 @@ def _checked_rows(metric: Metric, samples: Sequence[Sample]) -> NDArray[np.float
 def report_blank_references(samples: Sequence[Sample]) -> None:
     if blank := [number for number, sample in enumerate(samples, 1) if not any(sample.references)]:
         logger.warning(
-            f"{len(blank):,} examples have no reference, and are left out of the scores; the first is number "
+            f"The scores leave out {len(blank):,} of the examples, which have no reference; the first is number "
             f"{blank[0]:,}."
         )
 

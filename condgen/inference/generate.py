@@ -12,7 +12,7 @@ from typing import Any
 from condgen.data.batching import CHUNK
 from condgen.data.codec import Codec
 from condgen.data.examples import Example
-from condgen.data.facts import conform, pieces_of
+from condgen.data.facts import conform, is_empty_table, pieces_of
 from condgen.data.language import separator
 from condgen.inference.backend import Search, Settings
 from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation, TokenDetail
@@ -53,6 +53,8 @@ class Generator:
         """The pieces to search for. Fills in `texts`."""
         codec, facts = self.codec, self.settings.facts
         for position, example in enumerate(examples, first):
+            if is_empty_table(example, facts):
+                conform(example, codec, facts)  # which refuses it
             pieces: Iterable[Example] = (
                 () if codec.is_blank(example) else pieces_of(example, codec, facts, self.sentences)
             )

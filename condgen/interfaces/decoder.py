@@ -88,6 +88,11 @@ class Decoder(TrainedModule):
         """
         return None
 
+    @classmethod
+    def copies_under(cls, options: Any) -> bool:
+        """Whether it will copy, so that a vocabulary of words may leave out rare ones that stand in their input."""
+        return False
+
     def connect_encoder(self, encoder: Encoder) -> bool:
         """Called with each encoder that feeds it, to share weights. Returns whether to project that one's memory."""
         return encoder.width != self.memory_width

@@ -154,7 +154,7 @@ class Tokenizer(ABC):
         return None
 
     def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
-        """As `fit`, for a tokenizer that `writes_records`: each target comes after its input's text, if it has any.
+        """As `fit`, for records or for words that are copied: each target comes after its input's text, if any.
 
         `pairs` may be iterated several times.
         """

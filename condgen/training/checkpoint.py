@@ -85,6 +85,10 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
     for run in runs:
         stored = run.read_manifest().config
         before, now = _fixed_settings(stored), _fixed_settings(as_resumed(config, stored))
+        # A vocabulary that was stored with every word is the one that the default `min_count` is resumed with.
+        before |= {
+            key: None for key in before if key.endswith(".min_count") and (before[key], now.get(key)) == (1, None)
+        }
         key = min((key for key in before.keys() | now.keys() if before.get(key) != now.get(key)), default=None)
         if key is None:
             for kind, name, module in stored.modules():

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from condgen.atomic import writing
+from condgen.config.choice import Choice
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.data.codec import Source, located, source_values
@@ -30,6 +31,7 @@ from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
 from condgen.interfaces.metric import Sample
 from condgen.interfaces.module import TrainedModule
+from condgen.interfaces.tokens import Tokenizer
 from condgen.model.device import out_of_memory, seed, weights_must_fit
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
@@ -157,7 +159,7 @@ def _build(
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
             if config.train.grow_vocabulary and not (module.freeze or part in fixed):
                 _extend_featurizer(featurizers[part], uses[part])
-        elif kind == "decoder" and featurizers[part].tokenizer.writes_records:
+        elif kind == "decoder" and _is_fitted_on_pairs(module, featurizers[part].tokenizer):
             pairs = _TrainingPairs(config, name, splits, featurizers)
             with at(pairs.place):
                 featurizers[part].tokenizer.fit_pairs(pairs)
@@ -169,6 +171,11 @@ def _build(
     if misfits := cannot_grow(network, old_sizes):
         return _build(config, device, splits, resumed, misfits)
     return network, old_sizes
+
+
+def _is_fitted_on_pairs(decoder: Choice, tokenizer: Tokenizer) -> bool:
+    component, options = decoder.load("decoder")
+    return tokenizer.writes_records or (tokenizer.has_words and component.copies_under(options))
 
 
 def _fit_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> Featurizer:

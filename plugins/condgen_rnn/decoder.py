@@ -110,6 +110,10 @@ class RecurrentDecoder(condgen.Decoder):
         heads = self.attention.heads if self.attention else 0
         self.coverage = nn.Parameter(torch.full((heads, 1, 1), -1.0)) if options.coverage else None
 
+    @classmethod
+    def copies_under(cls, options: Options) -> bool:
+        return options.copies
+
     def fit(self, targets: Iterable[condgen.Targets]) -> None:
         self.output.fit(targets)
 

@@ -78,7 +78,7 @@ def test_an_example_without_a_reference_is_left_out_and_counted(caplog):
     assert condgen.compute_metrics(outputs, references, ["bleu", "wer"]) == pytest.approx({"bleu": 100, "wer": 0})
     (row,) = condgen.compare({"a": outputs}, references, ["exact_match"], trials=1)
     assert row.score == 100
-    assert caplog.text.count("1 examples have no reference, and are left out") == 2
+    assert caplog.text.count("leave out 1 of the examples") == 2
 
 
 def test_bleu_of_one_sentence_is_sacrebleus_sentence_bleu():

@@ -199,9 +199,11 @@ def test_a_graph_that_gives_other_outputs_is_not_kept(folder, trained, here, mon
 
 
 def test_an_export_holds_no_counts_and_no_input_word_that_was_seen_once(here):
-    rows = [({"name": f"Zq{'x' * number}", "team": "Reds"}, "a player") for number in range(1, 300)]
+    rows = [({"name": f"Zq{'x' * number}", "team": "Reds"}, f"a player Zq{'x' * number}") for number in range(1, 300)]
     encoder = {"type": "table", "substitute": ["name"]}
-    untrained(tiny_config(data={"train": rows[4:], "dev": rows[:4]}, encoder=encoder)).save("model")
+    untrained(tiny_config(data={"train": rows[4:], "dev": rows[:4]}, encoder=encoder, decoder={"copy": True})).save(
+        "model"
+    )
     condgen.export("model", "onnx", format="onnx", inputs=[row for row, _ in rows[:4]])
     assert not any(b"Zqx" in path.read_bytes() for path in Path("onnx").iterdir())
     assert json.loads(Path("onnx/encoder.main.tokens.json").read_bytes()) == ["Reds"]

@@ -103,7 +103,7 @@ def test_decomposed_text_is_the_same_text(model, here):
 
 def test_examples_without_a_reference_are_announced(model, caplog):
     model.evaluate(["eins", "zwei"], ["one", ""])
-    assert "1 examples have no reference" in caplog.text
+    assert "leave out 1 of the examples" in caplog.text
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])

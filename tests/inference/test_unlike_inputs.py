@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -67,9 +68,10 @@ def test_prefix_and_phrases_hold_of_a_whole_paragraph(model):
         (lambda text: text, True),
         (lambda text: text.split()[0], False),
         (lambda text: json.dumps({"words": text}), False),
+        (lambda text: f"SELECT {text} FROM t", False),
         (lambda text: " ".join(random.Random(text).choices(["yes", "no"], k=random.Random(text).randint(2, 9))), False),
     ],
-    ids=["translations", "summaries", "records", "replies"],
+    ids=["translations", "summaries", "records", "code", "replies"],
 )
 def test_only_outputs_that_follow_their_inputs_are_split(target, piecewise):
     assert facts_of([(source, target(text)) for source, text in PAIRS[:60]]).piecewise is piecewise
@@ -96,6 +98,11 @@ def test_splitting_follows_the_language_and_joining_the_script():
     assert split_sentences("Er kam am 3. Mai. Gut.", "DE-at") == ["Er kam am 3. Mai. ", "Gut."]
     assert split_sentences("Er kam am 3. Mai. Gut.") == ["Er kam am 3. Mai. ", "Gut."]
     assert split_sentences("a dog runs . mr. fox sleeps .") == ["a dog runs . ", "mr. fox sleeps ."]
+    assert split_sentences("She is 25. He is 30.") == ["She is 25. ", "He is 30."]
+    assert split_sentences("개가 짖었다\n여우가 웃었다") == ["개가 짖었다\n", "여우가 웃었다"]
+    assert split_sentences('"It rains. We stay."') == ['"It rains. ', 'We stay."']
+    for whole in ("we open at 9 a.m. on monday.", "Mit ca. 20 Hunden bzw. Katzen.", "A line that\nis wrapped."):
+        assert split_sentences(whole) == [whole]
     assert (separator("你好。", "Hello. "), separator("Hello.", "你好。")) == ("", " ")
 
 
@@ -156,6 +163,7 @@ def matches():
         ({"home": "A", "home score": 7, "away score": ""}, "no value for 'away score'"),
         ({"home": "A", "home score": 7, "away scor": 8}, "Is 'away scor' misspelt"),
         ({"home": "A", "home score": 7, "away score": 8, "veneu": "Park"}, "Did you mean 'venue'"),
+        ({}, "no value for 'away score'"),
         ("{}", "no value for 'away score', 'home', 'home score'"),
     ],
 )
@@ -175,3 +183,19 @@ def test_markup_on_standard_input_is_refused(trained, cli, monkeypatch):
     assert "looks like SRT subtitles" in cli("generate", trained, status=2)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(subtitles)))
     assert cli("generate", trained, "--format", "lines").endswith("one two\n")
+
+
+def test_final_marks_are_kept_if_any_row_has_one():
+    pairs = [(f"{source} {number}", target) for number in range(5) for source, target in PAIRS]
+    assert facts_of(pairs).unpunctuated
+    assert not facts_of([*pairs, ("eins?", "one")]).unpunctuated
+
+
+def test_stored_model_is_split_only_if_it_translates(here):
+    shutil.copytree(STORED.with_name("format-2") / "transformer", "model")
+    manifest = json.loads((path := here / "model/condgen.json").read_text())
+    manifest["data"]["main"]["single_sentences"] = True
+    for metric, pieces in (("bleu", 2), ("exact_match", 0)):
+        manifest["config"]["tasks"]["main"]["metrics"] = [{"type": metric}]
+        path.write_text(json.dumps(manifest))
+        assert len(condgen.load("model").generate(["Eins zwei. Drei."])[0].pieces) == pieces

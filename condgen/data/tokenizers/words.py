@@ -22,8 +22,8 @@ _COMMON = 100  # a token seen this often is never hidden
 class _ListedTokenizer(Tokenizer):
     class Options(TokenizerOptions):
         min_count: int | None = Field(default=None, ge=1)
-        """Rarer tokens become <unk>. By default 1; but 2 for an encoder with 500 words of data or more, so that a
-        model keeps no name that its inputs had only once."""
+        """Rarer tokens become <unk>. By default, with 500 words of data or more, a word that stands once is left out
+        of an encoder's vocabulary, and of a decoder's that can copy it. So a model keeps no such name."""
         hide_rare: float = Field(default=0.5, ge=0, le=1)
         """In training, a token seen n times is hidden with the chance this / n, from an encoder and from a decoder
         that can copy it. So the model learns what to do with unseen ones."""
@@ -106,6 +106,16 @@ class WordTokenizer(_ListedTokenizer):
                 "The tokenizer 'words' splits at spaces, and this script has none. Use subwords or chars."
             )
         super().fit(chain(first, rest))
+
+    def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """By default it keeps no word that stands only once, if that can be copied."""
+        self.fit(target for _, target in pairs)
+        if self.options.min_count is None and sum(self._counts.values()) >= _FEW_TOKENS:
+            uncopied: set[str] = set()
+            for texts in pairs:
+                source, target = (self._split(self.normalize(text[:MAX_CHARACTERS])) for text in texts)
+                uncopied.update(set(target) - set(source))
+            self._use({word: count for word, count in self._counts.items() if count > 1 or word in uncopied})
 
     def written(self, token: str, id: int | None) -> str:
         return " " + token.strip("\t") + " "
