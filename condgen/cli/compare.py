@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs")
     parser.add_argument("--target", "--ref", type=Path, nargs="+", action="extend", metavar="FILE", help="references")
     parser.add_argument("--trials", type=int, default=1000, metavar="N", help="resamplings; by default 1,000")
-    flags.add_metrics(parser, "the first model's, or bleu and chrf")
+    flags.add_metrics(parser, "the first model's, or as for 'metrics'")
     flags.add_table(parser)
     flags.add_loading(parser)
     flags.add_output_fields(parser)
@@ -81,7 +81,7 @@ def _from_files(args: Namespace) -> tuple[dict[Path, Any], Any, Any, Any]:
             options=flags.reading(args),
             in_order_of_references=True,  # which all systems share
         )
-    return outputs, references, sources, flags.metrics(args, ["bleu", "chrf"])
+    return outputs, references, sources, flags.metrics(args, flags.usual_metrics(references))
 
 
 def _formatted(row: "condgen.Comparison") -> dict[str, str]:

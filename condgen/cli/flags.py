@@ -152,6 +152,15 @@ def metrics(args: Namespace, default: list[Any]) -> list[Any]:
     return list(map(ignoring_case, chosen)) if args.lowercase else chosen
 
 
+def usual_metrics(references: list[list[str]]) -> list[str]:
+    """Those of records if the references are records, and else those of text."""
+    from condgen.config.resolve import USUAL_METRICS
+    from condgen.evaluation.fields import are_records
+    from condgen.training.defaults import record_metrics
+
+    return record_metrics() if are_records([text for texts in references for text in texts if text]) else USUAL_METRICS
+
+
 def _one_or_all(fields: list[str] | None) -> str | list[str] | None:
     return fields[0] if fields and len(fields) == 1 else fields
 

@@ -84,7 +84,7 @@ def _read_stdin(encoding: str, *, as_it_is: bool) -> Iterator[Example]:
 def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
     if args.json:
         return as_json({"input": source, **generation_fields(output)})
-    cells = [source] * args.with_input + [best.text for best in output.n_best or [output]]
+    cells = [source] * args.with_input + [best.record or best.text for best in output.n_best or [output]]
     return "\t".join(one_line(cell).replace("\t", " ") for cell in cells) if len(cells) > 1 else one_line(cells[0])
 
 

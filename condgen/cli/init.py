@@ -5,7 +5,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import condgen
 from condgen.atomic import write_atomically
 from condgen.cli import flags
 from condgen.errors import CondgenError
@@ -19,6 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from condgen.datasets.draft import draft
+
     if args.out.exists():
         raise CondgenError(f"{args.out} exists. Move it, or choose another --out.")
     keys = flags.reading(args)
@@ -26,7 +27,9 @@ def run(args: Namespace) -> None:
         raise CondgenError(
             f"--read {min(taken)}: no reader has that option. 'condgen plugins csv' lists one's options."
         )
-    draft = condgen.draft_config(args.files, args.out.parent, plugins=args.plugin, **keys)
-    write_atomically(args.out, draft.encode())
+    drafted = draft(args.files, args.out.parent, args.plugin, keys, with_schema=True)
+    for path, content in {**drafted.files, args.out: drafted.config.encode()}.items():
+        write_atomically(path, content)
+    schemas = "".join(f" The records' schema is in {path}, for you to check and edit." for path in drafted.files)
     command = f"condgen train {shlex.quote(str(args.out))} --out model"
-    print(f"{draft}\nThis is in {args.out}. Next: {command}", file=sys.stderr)
+    print(f"{drafted.config}\nThis is in {args.out}.{schemas} Next: {command}", file=sys.stderr)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import as_json, print_scores
+from condgen.cli.output import as_json, print_scores, with_fields
 from condgen.config.document import parse_override
 from condgen.registry import registry
 
@@ -13,7 +13,7 @@ from condgen.registry import registry
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("outputs", type=Path, metavar="HYP", help="the outputs: lines or records")
     parser.add_argument("references", type=Path, nargs="+", metavar="REF", help="the references, likewise")
-    flags.add_metrics(parser, "bleu and chrf")
+    flags.add_metrics(parser, "bleu and chrf; for JSON objects, exact_match and field_f1")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     flags.add_encoding(parser)
     flags.add_plugins(parser)
@@ -36,7 +36,8 @@ def run(args: Namespace) -> None:
         key=args.key,
         options={key: value for key, value in options.items() if value is not None},
     )
-    scores = condgen.compute_metrics(outputs, references, flags.metrics(args, ["bleu", "chrf"]), sources=sources)
+    metrics = flags.metrics(args, flags.usual_metrics(references))
+    scores = condgen.compute_metrics(outputs, references, metrics, sources=sources)
     if args.json:
-        print(as_json(scores))
+        print(as_json(with_fields(scores)))
     print_scores({"": scores}, signatures_only=args.json)

@@ -15,6 +15,7 @@ import condgen
 from condgen.atomic import write_atomically
 
 Row = Mapping[str, Any]
+TABLES = ".csv", ".tsv"
 _LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": "$<$", ">": "$>$", "|": "$|$", "±": r"$\pm$", "–": "--", "[": "{[}", "*": "{*}",
@@ -48,17 +49,19 @@ class CutOff:
     """Counts the outputs that reached the length limit, which their text alone does not show."""
 
     def __init__(self) -> None:
-        self.count, self.first = 0, ""
+        self.count, self.first, self.has_records = 0, "", False
 
     def add(self, place: str, output: "condgen.Generation") -> None:
         if not output.finished and output.tokens:
             self.count, self.first = self.count + 1, self.first or place
+            self.has_records |= output.record is not None
 
     def warn(self) -> None:
         if self.count:
+            other_remedy = "" if self.has_records else ", or try --no-repeat-ngram if the model repeats itself"
             logging.getLogger("condgen").warning(
                 f"{self.count:,} output{'s were' if self.count > 1 else ' was'} cut off at the length limit; the first "
-                f"is for {self.first}. Raise --max-length, or try --no-repeat-ngram if the model repeats itself."
+                f"is for {self.first}. Raise --max-length{other_remedy}."
             )
 
 
@@ -69,8 +72,14 @@ def with_groups(scores: "condgen.Scores") -> dict[str, float]:
     }
 
 
+def with_fields(scores: "condgen.Scores") -> dict[str, Any]:
+    """The scores for JSON: as `with_groups`, and for records each field's under "fields"."""
+    fields = {path: vars(score) for path, score in scores.fields.items()}
+    return with_groups(scores) | ({"fields": fields} if fields else {})
+
+
 def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: bool = False) -> None:
-    """Prints a line for each metric. With `signatures_only`, prints only the signatures, on standard error."""
+    """Prints a line for each metric and each field. With `signatures_only`, only the signatures, on standard error."""
     for task, values in scores.items():
         prefix = f"{task}  " if len(scores) > 1 else ""
         listed = with_groups(values)
@@ -81,6 +90,20 @@ def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: boo
                 print(f"{prefix}{name:{width}}  {value:6.2f}  {signature}".rstrip())
             elif signature:
                 print(f"{prefix}{name}: {signature}", file=sys.stderr)
+        if values.fields and not signatures_only:
+            print("", *(prefix + line for line in _field_table(values.fields)), sep="\n")
+
+
+def _field_table(fields: Mapping[str, "condgen.FieldScore"]) -> list[str]:
+    def percent(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    rows = [("field", "precision", "recall", "support")] + [
+        (one_line(path), percent(score.precision), percent(score.recall), str(score.support))
+        for path, score in fields.items()
+    ]
+    width = max(len(path) for path, *_ in rows)
+    return [f"{path:{width}}  {precision:>9}  {recall:>6}  {support:>7}" for path, precision, recall, support in rows]
 
 
 def _finite(value: Any) -> Any:
@@ -98,7 +121,7 @@ def _jsonable(value: Any) -> Any:
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
     """Writes a file in the format that its extension names: .csv, .tsv, .json, or else JSON Lines."""
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    if suffix in TABLES:
         text = _as_csv(rows, "," if suffix == ".csv" else "\t")
     else:
         text = "".join(as_json(value) + "\n" for value in ([rows] if suffix == ".json" else rows))

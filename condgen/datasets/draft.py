@@ -6,9 +6,10 @@ import os
 import re
 import shlex
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +18,18 @@ import regex
 from condgen.config.data_section import guess_format
 from condgen.config.resolve import load_config
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
-from condgen.data.examples import Example
+from condgen.data.examples import Example, as_text, is_blank
+from condgen.data.featurizers import make_tokenizer
 from condgen.data.readers.fields import find_key
 from condgen.data.readers.lines import side_reader
 from condgen.data.readers.reading import read_examples, read_records
-from condgen.data.splits import NO_EXAMPLES, why_no_pairs
-from condgen.errors import CondgenError
+from condgen.data.splits import NO_EXAMPLES, Rereadable, why_no_pairs
+from condgen.errors import CondgenError, at
+from condgen.evaluation.fields import are_records, as_record
 from condgen.interfaces.reader import Record, normalize_name
-from condgen.interfaces.tokens import UNSPACED
+from condgen.interfaces.tokens import UNSPACED, TokenizerOptions
 from condgen.registry import registry
+from condgen.training.defaults import record_metrics, record_tokenizer, schema_of
 
 logger = logging.getLogger("condgen")
 SAMPLE = 50  # rows that the guesses look at
@@ -35,10 +39,19 @@ _TARGET_NAMES = [
 ]  # fmt: skip
 _SOURCE_NAMES = ["source", "src", "input"]
 _PROSE_NAMES = ["article", "document", "text", "question"]  # the source, if nothing else is called one
+_TABLE_NAMES = ["table", "mr", "facts", "triples", "meta", "metadata"]  # objects that are no target
 _OWN_FIELDS = {"tmx", "xliff", "po", "sgml"}  # these readers know which is the source and which the target
 _WORD = regex.compile(rf"{UNSPACED}{{1,2}}|(?:(?!{UNSPACED})\w)+")
 _ID_COLUMN = re.compile(r"(.* )?id|index|url|column 1|unnamed: 0")  # identifiers, which are neither source nor target
 _COLUMN_NAME = re.compile(r"(\S+( \S+){0,4}(?<![.!?。]))?")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The text of a configuration, and the files that it names and that are yet to be written."""
+
+    config: str
+    files: Mapping[Path, bytes]
 
 
 def draft_config(
@@ -52,8 +65,13 @@ def draft_config(
 
     `files` are record files, one for each split; or line-aligned files, each source before its target.
     `keys` are options of a split, such as `source` or `encoding`, and take the place of a guess.
+    It writes no file, so for records it names no schema, and training infers one.
     """
-    paths = list(map(Path, files))
+    return draft(list(map(Path, files)), Path(folder), plugins, keys, with_schema=False).config
+
+
+def draft(paths: list[Path], folder: Path, plugins: Sequence[str], keys: dict[str, Any], *, with_schema: bool) -> Draft:
+    """As `draft_config`. `with_schema` infers the schema of records now, for a file in `folder`."""
     registry.load_plugins(plugins)
     if not paths:
         raise CondgenError("Name at least one file.")
@@ -69,30 +87,91 @@ def draft_config(
     is_plain = format == "lines" and "source" not in splits["train"]
     config = load_config({"data": keys | splits, "encoder": "none" if is_plain else "text", "decoder": "lstm"})
     task = config.tasks["main"]
-    rows = list(islice(read_examples(task.data.parts[0], list(task.encoders)), SMALL_DATA))
+    training = read_examples(task.data.parts[0], list(task.encoders))
+    rows = list(islice(training, SMALL_DATA))
     examples = [row for row in rows[:SAMPLE] if row.references]
     if not examples:
         raise CondgenError(why_no_pairs(task.data.parts[0], rows[:SAMPLE], "training"))
-    sources = [example.source for example in examples]
+    encoder = "none" if is_plain else guess_encoder([example.source for example in examples])
+    has_records, files = not is_plain and are_records([example.references[0] for example in examples]), {}
+    if has_records and with_schema:
+        schema = _infer_schema(training, has_text=_has_text(encoder))
+        files[_schema_path(folder, keys.get("target"), schema)] = schema
+    cut = "{test: 0.05, share_targets: true}" if has_records else "{test: 0.05}"  # many inputs may have one record
+    target = as_record(examples[0].references[0]) if has_records else None
     lines = [
         "# The first example, as it is read. If it is wrong, mend 'source' and 'target' below.",
         f"#   source: {_printable(examples[0].source):.200}",
-        f"#   target: {_printable(examples[0].references[0]):.200}",
+        f"#   target: {_printable(target or examples[0].references[0]):.200}",
         *(["plugins:"] if plugins else []),
-        *(f"  - {_as_yaml(Path(plugin) if plugin.endswith('.py') else plugin, Path(folder))}" for plugin in plugins),
+        *(f"  - {_as_yaml(Path(plugin) if plugin.endswith('.py') else plugin, folder)}" for plugin in plugins),
         "data:",
-        *(f"  {key}: {_as_yaml(value, Path(folder))}" for key, value in (keys | splits).items()),
+        *(f"  {key}: {_as_yaml(value, folder)}" for key, value in (keys | splits).items()),
         *([f"  # Not used: the fields {_printable(unused):.200}. Add any to 'source'."] if unused else []),
-        *([] if task.data.test else ["  split: {test: 0.05}    # held out for 'condgen evaluate'"]),
+        *([] if task.data.test else [f"  split: {cut}    # held out for 'condgen evaluate'"]),
         *(f"# {line}" for line in textwrap.wrap(SMALL_DATA_ADVICE, 110) if len(rows) < SMALL_DATA and not is_plain),
-        f"encoder: {'none' if is_plain else guess_encoder(sources)}    # 'condgen plugins' lists the choices",
+        *(_record_model(encoder, next(iter(files), None)) if has_records else _text_model(encoder, examples)),
+        "# train: {minutes: 5}    # or epochs, or steps; by default it follows from the data's size",
+    ]
+    return Draft("\n".join(lines) + "\n", files)
+
+
+def _text_model(encoder: str, examples: Sequence[Example]) -> list[str]:
+    return [
+        f"encoder: {encoder}    # 'condgen plugins' lists the choices",
         "decoder:",
         "  type: lstm",
         f"  copy: {json.dumps(should_copy(examples))}    # lets names and numbers of the input come out exactly",
-        *([] if is_plain else ["metrics: [chrf, bleu]    # the first picks the best model"]),
-        "# train: {minutes: 5}    # or epochs, or steps; by default it follows from the data's size",
+        *([] if encoder == "none" else ["metrics: [chrf, bleu]    # the first picks the best model"]),
     ]
-    return "\n".join(lines) + "\n"
+
+
+def _record_model(encoder: str, schema: Path | None) -> list[str]:
+    """The lines of a model that writes records."""
+    has_width = "hidden" in registry.find("encoder", encoder).load().Options.model_fields
+    return [
+        f"encoder: {{type: {encoder}{', hidden: 160' * has_width}}}    # 'condgen plugins' lists the choices",
+        "decoder:",
+        "  type: lstm",
+        "  hidden: 160",
+        f"  copy: {json.dumps(_has_text(encoder))}    # lets names and numbers of the input come out exactly",
+        f"  tokenizer: {{type: {record_tokenizer()}, schema: {_printable(schema.name)}}}    # every output fits it"
+        if schema
+        else f"  tokenizer: {record_tokenizer()}    # every output fits a schema, which is inferred",
+        f"metrics: [{', '.join(record_metrics())}]    # the first picks the best model",
+    ]
+
+
+def _has_text(encoder: str) -> bool:
+    return not registry.find("encoder", encoder).load().featurizer.extensions
+
+
+def _infer_schema(training: Iterable[Example], *, has_text: bool) -> bytes:
+    """The file of the schema that the tokenizer of records infers from all the rows."""
+    place = ""
+
+    def pairs() -> Iterator[tuple[str, str]]:
+        nonlocal place
+        for example in (example for example in training if not is_blank(example.source)):
+            place, source = example.place, example.source if has_text else ""
+            text = as_text(source) if isinstance(source, str) else _printable(source)
+            yield from ((text, reference) for reference in example.references)
+        place = ""
+
+    tokenizer = make_tokenizer(TokenizerOptions(type=record_tokenizer()))
+    with at(lambda: place):
+        tokenizer.fit_pairs(Rereadable(pairs))
+    return json.dumps(schema_of(tokenizer), ensure_ascii=False, indent=2).encode() + b"\n"
+
+
+def _schema_path(folder: Path, field: Any, schema: bytes) -> Path:
+    """Named for the targets' field; and numbered, if a file of that name holds anything else."""
+    stem = re.sub(r"\W+", "_", field)[:40] if isinstance(field, str) else "target"
+    paths = (folder / f"{stem}{f'-{number}' * (number > 1)}.schema.json" for number in count(1))
+    path = next(path for path in paths if not path.exists() or (path.is_file() and path.read_bytes() == schema))
+    if path != (first := folder / f"{stem}.schema.json"):
+        logger.warning(f"{first} is not the schema that these files give, so it is left, and the draft names {path}.")
+    return path
 
 
 def _record_format(paths: Sequence[Path], encoding: str) -> str | None:
@@ -143,19 +222,32 @@ def _guess_fields(path: Path, format: str, keys: dict[str, Any]) -> dict[str, An
         return {"source": 1, "target": 2} | keys
     if {"source", "target"} <= keys.keys():
         return keys
-    row = next((record.fields for record in _read(path, format, keys)), None)
-    if row is None:
+    rows = [record.fields for record in islice(_read(path, format, keys), SAMPLE)]
+    if not rows:
         raise CondgenError(f"{path} {NO_EXAMPLES}")
+    row = rows[0]
     names = [name for name in row if not _ID_COLUMN.fullmatch(normalize_name(name))]
     if len(names) < 2:
         raise CondgenError(f"{path} has the fields {list(row)}. Name a --source-field and a --target-field.")
     numbered = [name for name in names if re.fullmatch(r"(ref|reference|caption|target) ?\d+", normalize_name(name))]
-    target = keys.get("target") or numbered or _named(names, _TARGET_NAMES) or names[-1]
+    sources = list(map(normalize_name, wanted))
+    free = [name for name in names if normalize_name(name) not in sources] or names
+    target = keys.get("target") or numbered or _named(free, _TARGET_NAMES) or _record_field(free, rows) or free[-1]
     targets = [normalize_name(name) for name in _listed(target)]
     others = [name for name in names if normalize_name(name) not in targets]
     files = [name for name in others if _names_file(row[name])]
     source = _named(others, _SOURCE_NAMES) or files or _named(others, _PROSE_NAMES) or others
     return {"source": source[0] if isinstance(source, list) and len(source) == 1 else source, "target": target} | keys
+
+
+def _record_field(names: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str | None:
+    """The last field whose values are objects or their JSON, unless its name says that it is no target."""
+    for name in reversed(names):
+        values = [row[name] for row in rows if not is_blank(row.get(name))]
+        texts = ["{}" if isinstance(value, Mapping) else str(value) for value in values]
+        if are_records(texts) and not _named([name], [*_SOURCE_NAMES, *_TABLE_NAMES]) and not _names_file(values[0]):
+            return name
+    return None
 
 
 def _unused_fields(path: Path, format: str, keys: Mapping[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,13 @@ from PIL import Image
 from condgen.atomic import write_atomically
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
+from condgen.evaluation.fields import as_record, values_by_path, wrong_fields
 from condgen.evaluation.resampling import Statistics, interval, mean_score
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.folder import ModelFolder
 from condgen.inference.model import Model
 from condgen.inference.results import Evaluation, TokenDetail
-from condgen.interfaces.metric import Metric
+from condgen.interfaces.metric import FieldScore, Metric, Sample
 from condgen.model.task import Task
 from condgen.report import charts
 from condgen.report.views import View, views_of, words_of
@@ -30,12 +32,23 @@ _LengthGroup = tuple[int, int, int, float]  # least and most positions, examples
 
 
 @dataclass(frozen=True)
+class _Field:
+    """One field of a case. Its values are JSON, or empty where a record lacks it."""
+
+    path: str
+    output: str
+    reference: str
+    is_wrong: bool
+
+
+@dataclass(frozen=True)
 class _Case:
-    chrf: float
+    score: float
     views: list[View]
     words: list[TokenDetail]
     finished: bool
     references: Sequence[str]
+    fields: list[_Field]
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,8 @@ class _Section:
     charts: list[charts.Chart]
     scores: list[tuple[str, float, float, float, str]]  # a name, a score, its interval, its signature
     groups: Mapping[str, Mapping[str, float]]
+    fields: Mapping[str, FieldScore]
+    ranked_by: str  # the metric of the cases
     by_length: list[_LengthGroup] = field(default_factory=list)
     cases: Mapping[str, list[_Case]] = field(default_factory=dict)
 
@@ -85,7 +100,9 @@ def _section(
     model: Model, name: str, examples: list[Example], split: str, shown: int, search: Mapping[str, Any]
 ) -> _Section:
     task, specs = model.task(name), model.config.tasks[name].metrics
-    result = model.evaluate(examples, metrics=[*specs, "chrf"] if task.encoders else specs, task=name, **search)
+    tokenizer = task.codec.tokenizer
+    ranked_by = tokenizer.default_metrics[-1] if tokenizer.writes_records and tokenizer.default_metrics else "chrf"
+    result = model.evaluate(examples, metrics=[*specs, ranked_by] if task.encoders else specs, task=name, **search)
     metrics = make_metrics(specs)
     tables = {label: statistics(metric, result.samples)[None] for label, metric in metrics.items()}
     scores = [
@@ -95,14 +112,16 @@ def _section(
     curves, kept = charts.read_log(ModelFolder(model.folder).log_path, name) if model.folder else ([], None)
     measured = {"Model": _describe_model(model, task, kept), "Data": _describe_data(examples, split)}
     measured |= {"Search": _describe_search(model, search)} if result.generations else {}
-    section = _Section(name, measured, curves, scores, result.scores.groups)
+    section = _Section(name, measured, curves, scores, result.scores.groups, result.scores.fields, ranked_by)
     if not task.encoders:  # without inputs, no output is better than another
         return section
     filled, first = [i for i, example in enumerate(examples) if not task.codec.is_blank(example)], next(iter(metrics))
     return replace(
         section,
         by_length=_by_length(task, [examples[index] for index in filled], metrics[first], tables[first][:, filled]),
-        cases=_worst_and_best(model, task, examples, result, filled, shown, search),
+        cases=_worst_and_best(
+            model, task, examples, result, filled, make_metrics([ranked_by])[ranked_by], shown, search
+        ),
     )
 
 
@@ -146,24 +165,48 @@ def _worst_and_best(
     examples: Sequence[Example],
     result: Evaluation,
     filled: list[int],
+    metric: Metric,
     shown: int,
     search: Mapping[str, Any],
 ) -> dict[str, list[_Case]]:
-    """The worst come from the lower half, and the best are better than all of those."""
-    chrf = make_metrics(["chrf"])["chrf"]
-    chrfs = list(map(chrf.score, statistics(chrf, result.samples).tolist()))
-    ranked = sorted(filled, key=chrfs.__getitem__)
-    worst = ranked[: min(shown, -(-len(ranked) // 2))]
-    best = [index for index in ranked[::-1][:shown] if chrfs[index] > chrfs[worst[-1]]]
+    """The worst come from the lower half, and the best are better than all of those.
+
+    Of records, the worst are those with a wrong field. Among equal scores, a longer one is more wrong or more right.
+    """
+    samples, has_records = result.samples, task.codec.tokenizer.writes_records
+    scores = list(map(metric.score, statistics(metric, samples).tolist()))
+    if has_records:
+        scored = [index for index in filled if any(samples[index].references)]
+        longest_first = sorted(scored, key=lambda index: -len(values_by_path(result.generations[index].record)))
+        ranked = sorted(longest_first, key=scores.__getitem__)
+        worst = [index for index in ranked[:shown] if wrong_fields([metric], samples[index])]
+        best = [
+            index for index in sorted(longest_first, key=lambda index: -scores[index])[:shown] if index not in worst
+        ]
+    else:
+        ranked = sorted(filled, key=scores.__getitem__)
+        worst = ranked[: min(shown, -(-len(ranked) // 2))]
+        best = [index for index in ranked[::-1][:shown] if scores[index] > scores[worst[-1]]]
     combined = {key: search[key] for key in ("ensemble", "fusion", "fusion_weight") if key in search}
 
     def case(index: int) -> _Case:
         output = model.explain(examples[index], result.generations[index], task=task.name, **combined)
         weights, pieces = output.details[0].attention, model.pieces(examples[index], output, task=task.name)
         views = views_of(task.codec, pieces, len(weights) if weights else None)
-        return _Case(chrfs[index], views, words_of(output.details), output.finished, examples[index].references)
+        words, fields = words_of(output.details), _fields(metric, samples[index]) if has_records else []
+        return _Case(scores[index], views, words, output.finished, examples[index].references, fields)
 
     return {"Worst": list(map(case, worst)), "Best": list(map(case, best))}
+
+
+def _fields(metric: Metric, sample: Sample) -> list[_Field]:
+    """The output's fields beside those of the reference that it agrees with best."""
+    alone = (replace(sample, references=(reference,)) for reference in sample.references)
+    nearest = min(alone, key=lambda sample: len(wrong_fields([metric], sample)))
+    wrong = wrong_fields([metric], nearest)
+    sides = [values_by_path(as_record(text)) for text in (nearest.output, *nearest.references)]
+    output, reference = ({path: json.dumps(side[path], ensure_ascii=False) for path in side} for side in sides)
+    return [_Field(path, output.get(path, ""), reference.get(path, ""), path in wrong) for path in output | reference]
 
 
 def _scaled(weights: Sequence[float] | None) -> str:

@@ -31,7 +31,7 @@ from condgen.inference.results import Generation
 from condgen.options import dotted
 from condgen.serving import messages
 from condgen.serving.batcher import MAX_WAITING, Batcher, Job
-from condgen.serving.messages import MAX_BODY, MAX_PIECES, as_examples, describe
+from condgen.serving.messages import MAX_BODY, MAX_PIECES, as_examples, as_targets, describe
 
 if TYPE_CHECKING:
     from condgen.inference.model import Model
@@ -107,7 +107,7 @@ def make_app(model: "Model", example: Any = None) -> FastAPI:
     async def score(request: messages.ScoreRequest, connection: Request) -> messages.ScoreResponse:
         """The natural log of each target's probability, given its input."""
         task, codec = model.task_name(request.task), model.codec(request.task)
-        inputs, targets = request.inputs, request.targets
+        inputs, targets = request.inputs, as_targets(codec, request.targets)
         if len(inputs) != len(targets):
             raise CondgenError(f"There are {len(inputs)} inputs but {len(targets)} targets. They must match.")
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from condgen.data.codec import Codec, source_values
-from condgen.data.examples import Example
+from condgen.data.examples import Example, as_target
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_BODY = 10_000_000
 MAX_INPUTS = 64
 MAX_TEXT = 10_000
+MAX_TARGET = MAX_TEXT // 4
 MAX_PIECES = 200  # of an input that the model splits
 _MAX_FIELDS = 40  # more make no usable form
 
@@ -75,12 +76,14 @@ class GenerateRequest(_Request):
 
 
 class ScoreRequest(_Request):
-    targets: list[Annotated[str, Field(max_length=MAX_TEXT // 4)]] = Field(max_length=MAX_INPUTS)
-    """One for each input."""
+    targets: list[str | dict[str, Any]] = Field(max_length=MAX_INPUTS)
+    """One for each input: a text, or an object if the model writes records."""
 
 
 class Output(BaseModel):
     text: str
+    record: dict[str, Any] | None = None
+    """The object that `text` is the JSON of, if the model writes records and the input was not blank."""
     log_prob: FiniteOrNull
     """Null stands for minus infinity."""
     score: FiniteOrNull
@@ -112,6 +115,7 @@ class SourceInfo(BaseModel):
 
 class TaskInfo(BaseModel):
     sources: dict[str, SourceInfo]
+    writes_records: bool
 
 
 class ModelInfo(BaseModel):
@@ -160,6 +164,19 @@ def as_examples(codec: Codec, inputs: Sequence[Any]) -> Iterator[list[Example]]:
             raise CondgenError(str(error).replace(f"{folder}{os.sep}", "") if folder else str(error)) from None
 
 
+def as_targets(codec: Codec, targets: Sequence[str | Mapping[str, Any]]) -> list[str]:
+    """A client's targets as texts: an object becomes its JSON."""
+    texts = []
+    for number, target in enumerate(targets, 1):
+        with at(f"target {number}"):
+            if not (isinstance(target, str) or codec.tokenizer.writes_records):
+                raise CondgenError("it is an object, and this model writes text. Send a text.")
+            texts.append(text := target if isinstance(target, str) else as_target(target))
+            if len(text) > MAX_TARGET:
+                raise CondgenError(f"it has {len(text):,} characters, over this server's limit of {MAX_TARGET:,}.")
+    return texts
+
+
 def _store(upload: Any, stem: Path, extensions: Sequence[str]) -> Path:
     if not isinstance(upload, Mapping) or not isinstance(upload.get("base64"), str):
         raise CondgenError('send the file itself, as {"base64": "..."}. The server opens no path or address.')
@@ -204,7 +221,8 @@ def _describe_task(codec: Codec, example: Any) -> TaskInfo:
             codec.encode([example])  # refuses what the model cannot take
             values = [value for _, value in codec.values(example)]
         pairs = zip(codec.sources.items(), values, strict=True)
-        return TaskInfo(sources={name: _describe_source(source.featurizer, value) for (name, source), value in pairs})
+        sources = {name: _describe_source(source.featurizer, value) for (name, source), value in pairs}
+    return TaskInfo(sources=sources, writes_records=codec.tokenizer.writes_records)
 
 
 def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
