@@ -50,7 +50,7 @@ def _from_models(models: dict[Path, "condgen.Model"], args: Namespace) -> tuple[
     from condgen.evaluation.files import read_outputs_for
 
     first = next(iter(models.values()))
-    task = first.task(args.task if len(first.config.tasks) > 1 else None).name
+    task = first.task_name(args.task if len(first.config.tasks) > 1 else None)
     examples, metrics = flags.examples(first, task, args), flags.metrics(args, first.config.tasks[task].metrics)
     sources = [example.source for example in examples]
     outputs: dict[Path, Any] = {

@@ -85,7 +85,8 @@ class _Teacher:
         self._skips_unreadable = splits.data.skip_unreadable
         folder, task = folder_and_task(options.model[0])
         self.name, self.model = folder.name, load(folder, device="cpu" if ModelFolder(folder).is_exported else device)
-        self.task = self.model.task(task or (default_task if default_task in self.model.config.tasks else None))
+        self.task = self.model.task_name(task or (default_task if default_task in self.model.config.tasks else None))
+        self.codec = self.model.codec(self.task)
         ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
         self.search = self.model.config.search.changed((options.model_extra or {}) | ensemble | {"n_best": None})
         self._folders = [folder, *(folder_and_task(other)[0] for other in self.search.other_models)]
@@ -118,10 +119,10 @@ class _Teacher:
         if self.search.method == "sample":
             search["seed"] = fingerprint([self.search.seed, first])
         try:
-            outputs = self.model.generate(inputs, task=self.task.name, **search)
+            outputs = self.model.generate(inputs, task=self.task, **search)
             found = [{"output": output.text, "finished": output.finished} for output in outputs]
         except CondgenError as error:
-            if not (isinstance(error, TooLong) or (self._skips_unreadable and self.task.codec.reads_files)):
+            if not (isinstance(error, TooLong) or (self._skips_unreadable and self.codec.reads_files)):
                 raise
             if half := len(inputs) // 2:
                 return self._generate(inputs[:half], first) + self._generate(inputs[half:], first + half)
@@ -131,14 +132,14 @@ class _Teacher:
 
     def _key(self, inputs: Iterable[Example]) -> tuple[str, int]:
         """A digest of the teacher's files, its search and the inputs; and the number of those."""
-        digest = hashlib.sha256(repr((self.task.name, self.search.model_dump(exclude=_NOT_IN_THE_KEY))).encode())
+        digest = hashlib.sha256(repr((self.task, self.search.model_dump(exclude=_NOT_IN_THE_KEY))).encode())
         count = 0
         for folder in self._folders:
             digest.update(_identity(folder))
         for example in inputs:
             count += 1
             digest.update(fingerprint(example.source).to_bytes(8))
-            for _, value in self.task.codec.values(example) if self.task.codec.reads_files else ():
+            for _, value in self.codec.values(example) if self.codec.reads_files else ():
                 digest.update(_file_digest(value) if isinstance(value, Path) else b"")
         return digest.hexdigest()[:16], count
 
