@@ -22,6 +22,7 @@ from condgen.folder import ModelFolder
 from condgen.inference.model import Model, load
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
+from condgen.training.defaults import schema_of
 from condgen.training.run import train
 
 _WIDTH = 256  # the default model's, unless the teacher is narrower
@@ -114,6 +115,9 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
         encoders[source] = _new_encoder(guess) if is_large else {"type": module.type, **(module.model_extra or {})}
     tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
     copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
+    if task.codec.tokenizer.writes_records:  # the schema's file may be gone, or changed
+        tokenizer = tokenizer | {"schema": schema_of(task.codec.tokenizer)}
+        copies = task.codec.copies or not task.codec.reads_files
     return {
         "data": config.data.model_dump(exclude={"drop_overlap"}) | {"train": {"parts": parts}},
         "encoder": {"sources": encoders} if isinstance(config.encoder, Sources) else encoders[""],

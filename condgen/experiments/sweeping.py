@@ -15,13 +15,14 @@ from typing import Any
 
 from condgen.atomic import write_atomically
 from condgen.config.resolve import ConfigSource, load_config
-from condgen.config.schema import Config
+from condgen.config.schema import Config, Module
 from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
 from condgen.evaluation.scores import make_metrics
 from condgen.folder import ModelFolder
 from condgen.inference.model import load
+from condgen.training.defaults import load_for_training
 from condgen.training.run import train
 
 logger = logging.getLogger("condgen")
@@ -78,7 +79,7 @@ def sweep(
     seeds = list(dict.fromkeys(seeds))
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     configs = [  # all are checked before any is trained
-        [load_config(config, overrides={**(overrides or {}), **point, "seed": seed}, plugins=plugins) for seed in seeds]
+        [load_for_training(config, {**(overrides or {}), **point, "seed": seed}, plugins) for seed in seeds]
         for point in points
     ]
     for splits in (task.data.splits for runs in configs for task in runs[0].tasks.values()):
@@ -125,7 +126,7 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
     digest = hashlib.sha256(config.model_dump_json(exclude={"search"}).encode())
     for _, _, module in config.modules():
         starts = (*(ModelFolder(module.origin).weight_files() if module.origin else ()), module.vectors)
-        digest.update(_digest(filter(None, starts)).encode())
+        digest.update(_digest([*filter(None, starts), *_tokenizer_files(module)]).encode())
     for task in config.tasks.values():
         teachers = [
             folder_and_task(model)[0] for part in task.data.parts if part.teacher for model in part.teacher.model
@@ -139,6 +140,13 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
         f"{key.rpartition('.')[2]}={value}," for key, value in point.items() if not key.startswith("search.")
     )
     return re.sub(r"[^\w=,.-]+", "_", label)[:80] + f"seed={config.seed},{digest.hexdigest()[:8]}"
+
+
+def _tokenizer_files(module: Module) -> list[Path]:
+    """Those that its options name, such as a schema."""
+    options = (module.model_extra or {}).get("tokenizer")
+    values = options.values() if isinstance(options, Mapping) else ()
+    return [Path(value) for value in values if isinstance(value, str) and Path(value).is_absolute()]
 
 
 def _digest(paths: Iterable[Path]) -> str:

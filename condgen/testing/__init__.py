@@ -17,7 +17,7 @@ from condgen.testing.decoders import check_decoder
 from condgen.testing.encoders import check_encoder
 from condgen.testing.expectations import ContractError
 from condgen.testing.optimizers import check_optimizer
-from condgen.testing.tokenizers import TEXTS, check_tokenizer
+from condgen.testing.tokenizers import check_tokenizer
 
 __all__ = ["ContractError", "check", "check_export"]
 
@@ -29,6 +29,7 @@ def check(component: type[Any], samples: Sequence[Any] = (), /, **options: Any) 
     and loading; for a decoder, also causality and that `step` and `loss` agree with `forward`.
     An encoder needs `samples`: a few raw inputs, of different sizes if sizes can differ.
     A tokenizer must round-trip its `samples`, or some default texts, and an optimizer must descend and resume.
+    For one that writes records they are objects, or pairs of an input and an object, which its grammar must allow.
     """
     if not isinstance(component, type) or not issubclass(component, Encoder | Decoder | Tokenizer | Optimizer):
         raise CondgenError(
@@ -42,7 +43,7 @@ def check(component: type[Any], samples: Sequence[Any] = (), /, **options: Any) 
         elif issubclass(component, Optimizer):
             check_optimizer(component(checked))
         elif issubclass(component, Tokenizer):
-            check_tokenizer(component(checked), lambda: component(checked), samples or TEXTS)
+            check_tokenizer(component(checked), lambda: component(checked), samples)
         elif isinstance(samples, str) or len(samples) < 2:
             raise CondgenError("To check an encoder, give a list of at least two different inputs.")
         else:
