@@ -41,6 +41,7 @@ nav:
       - formats.md
       - configuration.md
       - models.md
+      - records.md
       - pretrained.md
       - training.md
       - multitask.md

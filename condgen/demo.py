@@ -1,4 +1,4 @@
-"""The demo's five synthetic tasks. Each is a YAML file with its data, trains in seconds and needs no network."""
+"""The demo's six synthetic tasks. Each is a YAML file with its data, trains in seconds and needs no network."""
 
 import csv
 import io
@@ -165,6 +165,57 @@ def _match(rng: Random) -> list[object]:
     return [home, ours, away, theirs, f"{away} beat {home} on the road, {theirs} to {ours}."]
 
 
+_EXTRACT = """\
+# A record for each synthetic booking: a label, a name that is copied, a number, a boolean and a list.
+data:
+  source: request
+  target: booking
+  train: train.jsonl
+  dev: dev.jsonl
+  test: test.jsonl
+encoder: {type: text, hidden: 64}
+decoder: {type: lstm, hidden: 64, copy: true, tokenizer: {type: record, schema: booking.schema.json}}
+metrics: [exact_match, field_f1]
+train: {epochs: 3}
+"""
+_ACTIONS = {"book": ["Book", "Please reserve", "I need"], "cancel": ["Cancel", "Please drop", "I no longer need"]}
+_EXTRAS = {"cake": "a cake", "flowers": "some roses", "parking": "room for a car"}
+_BOOKING = {
+    "type": "object",
+    "properties": {
+        "action": {"enum": list(_ACTIONS)},
+        "name": {"type": "string"},
+        "guests": {"type": "integer", "minimum": 1, "maximum": 8},
+        "outside": {"type": "boolean"},
+        "extras": {"type": "array", "items": {"enum": list(_EXTRAS)}, "uniqueItems": True},
+    },
+    "required": ["action", "name", "guests"],
+    "additionalProperties": False,
+}
+_COUNTS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
+
+
+def _extract(rng: Random) -> Files:
+    yield "task.yaml", _EXTRACT
+    yield "booking.schema.json", json.dumps(_BOOKING, indent=2) + "\n"
+    for split, count in _SPLIT_SIZES.items():
+        yield f"{split}.jsonl", "".join(json.dumps(_booking(rng)) + "\n" for _ in range(count))
+
+
+def _booking(rng: Random) -> dict[str, object]:
+    action, name, guests = rng.choice(list(_ACTIONS)), _invent_name(rng), rng.randint(1, len(_COUNTS))
+    booking: dict[str, object] = {"action": action, "name": name, "guests": guests}
+    details = [f"for {rng.choice([guests, _COUNTS[guests - 1]])}", f"under the name {name}"]
+    if (outside := rng.choice([True, False, None])) is not None:
+        booking["outside"] = outside
+        details.append("on the terrace" if outside else "indoors")
+    if extras := [extra for extra in _EXTRAS if rng.random() < 0.25]:
+        booking["extras"] = extras
+        details.append("with " + " and ".join(map(_EXTRAS.__getitem__, extras)))
+    rng.shuffle(details)
+    return {"request": f"{rng.choice(_ACTIONS[action])} a table {' '.join(details)}.", "booking": booking}
+
+
 _SIDE = 32
 _COLOURS = ["red", "green", "blue", "orange"]
 _CORNERS = {"triangle": 3, "square": 4, "circle": 24}
@@ -247,6 +298,7 @@ JOBS = {
     "translate": _translate,
     "summarize": _summarize,
     "describe": _describe,
+    "extract": _extract,
     "caption": _caption,
     "transcribe": _transcribe,
 }

@@ -9,7 +9,7 @@ def test_demo_model_ranks_a_pair_it_never_saw(cli, here, monkeypatch):
     shown = cli("demo", "--out", "demo")
     assert "the dog barked" in shown
     matches = [float(score) for score in re.findall(r"exact_match ([\d.]+)", shown)]
-    assert (len(matches), min(matches) > 80) == (5, True), shown
+    assert (len(matches), min(matches) > 80) == (6, True), shown
     assert "개가 짖었다" not in (here / "demo/translate/train.ko").read_text(encoding="utf-8").splitlines()
     targets = ["the dog barked", "the cat barked", "dog the barked", "oqc shgwqw#w 1g0"]
     scores = condgen.load("demo/translate/model").score(["개가 짖었다"] * 4, targets)

@@ -141,7 +141,8 @@ def test_init_writes_a_file_that_is_ready_to_train(files, encoder, first, here, 
 
 
 def test_schema_accepts_every_recipe_and_knows_plugins(cli):
-    schema = json.loads(cli("schema", "--plugin", CONFIGS.parent / "examples/frames.py"))
+    plugins = (f"--plugin={CONFIGS.parent}/examples/{name}.py" for name in ("frames", "counted_words"))
+    schema = json.loads(cli("schema", *plugins))
     jsonschema.Draft7Validator.check_schema(schema)
     validator = jsonschema.Draft7Validator(schema)
     for path in CONFIGS.glob("*.yaml"):

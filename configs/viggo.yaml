@@ -1,0 +1,10 @@
+# A typed record of a remark on a video game: ViGGO (Juraska et al., 2019), read from text to meaning.
+data:
+  source: text
+  target: meaning
+  train: ${CONDGEN_DATA}/viggo/train.jsonl.gz
+  dev: ${CONDGEN_DATA}/viggo/dev.jsonl.gz
+  test: ${CONDGEN_DATA}/viggo/test.jsonl.gz
+encoder: {type: text, hidden: 160}
+decoder: {type: lstm, hidden: 160, copy: true, tokenizer: record}   # the schema is inferred
+metrics: [exact_match, field_f1]
