@@ -13,6 +13,7 @@ from condgen.data.readers.fields import has
 from condgen.data.readers.lines import aligned_lines, columns_of
 from condgen.data.readers.reading import read_examples, read_records
 from condgen.errors import CondgenError
+from condgen.evaluation.fields import are_records
 from condgen.textfile import extension
 
 logger = logging.getLogger("condgen")
@@ -46,7 +47,10 @@ def read_outputs(
             if reference_field is None and not has(_first_record(path, guess, options), "target"):
                 fields[index] = guess if guess_format(path) else None
     key = key or _shared_id(first, paths, fields, options)
-    tables = [_records(path, field, key, options) for path, field in zip(paths, fields, strict=True)]
+    tables = [_records(path, field, key, options) for path, field in zip(references, fields[1:], strict=True)]
+    wanted = [text for row in tables[0] or () for text in row.references]
+    is_whole = not (key or fields[0] or has(first, "target")) and are_records(wanted)  # each line is an output
+    tables.insert(0, None if is_whole else _records(outputs, fields[0], key, options))
     leading = [*tables[1:], tables[0]] if in_order_of_references else tables
     keyed = [table for table in leading if table is not None and key]
     keys = list({fingerprint(row.source): row.source for row in keyed[0]}.values()) if keyed else None

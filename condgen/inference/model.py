@@ -299,8 +299,12 @@ class Model:
     def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:
         name, changes = self.task_name(task), dict(search)
         rule = changes.pop("rule", None)
-        if self.codec(name).tokenizer.grammar is not None:  # the stored ones may be meant for the model's other tasks
-            _refuse_beside_a_grammar(changes)
+        if self.codec(name).tokenizer.grammar is not None:
+            stored = dict(self.config.search)
+            if len(self.config.tasks) > 1:  # then the stored settings are for the tasks that write text
+                _refuse_beside_a_grammar({key: value for key, value in changes.items() if value != stored.get(key)})
+            else:
+                _refuse_beside_a_grammar(stored | changes)
             changes |= dict.fromkeys(_FOR_TEXT)
         options = self.config.search.changed(changes)
         if options.method == "exact" and changes.get("length_penalty"):

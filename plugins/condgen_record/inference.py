@@ -8,7 +8,7 @@ import condgen
 from condgen_record.schema import MAX_DEPTH, MAX_FIELDS, MAX_LABELS, canonical, parse_record, type_of
 
 _MOST_LABELS = MAX_LABELS // 4  # of one field
-_FEW_LABELS = 12  # so few are a closed set, even if the inputs mostly spell them out
+_FEW_LABELS = 20  # so few are a closed set, even if the inputs mostly spell them out
 _RARE = 0.02  # the share of values that stand only once, which estimates how often a new one will come (Good–Turing)
 
 
