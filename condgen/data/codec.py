@@ -3,11 +3,12 @@
 import operator
 import os
 import unicodedata
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -17,15 +18,15 @@ from rapidfuzz.distance import Prefix
 from condgen.config.facts import DataFacts
 from condgen.config.search import SearchOptions
 from condgen.data.batching import usable_cores
-from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import AdaptedExample, Example, as_text, is_blank
 from condgen.data.readers.fields import pick
 from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, TooLong, Unwritable, at
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
-from condgen.interfaces.tokens import Tokenizer
+from condgen.interfaces.tokens import PAD, Tokenizer
 
 _FROZEN_BATCH = 16  # sources in a pass through a frozen stage
+_SPELLING_RATE = 0.1  # of the training pairs
 
 
 @dataclass(frozen=True)
@@ -221,7 +222,7 @@ class Codec:
             sources.append(arrays if moves_slots else changed)
         tokenizer = self.tokenizer
         if item.slots:
-            return Item(tuple(sources), *perturb_together(item.slots, list(item.target), tokenizer, self.size, rng))
+            return Item(tuple(sources), *_perturb_together(item.slots, list(item.target), tokenizer, self.size, rng))
         return Item(tuple(sources), item.slots, tokenizer.perturb(list(item.target), rng))
 
     def _featurize(self, example: Example) -> Item | CondgenError:
@@ -234,7 +235,7 @@ class Codec:
                     if self.copies or self.tokenizer.writes_records:
                         copyable.append("".join(texts := featurizer.texts(value)).strip())
                     if self.copies:
-                        slots.append(make_slots(texts, self.tokenizer, unseen, self.size))
+                        slots.append(_make_slots(texts, self.tokenizer, unseen, self.size))
         except CondgenError as error:
             return error
         except OSError as error:  # a featurizer that opens its file unguarded
@@ -274,3 +275,46 @@ def located(value: Any, example: Example, featurizer: Featurizer) -> Any:
         decomposed = folder / unicodedata.normalize("NFD", name)  # as macOS names files, while text is read as NFC
         return decomposed if not name.isascii() and os.access(decomposed, os.F_OK) else folder / name
     return value
+
+
+def _make_slots(texts: Sequence[str], tokenizer: Tokenizer, unseen: dict[str, int], size: int) -> Arrays:
+    """The slots of one memory, whose positions have `texts`. One empty slot ends them, so there always is one.
+
+    A word that the tokenizer lacks is added to `unseen`, with an id from `size` on.
+    """
+    ends = list(accumulate(map(len, texts)))
+    text = "".join(texts)
+    indent = len(text) - len(text.lstrip())
+    tokens, positions = [], []
+    for token in tokenizer.locate(text.strip()):
+        is_unknown = token.id == tokenizer.unknown
+        tokens.append(unseen.setdefault(token.spelling, size + len(unseen)) if is_unknown else token.id)
+        positions.append(min(bisect_right(ends, indent + token.start), len(texts) - 1))
+    return {"tokens": np.array([*tokens, PAD], np.int32), "positions": np.array([*positions, 0], np.int32)}
+
+
+def _perturb_together(
+    slots: Sequence[Arrays], target: list[int], tokenizer: Tokenizer, size: int, rng: np.random.Generator
+) -> tuple[tuple[Arrays, ...], list[int]]:
+    """Splits or hides each copyable token alike in the slots and in the target, so that it stays copyable.
+
+    Now and then one copied subword is spelt out, which is how a name with unusual letters will come.
+    """
+    spells = tokenizer.lossless and rng.random() < _SPELLING_RATE
+    if tokenizer.lossless and not (spells or tokenizer.dropout):
+        return tuple(slots), target
+    copyable = dict.fromkeys(id for part in slots for id in part["tokens"].tolist())
+    fresh = max([size - 1, *copyable]) + 1
+    variants = {
+        id: [fresh + index] if tokenizer.hides(id, rng) else tokenizer.perturb([id], rng)
+        for index, id in enumerate(copyable)
+    }
+    if spells and (copied := [id for id in target if id in copyable]):
+        chosen = copied[rng.integers(len(copied))]
+        variants[chosen] = tokenizer.spell_out(chosen, rng)
+    changed = []
+    for part in slots:
+        pieces = [variants[id] for id in part["tokens"].tolist()]
+        tokens = np.array([id for ids in pieces for id in ids], np.int32)
+        changed.append({"tokens": tokens, "positions": part["positions"].repeat(list(map(len, pieces)))})
+    return tuple(changed), [piece for id in target for piece in variants.get(id) or tokenizer.perturb([id], rng)]

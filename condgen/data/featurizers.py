@@ -1,8 +1,9 @@
 """The stock featurizers: for text, and for arrays of numbers."""
 
 import io
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 
 from condgen.config.choice import Choice
 from condgen.data.examples import as_text
-from condgen.data.truecasing import is_in_capitals, truecase
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
@@ -22,6 +22,8 @@ from condgen.registry import registry
 _RARE = 0.01
 _TRUECASE = "truecase"  # an empty file that turns it on
 _REPLACEMENT = "replacement"  # a file that names the plugin whose tokenizer replaced the built-in one
+_WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)?")
+_UNKNOWN_COST = 4  # in tokens
 
 
 def make_tokenizer(options: TokenizerOptions) -> Tokenizer:
@@ -73,7 +75,7 @@ class TextFeaturizer(Featurizer):
         counts: Counter[bool] = Counter()
 
         def counted(text: str) -> str:
-            counts[is_in_capitals(text)] += 1
+            counts[_is_in_capitals(text)] += 1
             return text
 
         self.tokenizer.fit(counted(as_text(value)) for value in values)
@@ -115,7 +117,7 @@ class TextFeaturizer(Featurizer):
 
     def _text(self, value: Any) -> str:
         text = as_text(value)
-        return truecase(text, self.tokenizer) if self._truecases and is_in_capitals(text) else text
+        return truecase(text, self.tokenizer) if self._truecases and _is_in_capitals(text) else text
 
 
 class ArrayFeaturizer(Featurizer):
@@ -164,3 +166,33 @@ def _as_array(value: Any, width: int | None) -> NDArray[np.float32]:
     if not np.isfinite(array).all():
         raise CondgenError(f"{name} holds NaN or infinity. Replace it with a number.")
     return array
+
+
+def _is_in_capitals(text: str) -> bool:
+    """One word may well be an acronym, so it takes two."""
+    return text.isupper() and sum(len(word) > 1 for word in _WORD.findall(text)) > 1
+
+
+def truecase(text: str, tokenizer: Tokenizer) -> str:
+    """Each word in the form that takes the fewest tokens, and of those the most frequent; unless little is saved."""
+
+    def cost(form: str) -> tuple[int, int]:
+        ids = tokenizer.encode(form)
+        return len(ids) + _UNKNOWN_COST * ids.count(tokenizer.unknown or -1), sum(ids)  # early ids are frequent
+
+    def best(word: re.Match[str]) -> str:
+        before = text[max(word.start() - 3, 0) : word.start()].rstrip()
+        found = min(_forms(word[0]), key=cost)
+        opens_sentence = not before or before[-1] in ".!?"
+        is_known = cost(capital := found[0].upper() + found[1:])[0] <= cost(found)[0] + 1
+        return capital if opens_sentence and is_known else found
+
+    recased = _WORD.sub(best, text)
+    return recased if 4 * cost(recased)[0] <= 3 * cost(text)[0] else text
+
+
+def _forms(word: str) -> Iterator[str]:
+    lower = word.replace("İ", "I").lower()
+    for form in dict.fromkeys([lower, lower.replace("ss", "ß")]):
+        yield from (form, form[0].upper() + form[1:])
+    yield word
