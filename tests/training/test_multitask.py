@@ -39,7 +39,7 @@ def test_tasks_are_drawn_by_size_temperature_and_weight(overrides, share, tmp_pa
 
 
 def test_best_model_follows_the_tasks_that_select():
-    from condgen.training.validation import Validator
+    from condgen.training.trainer import Validator
 
     scores = {"whole": {"bleu": 30, "perplexity": 1}, "first": {"bleu": 10, "perplexity": 1}}
     for selects, rank in ((True, 20), (False, 30)):
