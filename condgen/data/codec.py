@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -22,8 +22,8 @@ from condgen.data.examples import AdaptedExample, Example, as_text, is_blank
 from condgen.data.readers.fields import pick
 from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, TooLong, Unwritable, at
-from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
-from condgen.interfaces.tokens import PAD, Tokenizer
+from condgen.interfaces.featurizer import Arrays, Features, Featurizer, Label, pad_arrays
+from condgen.interfaces.tokens import PAD, SEAM, Tokenizer
 
 _FROZEN_BATCH = 16  # sources in a pass through a frozen stage
 _SPELLING_RATE = 0.1  # of the training pairs
@@ -38,7 +38,7 @@ class Item:
     target: Sequence[int]  # ends in STOP
     unseen: Mapping[str, int] = field(default_factory=dict)  # the ids of its copyable out-of-vocabulary words
     copyable: str = ""  # the input's text, if the decoder copies or writes records
-    given: str = ""  # the same as it came, if it was a text
+    given: str = ""  # for a record, the input's texts as they came
 
 
 @dataclass(frozen=True)
@@ -189,10 +189,18 @@ class Codec:
         return pairs
 
     def spans(self, item: Item) -> Arrays:
-        """What a grammar's spans are taken from: `tokens` [L], and `boundaries` [L], 1 at a word and 2 at the end."""
-        tokens = self.tokenizer.locate(item.copyable)
-        begins = [start > before for before, start in pairwise([-1, *(token.start for token in tokens)])]
-        return {"tokens": np.array([*(token.id for token in tokens), 0]), "boundaries": np.array([*begins, 2])}
+        """What a grammar's spans are taken from: `tokens` [L], and `boundaries` [L].
+
+        A boundary is 1 where a word begins. It is 2 at one more position after each source or cell, which ends a span.
+        """
+        tokens, boundaries, previous = [], [], -1
+        for part in item.copyable.split(SEAM):
+            for token in self.tokenizer.locate(part):
+                tokens.append(token.id)
+                boundaries.append(int(token.start > previous))
+                previous = token.start
+            tokens, boundaries, previous = [*tokens, 0], [*boundaries, 2], -1
+        return {"tokens": np.array(tokens), "boundaries": np.array(boundaries)}
 
     def decode(self, item: Item, ids: Sequence[int]) -> str:
         if self.tokenizer.writes_records:
@@ -233,16 +241,18 @@ class Codec:
                 for featurizer, value in self.values(example):
                     arrays.append(featurizer.featurize(value))
                     if self.copies or self.tokenizer.writes_records:
-                        copyable.append("".join(texts := featurizer.texts(value)).strip())
+                        texts = featurizer.texts(value)
+                        by_cell = self.tokenizer.writes_records and featurizer.filled_fields(value)
+                        copyable.append(_with_seams(featurizer.labels(value)) if by_cell else "".join(texts).strip())
                     if self.copies:
                         slots.append(_make_slots(texts, self.tokenizer, unseen, self.size))
         except CondgenError as error:
             return error
         except OSError as error:  # a featurizer that opens its file unguarded
             return CondgenError(f"{example.place}: {error}.")
-        text = " ".join(copyable)
-        given = example.given if isinstance(example, AdaptedExample) else example.source
-        given = as_text(given) if text and isinstance(given, str) else text
+        text = (f"{SEAM} " if self.tokenizer.writes_records else " ").join(copyable)
+        came_as = example.given if isinstance(example, AdaptedExample) else example.source
+        given = SEAM.join(map(as_text, _strings(came_as))) if text and self.tokenizer.writes_records else ""
         return Item(tuple(arrays), tuple(slots), (self.tokenizer.stop,), unseen, text, given)
 
     def _run_frozen(self, items: list[Item], keep: bool) -> list[Item]:
@@ -254,6 +264,20 @@ class Codec:
                     for item, arrays in zip(items, outputs, strict=True)
                 ]
         return items
+
+
+def _with_seams(labels: Sequence[Label]) -> str:
+    """A table's text, with a `SEAM` between its cells."""
+    cells = ("".join(label.text for label in cell).strip() for _, cell in groupby(labels, lambda label: label.cell))
+    return f"{SEAM} ".join(filter(None, cells))
+
+
+def _strings(value: Any, depth: int = 64) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple) and depth:
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(inner, depth - 1)
 
 
 def source_values(example: Example, names: Sequence[str]) -> list[Any]:

@@ -89,7 +89,8 @@ def as_target(value: Any, *, strip: bool = True) -> str:
         text = json.dumps(value, ensure_ascii=False, sort_keys=True, allow_nan=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:
         raise CondgenError(f"the target cannot be written as JSON ({error}). Give only JSON's types.") from None
-    return RecordText(as_text(text))
+    # Where NFC would change a string, or join a mark to the n of \n, it is left to what parses the JSON.
+    return RecordText(text if as_text(text) == text else json.dumps(json.loads(text)))
 
 
 def _plain(value: Any) -> Any:

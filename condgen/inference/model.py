@@ -300,11 +300,8 @@ class Model:
         name, changes = self.task_name(task), dict(search)
         rule = changes.pop("rule", None)
         if self.codec(name).tokenizer.grammar is not None:
-            stored = dict(self.config.search)
-            if len(self.config.tasks) > 1:  # then the stored settings are for the tasks that write text
-                _refuse_beside_a_grammar({key: value for key, value in changes.items() if value != stored.get(key)})
-            else:
-                _refuse_beside_a_grammar(stored | changes)
+            stored = dict(self.config.search)  # these are for the tasks that write text
+            _refuse_beside_a_grammar({key: value for key, value in changes.items() if value != stored.get(key)})
             changes |= dict.fromkeys(_FOR_TEXT)
         options = self.config.search.changed(changes)
         if options.method == "exact" and changes.get("length_penalty"):

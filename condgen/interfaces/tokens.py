@@ -16,6 +16,7 @@ from condgen.registry import registry
 
 PAD, STOP, UNKNOWN = 0, 1, 2
 RESERVED = ["<pad>", "</s>", "<unk>"]  # for display only: typed in a text, they are ordinary text
+SEAM = "\u2029"  # white space that parts the sources or cells in the text of a record's input
 MAX_CHARACTERS = 50_000
 # The scripts without spaces between words. Line_Break=SA holds Thai, Lao, Khmer, Myanmar and the Tai scripts.
 UNSPACED = (
@@ -191,7 +192,10 @@ class Tokenizer(ABC):
         return "".join(self.written(*((copied[id], None) if id in copied else (self.tokens[id], id))) for id in ids)
 
     def decode_record(self, ids: Sequence[int], source: str, given: str) -> str:
-        """As `decode`, under `writes_records`. `source` is the input's text as it was read, and `given` as it came."""
+        """As `decode`, under `writes_records`. `source` is the input's text as it was read, and `given` as it came.
+
+        In both, U+2029 parts an input's sources or cells.
+        """
         return self.decode(ids)
 
     def locate(self, text: str) -> list[Token]:

@@ -316,8 +316,6 @@ def _check_tasks(model: Model, corpora: Corpora, dry_run: bool) -> None:
         try:
             model.generate([], task=name)
         except CondgenError as error:
-            if task.automaton is not None:  # validation would fail on them too
-                raise
             logger.warning(f"As things stand, the task '{name}' cannot use the settings under 'search': {error}")
 
 

@@ -39,7 +39,13 @@ class FieldF1(condgen.Metric):
 
     def wrong_fields(self, sample: condgen.Sample) -> list[str]:
         written, wanted = _fields(sample)
-        return sorted({path for path, _ in (written - wanted) + (wanted - written)})
+        if paths := sorted({path for path, _ in (written - wanted) + (wanted - written)}):
+            return paths
+        # With all values right, only the order or the pairing within arrays can be wrong.
+        is_right = not written or canonical(parse_record(sample.output)) in map(
+            canonical, map(parse_record, sample.references)
+        )
+        return [] if is_right else sorted({path for path, _ in written if "[]" in path})
 
 
 def _fields(sample: condgen.Sample) -> tuple[Fields, Fields]:
@@ -56,7 +62,7 @@ def _values(value: Any, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict) and (value or not path):
         for name, inner in value.items():
             yield from _values(inner, f"{path}.{name}" if path else name)
-    elif isinstance(value, list) and value:
+    elif isinstance(value, list):
         for item in value:
             yield from _values(item, f"{path}[]")
     else:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,7 +17,7 @@ MAX_RANGE = 256  # integers between a minimum and a maximum, which become labels
 UNLIMITED = 2**31
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
-_ANNOTATIONS |= {"$schema", "$id", "$defs", "definitions"}
+_ANNOTATIONS |= {"$schema", "$defs", "definitions"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
@@ -42,7 +43,7 @@ class Shape:
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """A property of an object, or the items of an array. It stands `least` to `most` times in that."""
+    """A property of an object, or the items of an array. `least` and `most` say how often it may occur there."""
 
     name: str
     path: str  # as in "stops[].city"
@@ -97,7 +98,16 @@ def parse_record(text: str) -> dict[str, Any]:
         raise condgen.CondgenError(f"the target {text!r:.60} is no record ({error}). Give a JSON object.") from None
     if not isinstance(record, dict):
         raise condgen.CondgenError(f"the target {text!r:.60} is no record. Give a JSON object.")
-    return record
+    return _composed(record)
+
+
+def _composed(value: Any, depth: int = 64) -> Any:
+    """The value with its strings and keys in NFC, as all text is read."""
+    if isinstance(value, dict) and depth:
+        return {_composed(key): _composed(inner, depth - 1) for key, inner in value.items()}
+    if isinstance(value, list) and depth:
+        return [_composed(item, depth - 1) for item in value]
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def read_schema(schema: Any) -> Shape:
@@ -118,7 +128,7 @@ class _Reader:
             raise _refusal(path, "it has too many alternatives or references. Simplify it")
         if not isinstance(schema, Mapping):
             raise _refusal(path, f"{schema!r:.40} says nothing of the value. Give it a 'type'")
-        keywords = schema.keys() - _ANNOTATIONS
+        keywords = schema.keys() - _ANNOTATIONS - ({"$id"} if schema is self.root else set())
         if "$ref" in schema:
             _refuse_others(keywords - {"$ref"}, path, "beside '$ref'")
             if schema["$ref"] in refs:
@@ -131,7 +141,9 @@ class _Reader:
         types = schema.get("type", "object" if "properties" in schema else [])
         types = types if isinstance(types, list) else [types]
         if unknown := [name for name in types if not isinstance(name, str) or name not in _KEYWORDS]:
-            raise _refusal(path, f"{unknown[0]!r:.40} is no 'type'. Choose from {', '.join(_KEYWORDS)}")
+            raise _refusal(
+                path, f"{unknown[0]!r:.40} is no 'type'. Choose from {', '.join(map(repr, _KEYWORDS))}, in quotes"
+            )
         if keywords & {"enum", "const"}:
             _refuse_others(keywords - {"type", "enum" if "enum" in schema else "const"}, path, "beside 'enum'")
             labels = _keyword(schema, "enum", list, path) if "enum" in schema else [schema["const"]]
@@ -184,7 +196,9 @@ class _Reader:
                 raise _refusal(path, "'uniqueItems' is enforced only for the items of an enum. Leave it out")
             shapes = (self._labels([label for shape in shapes for label in shape.labels], path),)
             most = min(most, len(shapes[0].labels))
-        if not 0 <= least <= min(most, MAX_FIELDS):
+        if min(least, most) < 0:
+            raise _refusal(path, "'minItems' and 'maxItems' cannot be negative. Mend them")
+        if least > min(most, MAX_FIELDS):
             raise _refusal(path, f"'minItems' is {least}, and at most {min(most, MAX_FIELDS)} can be written. Lower it")
         return Shape("array", (self._member("", f"{path}[]", shapes, least, min(most, UNLIMITED), unique),))
 
@@ -192,6 +206,8 @@ class _Reader:
         self, name: str, path: str, shapes: tuple[Shape, ...], least: int, most: int = 1, unique: bool = False
     ) -> Member:
         self.fields += 1
+        if _composed(name) != name or any(_composed([*shape.labels]) != [*shape.labels] for shape in shapes):
+            raise _refusal(path, "a key or a label is not in Unicode's composed form, as outputs are. Save it in NFC")
         if self.fields > MAX_FIELDS:
             raise _refusal("", f"it has over {MAX_FIELDS} fields, which is the limit. Train a model for each part")
         return Member(name, path, shapes, int(least), most, unique)
@@ -218,9 +234,11 @@ class _Reader:
 
 
 def _keyword(schema: Mapping[str, Any], name: str, kind: Any, path: str, default: Any = None) -> Any:
-    if not isinstance(value := schema.get(name, default), kind) or (
+    value = schema.get(name, default)
+    is_no_number = (isinstance(value, bool) and kind is not bool) or (
         isinstance(value, float) and not math.isfinite(value)
-    ):
+    )
+    if is_no_number or not isinstance(value, kind):
         raise _refusal(path, f"'{name}' cannot be {value!r:.40}. Mend it")
     return value
 

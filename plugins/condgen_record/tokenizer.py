@@ -4,8 +4,6 @@ import json
 import math
 import re
 import sys
-import unicodedata
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, PydanticUserError, field_validator
 
 import condgen
 from condgen_record.grammar import Mark, compile_grammar, marks_of
@@ -21,7 +19,7 @@ from condgen_record.inference import infer_schema
 from condgen_record.schema import Member, Shape, canonical, members_of, parse_record, read_schema, type_of
 from condgen_record.words import CHARACTER, WORD, cuts_word, occurrences, place_values
 
-_MOSTLY = 0.8  # a field whose values stand in the input this often takes its turn by their place there
+_MOSTLY = 0.8  # a field whose values stand in the input this often is ordered by their place in it
 _NUMBER = re.compile(r"-?\d{1,4000}(\.\d+)?(e[+-]?\d+)?")
 
 
@@ -42,6 +40,33 @@ class _Node:
             yield from child.leaves()
 
 
+@dataclass
+class _Tally:
+    """Counts how one field's training values stand in their inputs."""
+
+    values: int = 0  # strings and numbers
+    found: int = 0  # in the input, in any letter case
+    strings: int = 0
+    spans: int = 0  # strings that stand there letter for letter
+    empty: int = 0
+    inside_word: int = 0  # strings that begin or end inside one of its words
+
+    def add(self, value: Any, source: str) -> None:
+        if value is None or isinstance(value, bool):
+            return
+        places = occurrences(str(value), source)
+        self.values, self.found = self.values + 1, self.found + bool(places)
+        if isinstance(value, str):
+            self.strings += 1
+            self.spans += value == value.strip() and value in source
+            self.empty += not value
+            self.inside_word += bool(places) and any(cuts_word(source, position) for position in places[0])
+
+    @property
+    def is_span(self) -> bool:
+        return self.spans == self.strings and self.spans > self.empty
+
+
 class RecordTokenizer(condgen.Tokenizer):
     """A token for each field's name and each label. Strings and numbers are spelt in subwords.
 
@@ -57,7 +82,11 @@ class RecordTokenizer(condgen.Tokenizer):
         @field_validator("json_schema", mode="before")
         @classmethod
         def _from_pydantic(cls, value: Any) -> Any:
-            return value.model_json_schema() if hasattr(value, "model_json_schema") else value
+            try:
+                value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+                return json.loads(json.dumps(value)) if isinstance(value, Mapping) else value
+            except (TypeError, ValueError, RecursionError, PydanticUserError) as error:
+                raise ValueError(f"it is no JSON Schema ({error!s:.120})") from None
 
     writes_records = True
     default_metrics = "exact_match", "field_f1"
@@ -84,20 +113,19 @@ class RecordTokenizer(condgen.Tokenizer):
         self.fit_pairs([("", text) for text in texts])
 
     def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self._use_schema(self._given_schema() or infer_schema(pairs))
-        counts: Counter[tuple[Member, str]] = Counter()
+        schema = self._given_schema()
+        self._use_schema(infer_schema(pairs) if schema is None else schema)
+        tallies = {member: _Tally() for member in members_of(self._root)}
         for source, target in pairs:
             for leaf in self._leaves(target):
-                counts.update((leaf.mark.member, fact) for fact in _facts(leaf.value, source))
-        members = list(members_of(self._root))
-        spans = [m for m in members if 0 < counts[m, "string"] == counts[m, "span"] > counts[m, "empty"]]
-        cutting, total = (sum(counts[member, fact] for member in spans) for fact in ("cuts", "span"))
+                tallies[leaf.mark.member].add(leaf.value, source)
+        spans = {number: tally for number, tally in enumerate(tallies.values()) if tally.is_span}
         self._use_fields(
             {
-                "spans": [members.index(member) for member in spans],
-                "empty": [members.index(member) for member in spans if counts[member, "empty"]],
-                "placed": [i for i, m in enumerate(members) if counts[m, "placed"] > _MOSTLY * counts[m, "value"]],
-                "by_character": cutting > total / 20,
+                "spans": list(spans),
+                "empty": [number for number, tally in spans.items() if tally.empty],
+                "placed": [n for n, tally in enumerate(tallies.values()) if tally.found > _MOSTLY * tally.values],
+                "by_character": 20 * sum(t.inside_word for t in spans.values()) > sum(t.spans for t in spans.values()),
             }
         )
         self.inner.fit(self._texts(pairs))
@@ -117,7 +145,7 @@ class RecordTokenizer(condgen.Tokenizer):
         return self.encode_for_copying(text, "")
 
     def encode_for_copying(self, text: str, source: str) -> list[int]:
-        nodes = self._members(self._root, parse_record(self.normalize(text)), "")
+        nodes = self._members(self._root, parse_record(text), "")
         leaves = [leaf for node in nodes for leaf in node.leaves() if leaf.mark.member in self._placed]
         places = place_values([leaf.value for leaf in leaves], source)
         for index, leaf in enumerate(leaves):
@@ -194,7 +222,7 @@ class RecordTokenizer(condgen.Tokenizer):
                 if not (shape.unsigned and value < 0):
                     return _Node(self._openings[shape], value, children)
         allowed = [text for shape in member.shapes for text in _descriptions(shape)]
-        raise error or _misfit(path, f"is {canonical(value):.60}, and must be {' or '.join(allowed[:12])}")
+        raise error or _misfit(path, f"is {canonical(value):.60}, and must be {' or '.join(allowed)}")
 
     def decode(self, ids: Sequence[int], unseen: Mapping[int, str] | None = None) -> str:
         return self.decode_record(ids, "", "")
@@ -220,18 +248,14 @@ class RecordTokenizer(condgen.Tokenizer):
 
     def _find_span(self, ids: list[int], located: Sequence[condgen.Token], source: str) -> str | None:
         """The input's own text for a run of its tokens. One that was cut off inside a word gets all of that."""
-        all_ids, found = [token.id for token in located], []
-        for first, token in enumerate(located if ids else ()):
-            if all_ids[first : (end := first + len(ids))] == ids and not (
-                first and located[first - 1].start == token.start
-            ):
-                is_whole = end == len(located) or located[end].start > located[end - 1].start
-                found.append((not is_whole, token.start, located[end - 1].start))
-        if not found:
-            return None
-        _, start, last = min(found)
-        text = self.normalize(source)
-        return text[start : next(self._word.finditer(text, last)).end()]
+        text, all_ids, found = self.normalize(source), [token.id for token in located], []
+        for first in (index for index, id in enumerate(all_ids) if ids and id == ids[0]):
+            end, start = first + len(ids), located[first].start
+            if all_ids[first:end] == ids and not (first and located[first - 1].start == start):
+                span = text[start : next(self._word.finditer(text, located[end - 1].start)).end()]
+                is_cut = end < len(located) and located[end].start == located[end - 1].start
+                found.append(("\u2029" in span, is_cut, start, span))  # a span does not run across sources
+        return min(found)[-1] if found else None
 
     def written(self, token: str, id: int | None) -> str:
         if id is not None and id >= len(self.inner):
@@ -275,7 +299,7 @@ class RecordTokenizer(condgen.Tokenizer):
         return schema
 
     def _use_schema(self, schema: Any) -> None:
-        self.schema = json.loads(unicodedata.normalize("NFC", json.dumps(schema, ensure_ascii=False)))
+        self.schema = schema
         self._root = read_schema(self.schema)
         self._marks = marks_of(self._root)
         self._labels = {(mark.shape, canonical(mark.label)): mark for mark in self._marks}
@@ -299,17 +323,6 @@ class RecordTokenizer(condgen.Tokenizer):
         return mark.shape.kind == "string" and mark.member in self._spans
 
 
-def _facts(value: Any, source: str) -> Iterator[str]:
-    """What is counted of each training value."""
-    if value is None or isinstance(value, bool):
-        return
-    places = occurrences(str(value), source)
-    yield from ["value"] + ["placed"] * bool(places)
-    if isinstance(value, str):
-        yield from ["string"] + ["span"] * (value == value.strip() and value in source) + ["empty"] * (not value)
-        yield from ["cuts"] * bool(places and any(cuts_word(source, position) for position in places[0]))
-
-
 def _as_text(leaf: _Node) -> str:
     if leaf.mark.shape.kind == "string":
         return leaf.value
@@ -318,7 +331,7 @@ def _as_text(leaf: _Node) -> str:
 
 def _respelt(span: str, given: str) -> str:
     """The span as the caller wrote it, whose letter case may have been changed for the model."""
-    places = [] if span in given else occurrences(span, given)
+    places = occurrences(span, given)
     return given[slice(*places[0])] if places else span
 
 
@@ -351,6 +364,10 @@ def _filled(member: Member, values: list[Any]) -> list[Any]:
 
 
 def _descriptions(shape: Shape) -> list[str]:
+    if len(labels := shape.labels) > 8:
+        is_range = type(labels[0]) is int and labels == tuple(range(labels[0], labels[0] + len(labels)))
+        listed = f"one of {len(labels):,} labels, such as {', '.join(map(canonical, labels[:3]))}"
+        return [f"an integer from {labels[0]} to {labels[-1]}" if is_range else listed]
     article = "an" if shape.kind[0] in "aio" else "a"
     return list(map(canonical, shape.labels)) or [f"{article} {shape.kind}" + " of 0 or more" * shape.unsigned]
 

@@ -156,7 +156,7 @@ def test_fields_come_in_the_inputs_order_whatever_the_order_of_the_keys():
 
 def test_inference_tells_labels_from_names_that_repeat():
     def row(number):
-        name = f"Game {'ABCDEFGHIJKLMNOPQRST'[number % 20]}"
+        name = f"Game {'ABCDEFGHIJKLMNOPQRSTUVWXY'[number % 25]}"
         record = {
             "act": ["ask", "tell"][number % 2],
             "name": name,
@@ -198,6 +198,9 @@ def nested(depth):
         ({"type": "object", "additionalProperties": {"type": "string"}}, "'additionalProperties'"),
         ({"$ref": "#"}, "hold itself"),
         ({"$ref": "other.json"}, "not in this file"),
+        ({"type": "integer", "minimum": 0, "exclusiveMinimum": True}, "'exclusiveMinimum' cannot be True"),
+        ({"$id": "urn:x", "type": "string"}, "'.id'"),
+        ({"enum": ["e\u0301"]}, "NFC"),
         ({}, "Give it a 'type'"),
         (nested(9), "limit of 8 levels"),
         ({"enum": list(range(3000))}, "2,048 labels"),
@@ -325,3 +328,26 @@ def test_pretrained_decoder_writes_records_in_torch_and_in_the_graph(name, here)
         assert (output.record["first"] in source, type(output.record["count"])) == (True, int)
     condgen.export("model", "onnx", format="onnx", inputs=sources)
     assert [output.record for output in condgen.load("onnx").generate(sources)] == [o.record for o in outputs]
+
+
+@pytest.mark.parametrize("encoder", [{"type": "table"}, {"sources": {"subject": "text", "body": "text"}}])
+def test_spans_keep_their_spelling_and_stay_within_a_source_or_cell(encoder):
+    rows = [({"subject": f"hi n{n}", "body": "he calls"}, {"who": f"n{n}"}) for n in range(30)]
+    config = tiny_config(data={"train": rows[2:], "dev": rows[:2]}, decoder={"tokenizer": "record"})
+    source = {"subject": "Hi İbrahim", "body": "McKay calls"}
+    (output,) = untrained(config | {"encoder": encoder}).generate([source], method="sample", n_best=80, seed=0)
+    values = {sample.record["who"] for sample in output.n_best if sample.finished}
+    assert values <= {"Hi", "İbrahim", "Hi İbrahim", "McKay", "calls", "McKay calls"}
+    assert {"İbrahim", "McKay"} <= values
+
+
+def test_strings_are_composed_after_parsing():
+    tokenizer = fitted([("", {"a": "cafe\u0301"})] * 9)
+    assert tokenizer.decode(tokenizer.encode(json.dumps({"a": "cafe\u0301"}))) == '{"a": "café"}'
+    assert condgen.compute_metrics([{"a": "x\n\u0301"}], [{"a": "x\n\u0301"}], ["field_f1"])["field_f1"] == 100
+
+
+def test_list_of_objects_is_refused_unless_they_are_alternatives():
+    rows = [{"source": f"n{n}", "target": [{"name": "Ann"}, {"name": "Bob"}]} for n in range(4)]
+    with pytest.raises(condgen.CondgenError, match="the target is a list of objects"):
+        condgen.check(tiny_config(data={"train": rows}))

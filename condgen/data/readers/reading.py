@@ -180,7 +180,12 @@ class _RecordExamples:
         if not isinstance(target, list | tuple) or self.files.lists == "tokens":
             return [self._reference(target)]
         texts = [self._reference(item) for item in target]
-        if all(isinstance(text, RecordText) for text in texts):
+        if texts and all(isinstance(text, RecordText) for text in texts):
+            if self.files.lists is None and not isinstance(target, References):
+                raise CondgenError(
+                    'the target is a list of objects. To have it written whole, put it in one, as in {"items": [...]}. '
+                    "If any of them would be right, set 'lists: references'."
+                )
             return texts
         spaced = sum(len(text.split()) > 1 for text in texts)
         is_unclear = self.files.lists is None and not isinstance(target, References)
