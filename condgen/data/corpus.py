@@ -20,7 +20,7 @@ from condgen.data.overlap import Rows
 from condgen.data.splits import Splits, why_no_pairs
 from condgen.data.store import ItemStore
 from condgen.errors import CondgenError, TooLong, at
-from condgen.interfaces.tokens import Tokenizer
+from condgen.interfaces.tokens import Augmentation, Tokenizer
 
 logger = logging.getLogger("condgen")
 Progress = Callable[[str], None]
@@ -50,15 +50,20 @@ class Corpus:
     digest: str  # tells whether a resumed run has the data that it began with
     unknown: Mapping[str, float]  # for each side, the share of its training tokens that its tokenizer cannot spell
     parts: Sequence[tuple[TrainingPart, int]]  # in order, with the number of pairs of each
+    given: Sequence[int]  # for each part, its pairs without the variants that augmentation made
     keeps_spaces: bool  # whether any target has white space around it
     lost: "Skipped"  # the pairs that are too long or unreadable
     examples: Sequence[Example] = ()  # on request: for each pair, its source with all the references of that
     unlabelled: int = 0  # after a dry run, the inputs that teachers are yet to complete
 
     @property
+    def epoch_sizes(self) -> list[int]:
+        """For each part, the pairs in an epoch, under its weight."""
+        return [part.epoch_size(given) for (part, _), given in zip(self.parts, self.given, strict=True)]
+
+    @property
     def epoch_size(self) -> int:
-        """The pairs in an epoch, under the parts' weights."""
-        return sum(part.epoch_size(count) for part, count in self.parts)
+        return sum(self.epoch_sizes)
 
 
 def prepare_corpus(
@@ -68,7 +73,9 @@ def prepare_corpus(
     if not any(example.references for example in held_out["dev"]):
         raise CondgenError(f"{why_no_pairs(splits.data.dev, held_out['dev'], 'dev')} Or leave the dev split out.")
     builder = _Builder(splits, codec, ItemStore(scratch, len(codec.sources)))
-    blank = Skipped("training pair")
+    blank, variants = Skipped("training pair"), set[int]()  # the ids of the waiting pairs that augmentation made
+    texts = (row for row in splits.train() if isinstance(row.source, str) and not codec.reads_files)
+    augment = codec.tokenizer.augmentation((row.source, target) for row in texts for target in row.references)
 
     def pairs(rows: Iterable[tuple[int, tuple[TrainingPart, Example]]]) -> Iterator[Example]:
         for number, (_, example) in rows:
@@ -79,17 +86,24 @@ def prepare_corpus(
             builder.add_to_digest(example, identity)
             with at(example.place):
                 varied = [codec.vary(example, reference, rng) for reference in example.references]
+                made = _variants(example, augment, rng) if augment and isinstance(example.source, str) else []
+            variants.update(map(id, made))
+            varied += made
             builder.augmented.update(id(pair) for pair in varied if pair.source is not example.source)
             yield from varied
 
-    parts, examples = [], []
+    parts, given_pairs, examples = [], [], []
     for part, rows in groupby(enumerate(splits.train_with_parts()), lambda row: row[1][0]):
-        before = len(builder.items)
+        before, given = len(builder.items), 0
         for chunk in in_chunks(pairs(rows), _CHUNK):
             added = builder.add(chunk)
+            given += sum(id(pair) not in variants for pair in added)
+            variants.difference_update(map(id, chunk))
             examples += added if keep_examples else []
             progress(f"{len(builder.items):,} training pairs")
-        parts += [(part, count)] if (count := len(builder.items) - before) else []
+        if count := len(builder.items) - before:
+            parts.append((part, count))
+            given_pairs.append(max(given, 1))
     builder.items.seal()
     if not len(builder.items):
         raise CondgenError(" ".join(["There is nothing to train on.", *blank.messages(), *builder.skipped.messages()]))
@@ -113,10 +127,16 @@ def prepare_corpus(
         builder.digest.hexdigest(),
         builder.unknown.shares,
         parts,
+        given_pairs,
         bool(builder.spaced_targets),
         builder.skipped,
         examples,
     )
+
+
+def _variants(example: Example, augment: Augmentation, rng: np.random.Generator) -> list[Example]:
+    pairs = (pair for target in example.references for pair in augment(example.source, target, rng))
+    return [replace(example, source=source, references=(target,)) for source, target in pairs]
 
 
 def require_enough(corpus: Corpus, parts: Sequence[TrainingPart], *, dry_run: bool) -> None:

@@ -23,6 +23,7 @@ UNSPACED = (
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Line_Break=SA}"
     r"\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}]"
 )
+Augmentation = Callable[[str, str, np.random.Generator], Sequence[tuple[str, str]]]  # a source and a target to others
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,10 @@ class Tokenizer(ABC):
         `pairs` may be iterated several times.
         """
         self.fit(target for _, target in pairs)
+
+    def augmentation(self, pairs: Iterable[tuple[str, str]]) -> Augmentation | None:
+        """From a task's training pairs whose source is a text, the function that makes variants of one; or None."""
+        return None
 
     def around(self, inner: "Tokenizer") -> "Tokenizer":
         """Called before `fit` or `load` if the decoder brings a tokenizer of its own. Returns the one to use."""

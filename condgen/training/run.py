@@ -115,7 +115,9 @@ def check(
     sizes: dict[str, Any] = {"parameters": sum(parameter.numel() for parameter in model.network.parameters())}
     for name, corpus in corpora.items():
         sizes.setdefault("tasks", {})[name] = {
-            "examples": {"train": sum(count for part, count in corpus.parts if not part.teacher)}
+            "examples": {
+                "train": sum(n for (part, _), n in zip(corpus.parts, corpus.given, strict=True) if not part.teacher)
+            }
             | ({"unlabelled": corpus.unlabelled} if corpus.unlabelled else {})
             | {split: len(rows) for split, rows in corpus.held_out.items()},
             "unknown_tokens": {side: round(share, 5) for side, share in corpus.unknown.items()},
@@ -126,7 +128,7 @@ def check(
             },
         }
     report = {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
-    pairs = sum(len(corpus.items) + corpus.unlabelled for corpus in corpora.values())
+    pairs = sum(sum(corpus.given) + corpus.unlabelled for corpus in corpora.values())
     return report | ({"advice": SMALL_DATA_ADVICE} if pairs < SMALL_DATA and _starts_from_scratch(model) else {})
 
 

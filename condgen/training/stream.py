@@ -35,6 +35,11 @@ class BatchStream:
     def epochs(self) -> float:
         return self.position.pairs / self.corpus.epoch_size
 
+    @property
+    def repeats(self) -> float:
+        """How often a pair has been seen: the epochs, or fewer where each draws from more variants than it holds."""
+        return self.epochs * (sum(self.corpus.given) / len(self.corpus.items))
+
     def seek(self, position: Position) -> None:
         self.position = position
         rng = np.random.default_rng((*self._seed, position.epoch))
@@ -69,8 +74,8 @@ class BatchStream:
     def _epoch(self, rng: np.random.Generator) -> Indices:
         """Each part's pairs, as many times as its weight says. For a fraction, they are drawn anew in each epoch."""
         chosen = []
-        for (part, count), end in zip(self.corpus.parts, self._ends, strict=True):
-            whole, rest = divmod(part.epoch_size(count), count)
+        for (_, count), size, end in zip(self.corpus.parts, self.corpus.epoch_sizes, self._ends, strict=True):
+            whole, rest = divmod(size, count)
             chosen += [np.arange(end - count, end)] * whole
             chosen += [end - count + rng.choice(count, rest, replace=False)] if rest else []
         return np.concatenate(chosen)

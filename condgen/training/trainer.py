@@ -107,7 +107,7 @@ class Trainer:
         progress = self._progress()
         lr_factor = schedule.lr_factor(state.step, progress)
         long_run_factor = schedule.long_run_factor(state.step, progress)  # a long run takes a lower peak rate
-        set_dropout(self.network, schedule.dropout(stream.epochs))
+        set_dropout(self.network, schedule.dropout(stream.repeats))
 
         # Forward and backward.
         loss = strategy.backward(stream, stream.draw(), step_seed)
@@ -200,7 +200,9 @@ class Trainer:
             )
 
     def _stream(self, name: str, corpus: Corpus) -> BatchStream:
-        tokens = self.options.batch_tokens or default_batch_tokens(int(corpus.lengths[:, 1].sum()))
+        tokens = self.options.batch_tokens or default_batch_tokens(
+            int(corpus.lengths[:, 1].sum()) * sum(corpus.given) // len(corpus.items)
+        )
         tokens *= self.options.accumulate * self.distributed.world_size
         return BatchStream(self.network.tasks[name], corpus, tokens, self.config.seed)
 

@@ -17,6 +17,7 @@ import condgen
 from condgen_record.grammar import Mark, compile_grammar, marks_of
 from condgen_record.inference import infer_schema
 from condgen_record.schema import Member, Shape, canonical, members_of, parse_record, read_schema, type_of
+from condgen_record.substitution import Substitution
 from condgen_record.words import CHARACTER, WORD, cuts_word, occurrences, place_values
 
 _MOSTLY = 0.8  # a field whose values stand in the input this often is ordered by their place in it
@@ -78,6 +79,9 @@ class RecordTokenizer(condgen.Tokenizer):
         """A JSON Schema: its file, or the schema itself; in Python also a pydantic class. By default inferred."""
         inner: condgen.TokenizerOptions = condgen.TokenizerOptions()
         """What spells strings and numbers: subwords, with any options. A pretrained decoder brings its own."""
+        variants: int = Field(default=3, ge=0, le=100)
+        """Data augmentation: this many more pairs are made from each, by swapping strings with other pairs in the input
+        and the record alike. An epoch keeps its size, and draws from them all."""
 
         @field_validator("json_schema", mode="before")
         @classmethod
@@ -133,13 +137,16 @@ class RecordTokenizer(condgen.Tokenizer):
 
     def _texts(self, pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
         """What the text tokenizer will have to spell."""
-        for source, target in pairs:
-            yield " ".join(self._word.findall(source))
+        for _, target in pairs:
             for leaf in self._leaves(target):
                 if self._is_span(leaf.mark):
                     yield " ".join(self._word.findall(leaf.value))
                 elif leaf.mark.shape.kind != "labels":
                     yield _as_text(leaf)
+
+    def augmentation(self, pairs: Iterable[tuple[str, str]]) -> Substitution | None:
+        paths = {member.path for member in self._placed if any(shape.kind == "string" for shape in member.shapes)}
+        return Substitution(pairs, self.options.variants, paths) if self.options.variants and paths else None
 
     def tokenize(self, text: str) -> list[int]:
         return self.encode_for_copying(text, "")

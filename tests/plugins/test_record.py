@@ -351,3 +351,16 @@ def test_list_of_objects_is_refused_unless_they_are_alternatives():
     rows = [{"source": f"n{n}", "target": [{"name": "Ann"}, {"name": "Bob"}]} for n in range(4)]
     with pytest.raises(condgen.CondgenError, match="the target is a list of objects"):
         condgen.check(tiny_config(data={"train": rows}))
+
+
+def test_variants_swap_strings_only_where_the_other_values_agree():
+    countries = {"Paris": "FR", "Lyon": "FR", "Rome": "IT", "Milan": "IT"}
+    pairs = [
+        (f"{verb} to {city}", {"city": city, "in": countries[city]}) for verb in ("go", "fly") for city in countries
+    ]
+    augment = fitted(pairs).augmentation([(source, json.dumps(record)) for source, record in pairs])
+    rng = np.random.default_rng(0)
+    made = {variant for _ in range(20) for variant in augment("run to Paris", json.dumps(pairs[0][1]), rng)}
+    assert made == {("run to Lyon", '{"city": "Lyon", "in": "FR"}')}
+    bench = condgen.prepare(tiny_config(data=DATA, decoder={"tokenizer": "record"}))
+    assert sum(map(len, bench.batches())) == len(DATA["train"])
