@@ -1,5 +1,6 @@
 # The public names. `__init__.py` imports each from here on first use.
 from . import nn as nn, testing as testing
+from .config.calibration import Calibration as Calibration
 from .config.json_schema import config_schema as config_schema
 from .config.resolve import load_config as load_config
 from .config.schema import Config as Config
@@ -18,6 +19,7 @@ from .experiments.comparison import Comparison as Comparison, compare as compare
 from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
 from .exporting.run import export as export
 from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
+from .inference.calibration import calibrate as calibrate
 from .inference.model import Model as Model, load as load
 from .inference.results import Evaluation as Evaluation, Generation as Generation, TokenDetail as TokenDetail
 from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Targets

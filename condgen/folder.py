@@ -9,12 +9,13 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from condgen.atomic import STAGED, Contents, remove_partial, write_all_atomically, write_atomically, writing
+from condgen.config.calibration import Calibration
 from condgen.config.choice import Choice
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
@@ -33,6 +34,7 @@ EXPORT_FORMAT = 2
 GRAPH = "model.onnx"
 _MANIFEST = "condgen.json"
 _EXPORT_MANIFEST = "exported.json"
+_CALIBRATION = "calibration.json"
 _FIXED_NAMES = "checkpoint.safetensors", "weights.safetensors", "frozen.safetensors", "log.jsonl", "report.html"
 _FEATURIZER_FILE = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
 _COMMITTED = ".committed"  # what a staged model is renamed to once it is whole
@@ -80,6 +82,13 @@ class ExportManifest(Options):
     """The decoder's positions beside a source of length 1, and how many each further one takes; None for any."""
 
 
+class _Calibrations(Options):
+    """A `calibration.json`, in a trained or an exported folder."""
+
+    format: Literal[1] = 1
+    tasks: dict[str, Calibration]
+
+
 class ModelFolder:
     """The folder at `path`, which need not exist yet. Opening it finishes any replacement that a kill cut short.
 
@@ -91,7 +100,7 @@ class ModelFolder:
 
     def _point_at(self, path: Path) -> None:
         self.path = path
-        self.manifest_path = path / _MANIFEST
+        self.manifest_path, self.calibration_path = path / _MANIFEST, path / _CALIBRATION
         self.checkpoint_path, self.weights_path, self.frozen_path, self.log_path, self.report_path = (
             path / name for name in _FIXED_NAMES
         )
@@ -145,8 +154,8 @@ class ModelFolder:
     def files(self) -> list[Path]:
         """All that condgen writes into the folder, with the manifest last."""
         if self.is_exported:
-            return [self.path / name for name in (*self.read_export_manifest().files, _EXPORT_MANIFEST)]
-        return [self.path / name for name in (*_FIXED_NAMES, *self.read_manifest().files, _MANIFEST)]
+            return [self.path / name for name in (*self.read_export_manifest().files, _CALIBRATION, _EXPORT_MANIFEST)]
+        return [self.path / name for name in (*_FIXED_NAMES, *self.read_manifest().files, _CALIBRATION, _MANIFEST)]
 
     def read_file(self, manifest: Manifest | ExportManifest, name: str) -> bytes:
         """A file that the manifest lists, checked against its sum."""
@@ -157,6 +166,17 @@ class ModelFolder:
         if hashlib.sha256(data).hexdigest() != manifest.files[name]:
             raise damaged(self.path / name, "it has changed since it was saved")
         return data
+
+    def read_calibrations(self) -> dict[str, Calibration]:
+        """By task. Each names the weights that it holds for, which need not be the folder's any more."""
+        try:
+            return dict(validate(_Calibrations, json.loads(self.calibration_path.read_bytes())).tasks)
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, RecursionError, CondgenError) as error:
+            raise CondgenError(
+                f"{self.calibration_path} is damaged ({error!s:.200}). Delete it, and run 'condgen calibrate' again."
+            ) from None
 
     def load_featurizer(self, manifest: Manifest | ExportManifest, part: str, featurizer: Featurizer) -> None:
         """Gives `featurizer` the files of the module `part`, as in "encoder.main"."""
@@ -212,6 +232,14 @@ class ModelFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         write_atomically(self.manifest_path, _dump(manifest.model_copy(update={"format": FORMAT})))
 
+    def write_calibrations(self, calibrations: Mapping[str, Calibration]) -> None:
+        """Replaces those of all tasks."""
+        if calibrations:
+            write_atomically(self.calibration_path, _Calibrations(tasks=dict(calibrations)).model_dump_json().encode())
+        else:
+            with writing(self.calibration_path):
+                self.calibration_path.unlink(missing_ok=True)
+
     def copy_to(self, out: "ModelFolder", config: Config) -> None:
         """Copies the model, under another `config`, without its training state and with its weights in one file."""
         manifest, weights = self.read_manifest(), self.read_weights()
@@ -220,6 +248,8 @@ class ModelFolder:
             for name in manifest.files:
                 write_atomically(copy.path / name, self.read_file(manifest, name))
             write_atomically(copy.weights_path, tensor_file(weights))
+            calibrations = self.read_calibrations().items()
+            copy.write_calibrations({task: found.model_copy(update={"path": None}) for task, found in calibrations})
 
     # Locking and replacing
 
@@ -305,7 +335,7 @@ class ModelFolder:
         if not staged.checkpoint_path.exists():  # with one, it is a run that can be resumed
             staged.discard()
         for folder in (self, staged):
-            for path in (folder.manifest_path, folder.checkpoint_path, folder.weights_path):
+            for path in (folder.manifest_path, folder.checkpoint_path, folder.weights_path, folder.calibration_path):
                 remove_partial(path)
 
     def _finish_swap(self) -> None:
@@ -440,6 +470,12 @@ def _map_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, str]]:
             return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
     except (OSError, safetensors.SafetensorError) as error:
         raise damaged(path, error) from None
+
+
+def digest(tensors: Iterable["Tensor"]) -> str:
+    """Tells one model's weights from another's, whatever their names, their order and their device."""
+    checksums = sorted(_checksum({"": tensor.detach().cpu().contiguous()}) for tensor in tensors)
+    return hashlib.sha256("".join(checksums).encode()).hexdigest()[:16]
 
 
 def _checksum(tensors: Mapping[str, "Tensor"]) -> str:

@@ -23,7 +23,7 @@ from condgen.registry import registry
 
 logger = logging.getLogger("condgen")
 _REQUIRED = "lazy_loader lxml numpy onnxruntime pluggy polib pydantic pyyaml rapidfuzz regex sentencepiece sentencex"
-_REQUIRED_TO_EVALUATE = "nltk rouge-score sacrebleu"
+_REQUIRED_TO_EVALUATE = "filelock nltk rouge-score sacrebleu"
 _REQUIRED_TO_SERVE = "fastapi uvicorn"
 
 
@@ -113,7 +113,7 @@ def _requirements(packages: list[str]) -> str:
     versions = {re.split("[<>=]", line)[0]: line.partition(";")[0] for line in metadata.requires("condgen") or ()}
     groups = {
         "To generate. Then install condgen itself with --no-deps.": sorted({*_REQUIRED.split(), *packages}),
-        "To evaluate.": _REQUIRED_TO_EVALUATE.split(),
+        "To evaluate and calibrate.": _REQUIRED_TO_EVALUATE.split(),
         "To serve.": _REQUIRED_TO_SERVE.split(),
     }
     return "".join(

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from torch import nn
 
+from condgen.config.calibration import ACCURACY, EXACT, Calibration
 from condgen.config.choice import Choice
 from condgen.config.search import SearchOptions
 from condgen.config.stored import override_stored, portable
@@ -23,6 +23,7 @@ from condgen.evaluation.scores import compute_metrics
 from condgen.exporting.contents import check_featurizer, write_contents
 from condgen.extras import import_extra
 from condgen.folder import ModelFolder
+from condgen.inference.calibration import Criterion, Data, Rows, fit_calibration, store
 from condgen.inference.model import Model, as_examples, load
 from condgen.inference.onnx_backend import settings_outside_the_graph
 from condgen.inference.results import EMPTY, Generation
@@ -46,13 +47,15 @@ def export(
     precision: Literal["fp32", "int8"] = "fp32",
     task: str | None = None,
     inputs: Iterable[Any] | str | os.PathLike[str] | None = None,
+    calibrate_on: Data = None,
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> list[Row]:
     """Writes the folder `model` to the new folder `out`, without training state. Paths are cut to file names.
 
     By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch. `overrides`
-    may change the search of either.
+    may change the search of either. A copy keeps the model's calibration. The graph of a calibrated model is
+    calibrated anew: on `calibrate_on`, which is as the data of `calibrate`, or else on the same rows.
 
     Returns what was measured, which for a copy is an empty list. The model and its graph both decode `inputs`, a list
     or a file, or else the dev split's. Each has a row: the outputs that equal torch's, the score, size and speed.
@@ -61,8 +64,10 @@ def export(
         if value not in choices:
             raise CondgenError(f"There is no {name} '{value}' to export in. {suggest(str(value), choices)}")
     if format == "condgen":
-        if precision != "fp32" or task or inputs is not None:
-            raise CondgenError("A precision, a task and inputs are for the format onnx. Choose that too.")
+        if precision != "fp32" or task or inputs is not None or calibrate_on is not None:
+            raise CondgenError(
+                "A precision, a task, inputs and rows to calibrate on are for the format onnx. Choose that too."
+            )
         _copy(ModelFolder(model), ModelFolder(out), overrides or {})
         return []
     import_extra("onnx", "onnx")
@@ -70,10 +75,41 @@ def export(
         trained = load(model, plugins=plugins, device="cpu", overrides=overrides)
         chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
         examples = _examples(trained, chosen, inputs)
+        rows = _calibration_rows(trained, chosen.name, calibrate_on)
         _check_size(trained, chosen, examples[0], precision)
         graph = _graph(trained, chosen, examples, search, precision)
         write_contents(staged, trained, chosen, graph, search, precision)
-        return _compare(trained, chosen, staged.path, examples, precision)
+        exported = load(staged.path)
+        measured = _compare(trained, chosen, exported, examples, precision)
+        if rows:
+            store(_calibration(trained, exported, chosen.name, rows), exported, staged)
+        return measured
+
+
+def _calibration_rows(model: Model, task: str, data: Data) -> Rows | None:
+    """Those to calibrate the graph on, if it is to be."""
+    if data is not None:
+        return Rows.read(model, task, data)
+    if (earlier := model.calibrations.get(task)) is None:
+        return None
+    try:
+        if earlier.path is None and earlier.data != "dev":
+            raise CondgenError(f"it keeps no path to {earlier.data}")
+        return Rows.read(model, task, earlier.path)
+    except CondgenError as error:
+        logger.warning(
+            f"The graph will have no confidence, since the rows that calibrated the model are out of reach ({error}). "
+            "Give them with --calibrate-on, or run 'condgen calibrate' on the graph."
+        )
+        return None
+
+
+def _calibration(trained: Model, exported: Model, task: str, rows: Rows) -> Calibration:
+    """The graph's own, for what was asked of the model."""
+    earlier = trained.calibrations.get(task)
+    accuracy, right = (earlier.accuracy, earlier.right) if earlier else (ACCURACY, EXACT)
+    criterion = Criterion.parse(right, trained, task)
+    return fit_calibration(exported, task, replace(rows, path=None), accuracy, criterion, {}, trained)
 
 
 def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -> None:
@@ -83,6 +119,8 @@ def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -
             f"The model's search names other models, which a copy would lack. To search without them, export it with "
             f"{' '.join(f'--set search.{name}=null' for name in names)}."
         )
+    if config.search != source.read_manifest().config.search and source.read_calibrations():
+        logger.warning("Under another search, the copy has no confidence. Run 'condgen calibrate' on it.")
     source.copy_to(out, portable(config))
 
 
@@ -170,9 +208,8 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
     return build_graph(graph, task.float(), items, search, limit).SerializeToString()
 
 
-def _compare(trained: Model, task: Task, folder: Path, examples: list[Example], precision: str) -> list[Row]:
+def _compare(trained: Model, task: Task, exported: Model, examples: list[Example], precision: str) -> list[Row]:
     """A row of measurements for the trained model and one for the exported, each under its own search."""
-    exported = load(folder)
     probe = _timed(trained, task, examples[:_TRACED])[1]
     examples = examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
     on_outputs = [
@@ -180,10 +217,10 @@ def _compare(trained: Model, task: Task, folder: Path, examples: list[Example], 
     ]
     references, metrics = [example.references for example in examples], on_outputs[:1] or [Choice(type="chrf")]
     sources = [example.source for example in examples]
-    assert trained.folder is not None
+    assert trained.folder is not None and exported.folder is not None
     runs = {
         "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
-        f"onnx {precision}": (*_timed(exported, task, examples), list(folder.iterdir())),
+        f"onnx {precision}": (*_timed(exported, task, examples), list(exported.folder.iterdir())),
     }
     if precision == "fp32":
         _check_agreement(trained, task, examples, *(outputs for outputs, _, _ in runs.values()))

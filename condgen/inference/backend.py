@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from condgen.config.calibration import Calibration, Setup
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
@@ -25,8 +26,16 @@ if TYPE_CHECKING:
     from condgen.search.rules import ScoreRule
 
 Target = str | tuple[int, ...]  # a text, or token ids without STOP
-# Takes examples that are not blank, each with its position among a call's inputs. Gives their outputs, best first.
-Search = Callable[[Sequence[Example], Sequence[int]], list[list[Generation]]]
+
+
+class Search(Protocol):
+    """A backend's search under one call's settings."""
+
+    def __call__(self, examples: Sequence[Example], positions: Sequence[int]) -> list[list[Generation]]:
+        """The outputs, best first, for examples that are not blank, each with its position among a call's inputs."""
+
+    def setup(self) -> Setup:
+        """What decides its outputs beside the search's own settings."""
 
 
 class NotSupported(CondgenError, AttributeError):
@@ -92,7 +101,9 @@ class Backend(ABC):
         """The details of each token, and then of STOP."""
         self.refuse("'explain'")
 
-    def save(self, out: Path, facts: Mapping[str, DataFacts], overwrite: bool) -> None:
+    def save(
+        self, out: Path, facts: Mapping[str, DataFacts], calibrations: Mapping[str, Calibration], overwrite: bool
+    ) -> None:
         self.refuse("'save'")
 
     def refuse(self, what: str) -> NoReturn:

@@ -11,6 +11,7 @@ import torch
 
 from condgen.data.batching import plan_batches
 from condgen.data.codec import Item
+from condgen.folder import digest
 from condgen.model.device import out_of_memory
 from condgen.model.task import Task
 from condgen.nn._cpu.products import WeightCache
@@ -83,3 +84,10 @@ def weight_cache(tasks: Sequence[Task], precision: str) -> WeightCache:
     if _WEIGHT_CACHES.get(tasks[0], (None,))[0] != stamp:
         _WEIGHT_CACHES[tasks[0]] = stamp, WeightCache(int8=precision == "int8")
     return _WEIGHT_CACHES[tasks[0]][1]
+
+
+def weights_digest(tasks: Sequence[Task], cache: WeightCache) -> str:
+    """It is computed once for each `weight_cache` of these tasks, and so anew whenever their weights change."""
+    if "digest" not in cache.kept:
+        cache.kept["digest"] = "+".join(digest(task.state_dict().values()) for task in tasks)
+    return cache.kept["digest"]

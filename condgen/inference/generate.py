@@ -1,10 +1,13 @@
-"""Generation above any backend: adapt and split the inputs, search for each piece, and join the outputs."""
+"""Generation above any backend: adapt and split the inputs, search for each piece, and join the outputs.
+
+Under a calibration each output is also judged, and a fallback answers the inputs that are not accepted.
+"""
 
 import heapq
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any
@@ -14,7 +17,9 @@ from condgen.data.codec import Codec
 from condgen.data.examples import Example
 from condgen.data.facts import conform, pieces_of
 from condgen.data.language import separator
+from condgen.errors import CondgenError
 from condgen.inference.backend import Search, Settings
+from condgen.inference.confidence import Judge
 from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation, TokenDetail
 
 logger = logging.getLogger("condgen")
@@ -30,10 +35,22 @@ class Generator:
     codec: Codec
     settings: Settings
     sentences: bool | str | None
+    judge: Judge | None = None
+    fallback: Callable[[Sequence[Example]], list[Generation]] | None = None
     _count: int = 0  # of the inputs so far
 
     def __call__(self, examples: Sequence[Example]) -> list[Generation]:
         """An output for each example. A blank one, or a recording of silence, gives the empty output."""
+        if self.fallback is None:
+            return self._generate(examples)
+        if constrained := next(filter(self._has_its_own_constraints, examples), None):
+            raise CondgenError(
+                f"{constrained.place}: a fallback needs a confidence, and there is none for an input with a prefix or "
+                "phrases of its own. Leave those out."
+            )
+        return hand_over(examples, self._generate(examples), self.fallback)
+
+    def _generate(self, examples: Sequence[Example]) -> list[Generation]:
         first, self._count = self._count, self._count + len(examples)
         found: list[list[list[Generation]]] = [[] for _ in examples]  # for each input and piece, the best outputs
         texts: list[list[str] | None] = [None] * len(examples)  # the pieces of each input that was split
@@ -42,8 +59,20 @@ class Generator:
             for position, piece, best in zip(positions, pieces, self.search(pieces, positions), strict=True):
                 if not best:
                     logger.warning(f"{piece.place}: no output was found that keeps the constraints, so it is blank.")
-                found[position - first].append(best or [IMPOSSIBLE])
-        return list(map(self._output, found, texts))
+                    best = [IMPOSSIBLE]
+                found[position - first].append([self._judged(examples[position - first], piece, best[0]), *best[1:]])
+        return [
+            self._output(outputs, sources) if outputs else self._judged(example, example, EMPTY)
+            for example, outputs, sources in zip(examples, found, texts, strict=True)
+        ]
+
+    def _judged(self, example: Example, piece: Example, output: Generation) -> Generation:
+        return self.judge(piece, output) if self.judge and not self._has_its_own_constraints(example) else output
+
+    def _has_its_own_constraints(self, example: Example) -> bool:
+        """Whether it is searched otherwise than the calibration's rows were."""
+        options = self.settings.options
+        return example.prefix != options.prefix or list(example.require) != options.require
 
     def _pieces(self, examples: Sequence[Example], first: int, texts: list[list[str] | None]) -> Iterator[_Piece]:
         """The pieces to search for. Fills in `texts`."""
@@ -86,15 +115,31 @@ class Generator:
 
     def _output(self, found: list[list[Generation]], texts: list[str] | None) -> Generation:
         options = self.settings.options
-        if not found:
-            return EMPTY
         if texts is None:
             best = self._with_records(found[0]) if self.codec.tokenizer.writes_records else found[0]
         elif options.method == "sample":
             best = [join(outputs, texts) for outputs in zip(*found, strict=False)]
         else:
             best = [join(outputs, texts) for outputs in _best_combinations(found, options.n_best)]
-        return replace(best[0], n_best=tuple(best)) if options.n_best > 1 and best != [IMPOSSIBLE] else best[0]
+        if options.n_best == 1 or replace(best[0], confidence=None, accepted=None) == IMPOSSIBLE:
+            return best[0]
+        return replace(best[0], n_best=tuple(best))
+
+
+def hand_over(
+    examples: Sequence[Example],
+    outputs: Sequence[Generation],
+    fallback: Callable[[Sequence[Example]], list[Generation]],
+) -> list[Generation]:
+    """`outputs`, with the fallback's in place of those that are not accepted. It gets all their inputs at once."""
+    unsure = [example for example, output in zip(examples, outputs, strict=True) if not output.accepted]
+    answers = iter(fallback(unsure) if unsure else ())
+    return [
+        replace(output, answered_by="model")
+        if output.accepted
+        else replace(next(answers), confidence=output.confidence, accepted=False, answered_by="fallback")
+        for output in outputs
+    ]
 
 
 def _in_chunks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
@@ -132,12 +177,16 @@ def join(outputs: Sequence[Generation], sources: Sequence[str]) -> Generation:
     """One output from those for an input's pieces. `sources` are the pieces' texts, which tell its line breaks."""
     separators = [separator(output.text, source) for output, source in zip(outputs, sources, strict=True)]
     text = "".join(output.text + after for output, after in zip(outputs, separators, strict=True)).rstrip()
+    confidences = [output.confidence for output in outputs if output.confidence is not None]
+    is_judged = len(confidences) == len(outputs)
     return Generation(
         text,
         tokens=tuple(chain.from_iterable(output.tokens for output in outputs)),
         log_prob=math.fsum(output.log_prob for output in outputs),
         score=math.fsum(output.score for output in outputs) / len(outputs),
         finished=all(output.finished for output in outputs),
+        confidence=min(confidences) if is_judged else None,
+        accepted=all(output.accepted for output in outputs) if is_judged else None,
         proved=None if outputs[0].proved is None else all(output.proved for output in outputs),
         details=tuple(_joined_details(outputs, [*separators[:-1], ""])) if all(o.details for o in outputs) else (),
         pieces=tuple(outputs),

@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from condgen.config.calibration import Calibration, Setup
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.search import SETTINGS_OF, folder_and_task
@@ -21,12 +23,13 @@ from condgen.data.facts import check_splittable, conform, pieces_of
 from condgen.data.overlap import mark_seen
 from condgen.data.readers.inputs import read_files, read_inputs
 from condgen.data.splits import Splits
-from condgen.errors import CondgenError, suggest
+from condgen.errors import CondgenError, at, suggest
 from condgen.evaluation.scores import MetricSpec, as_references, make_metrics, score_samples
-from condgen.folder import ModelFolder
+from condgen.folder import GRAPH, ModelFolder
 from condgen.inference.backend import Backend, Settings, Target
+from condgen.inference.confidence import Judge, setup_of, why_stale
 from condgen.inference.generate import Generator, join
-from condgen.inference.results import Evaluation, Generation, error_shares
+from condgen.inference.results import Evaluation, Generation, error_shares, score_parts
 from condgen.interfaces.metric import Sample
 from condgen.registry import registry
 
@@ -63,7 +66,9 @@ def load(
         folder.read_manifest()  # so that a wrong path is named even where torch is not installed
         from condgen.inference.torch_backend import open_backend
     registry.load_plugins(plugins)
-    return Model(*open_backend(folder, device, overrides or {}), folder.path.absolute())
+    model = Model(*open_backend(folder, device, overrides or {}), folder.path.absolute())
+    model.calibrations = folder.read_calibrations()
+    return model
 
 
 class Model:
@@ -71,14 +76,18 @@ class Model:
 
     Attributes:
         folder: Where it was loaded from or trained into, if anywhere.
+        calibrations: By task, what `calibrate` found. Each holds only for the weights and the search that it names.
     """
 
     folder: Path | None
+    calibrations: Mapping[str, Calibration]
 
     def __init__(self, backend: Backend, facts: Mapping[str, DataFacts], folder: Path | None = None) -> None:
         self.backend, self.facts, self.folder = backend, facts, folder
+        self.calibrations = {}
+        self._judges: dict[str, Judge] = {}  # by task
         self._warned: set[str] = set()
-        self._opened: dict[Path, tuple[int, Model]] = {}  # other models that searches named, with their mtime
+        self._opened: dict[Path, tuple[int, Model]] = {}  # other models that calls named, with their mtime
 
     def __repr__(self) -> str:
         return f"<condgen.Model: tasks {', '.join(self.config.tasks)}; {self.backend.describe()}>"
@@ -109,7 +118,13 @@ class Model:
         return self.backend.codec(self.task_name(task))
 
     def generate(
-        self, inputs: Iterable[Any], *, task: str | None = None, sentences: bool | str | None = None, **search: Any
+        self,
+        inputs: Iterable[Any],
+        *,
+        task: str | None = None,
+        sentences: bool | str | None = None,
+        fallback: Model | str | os.PathLike[str] | None = None,
+        **search: Any,
     ) -> list[Generation]:
         """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`.
 
@@ -117,8 +132,9 @@ class Model:
         outputs. `sentences=False` never splits; True, or a language such as "de", splits any text into sentences.
         `prefix` may also be a list with a text for each input, and `require` a list of phrases for each.
         `rule(scores, hypotheses)` returns other scores [B, K, V] for the next tokens; see `Hypotheses`.
+        `fallback` is a model, or its folder, that answers under its own settings what a calibrated one does not accept.
         """
-        constraints, generator = self._generator(task, sentences, search)
+        constraints, generator = self._generator(task, sentences, search, fallback)
         examples = constraints.attach(as_examples(inputs))
         constraints.check_used_up()
         return generator(examples)
@@ -129,10 +145,11 @@ class Model:
         *,
         task: str | None = None,
         sentences: bool | str | None = None,
+        fallback: Model | str | os.PathLike[str] | None = None,
         **search: Any,
     ) -> Iterator[list[Generation]]:
         """As `generate` on all the chunks' inputs, but it yields each chunk's outputs before it reads the next."""
-        constraints, generator = self._generator(task, sentences, search)
+        constraints, generator = self._generator(task, sentences, search, fallback)
         for chunk in chunks:
             yield generator(constraints.attach(as_examples(chunk)))
         constraints.check_used_up()
@@ -146,14 +163,18 @@ class Model:
         metrics: Iterable[MetricSpec] | None = None,
         task: str | None = None,
         search_errors: bool = False,
+        fallback: Model | str | os.PathLike[str] | None = None,
         **search: Any,
     ) -> Evaluation:
         """Generates and scores: on the given pairs, or on a split of the task's data (by default test).
 
         `sources` may be `Example`s, as from `read`, which bring their own references. `search_errors`
-        also runs exact search, and adds the scores search_errors, model_errors and unproved.
+        also runs exact search, and adds the scores search_errors, model_errors and unproved. With a `fallback`,
+        as for `generate`, the scores are of the two models' answers together, and `parts` has those of each.
         """
         name = self.task_name(task)
+        if search_errors and fallback is not None:
+            raise CondgenError("Search errors are those of one model. Count them without a fallback.")
         search = {key: list(value) if isinstance(value, Iterator) else value for key, value in search.items()}
         only_to_prove = search_errors and search.get("method", self.config.search.method) != "exact"
         usual = search | ({"max_nodes": None} if only_to_prove else {})
@@ -174,7 +195,7 @@ class Model:
         samples = [Sample("", example.references or ("",), source=example.source) for example in examples]
         outputs: list[Generation] = []
         if search_errors or not all(metric.needs_model for metric in built.values()):
-            outputs = self.generate(examples, task=name, **usual)
+            outputs = self.generate(examples, task=name, fallback=fallback, **usual)
             samples = [replace(sample, output=output.text) for sample, output in zip(samples, outputs, strict=True)]
         if any(metric.needs_model for metric in built.values()):
             conformed = [conform(example, self.codec(name), self.facts[name]) for example in examples]
@@ -182,7 +203,7 @@ class Model:
         scores = score_samples(built, samples, [example.group for example in examples])
         if search_errors:
             scores.update(error_shares(samples, outputs, self.generate(examples, task=name, **search | _AS_EXACT)))
-        return Evaluation(scores, samples, generations=tuple(outputs))
+        return Evaluation(scores, samples, generations=tuple(outputs), parts=score_parts(built, samples, outputs))
 
     def score(
         self, sources: Iterable[Any] | None, targets: Iterable[str | Generation], *, task: str | None = None
@@ -210,6 +231,8 @@ class Model:
 
     def explain(self, input: Any, output: Generation, *, task: str | None = None, **search: Any) -> Generation:
         """`output` with its `details`. Of the `search` settings, `ensemble` and `fusion` count."""
+        if output.answered_by == "fallback":
+            raise CondgenError("The fallback wrote this output, so only that model can explain it.")
         settings, pieces = self._settings(task, search), self.pieces(input, output, task=task)
         explained = [
             replace(part, details=self.backend.explain(settings, piece, part.tokens))
@@ -278,10 +301,15 @@ class Model:
 
         `overwrite` replaces a model there, which stays until the new one is whole.
         """
-        self.backend.save(Path(out), self.facts, overwrite)
+        self.backend.save(Path(out), self.facts, self.calibrations, overwrite)
+
+    def setup(self, *, task: str | None = None, **search: Any) -> Setup:
+        """The weights, precision and settings that such a search would have. A calibration holds for one setup."""
+        settings = self._settings(task, search)
+        return setup_of(self.backend.searcher(settings), settings.options)
 
     def _generator(
-        self, task: str | None, sentences: bool | str | None, search: Mapping[str, Any]
+        self, task: str | None, sentences: bool | str | None, search: Mapping[str, Any], fallback: Any = None
     ) -> tuple[_Constraints, Generator]:
         """Checks a call's arguments. Returns what puts its constraints on the examples, and what generates for them."""
         per_input = {name: search[name] for name in ("prefix", "require") if _is_per_input(name, search.get(name))}
@@ -293,7 +321,42 @@ class Model:
         if sentences:
             check_splittable(self.codec(task))
         constraints = _Constraints(settings.options.prefix, settings.options.require, per_input)
-        return constraints, Generator(self.backend.searcher(settings), self.codec(task), settings, sentences)
+        generator = Generator(self.backend.searcher(settings), self.codec(task), settings, sentences)
+        if (cause := self._why_no_confidence(generator)) is None:
+            generator.judge = self._judge(settings.task)
+        if fallback is not None:
+            if cause:
+                raise CondgenError(
+                    f"A fallback needs the model's confidence, and there is none: {cause}. "
+                    "Run 'condgen calibrate' on it, with the settings that you generate with."
+                )
+            generator.fallback = self._open_fallback(fallback, settings.task)
+        return constraints, generator
+
+    def _why_no_confidence(self, generator: Generator) -> str | None:
+        settings, sentences = generator.settings, generator.sentences
+        if (calibration := self.calibrations.get(settings.task)) is None:
+            return "it is not calibrated"
+        if settings.rule is not None:
+            return "it was calibrated without a rule"
+        if sentences or (sentences is False and settings.facts.piecewise):
+            return "it was calibrated with its own way of splitting inputs into sentences"
+        return why_stale(calibration.setup, setup_of(generator.search, settings.options))
+
+    def _judge(self, task: str) -> Judge:
+        if task not in self._judges or self._judges[task].calibration is not self.calibrations[task]:
+            self._judges[task] = Judge(self.calibrations[task], self.codec(task))
+        return self._judges[task]
+
+    def _open_fallback(self, fallback: Any, task: str) -> Callable[[Sequence[Example]], list[Generation]]:
+        other, name = self._open_model(fallback, task)
+        if not isinstance(other, Model):
+            raise CondgenError(f"The fallback is {other!r:.40}, which is no model. Give a folder or a Model.")
+        with at("The fallback"):
+            ours, theirs = self.codec(task), other.codec(name)
+            if ours.sources.keys() != theirs.sources.keys() or ours.reads_files != theirs.reads_files:
+                raise CondgenError("it reads another kind of input than the model. Name one for the same job.")
+        return partial(other.generate, task=name)
 
     def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:
         name, changes = self.task_name(task), dict(search)
@@ -313,23 +376,34 @@ class Model:
 
     def _open_task(self, other: Any, default: str | None) -> Task:
         """The task that a search names: by a folder, by FOLDER:TASK, as a `Model`, or as itself."""
+        other, name = self._open_model(other, default)
+        return other.task(name) if isinstance(other, Model) else other
+
+    def _open_model(self, other: Any, default: str | None) -> tuple[Any, str | None]:
+        """The model that a call names, with its task's name; which is `default` if it has several and names none."""
         name = None
         if isinstance(other, str | os.PathLike):
             path, name = folder_and_task(other)
-            written = max((file.stat().st_mtime_ns for file in path.glob("*.safetensors")), default=0)
+            files = [*path.glob("*.safetensors"), *path.glob(GRAPH)]
+            written = max((file.stat().st_mtime_ns for file in files), default=0)
             if path not in self._opened or self._opened[path][0] != written:
-                self._opened[path] = written, load(path, device=str(next(iter(self.network.tasks.values())).device))
+                self._opened[path] = (
+                    written,
+                    load(path, device="cpu" if ModelFolder(path).is_exported else self._device()),
+                )
             other = self._opened[path][1]
-        if not isinstance(other, Model):
-            return other
-        if name is None and len(other.config.tasks) > 1:
+        if isinstance(other, Model) and name is None and len(other.config.tasks) > 1:
             if default not in other.config.tasks:
                 raise CondgenError(
-                    f"The search names a model with several tasks: {', '.join(other.config.tasks)}. "
+                    f"The other model has several tasks: {', '.join(other.config.tasks)}. "
                     "Choose one, as in FOLDER:TASK (in Python, also model.task(NAME))."
                 )
             name = default
-        return other.task(name)
+        return other, name
+
+    def _device(self) -> str:
+        """Where the other models that a call names are put."""
+        return str(next(iter(self.network.tasks.values())).device) if hasattr(self, "network") else "auto"
 
     def _paired(
         self, task: str, sources: Iterable[Any] | None, targets: Iterable[Any]
@@ -344,6 +418,8 @@ class Model:
 
     def _scored_pairs(self, task: str, example: Example, target: str | Generation) -> list[tuple[Example, Target]]:
         """The pair as the backend scores it; or a pair for each piece, if the target was joined from pieces."""
+        if isinstance(target, Generation) and target.answered_by == "fallback":  # its tokens are another model's
+            target = target.text
         if isinstance(target, Generation) and target.pieces:
             return list(zip(self.pieces(example, target, task=task), (p.tokens for p in target.pieces), strict=True))
         example = conform(example, self.codec(task), self.facts[task])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from condgen.config.calibration import Setup
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.search import SearchOptions
@@ -95,6 +96,10 @@ class _Search:
         finally:
             pool.shutdown(cancel_futures=True)
         return outputs
+
+    def setup(self) -> Setup:
+        manifest = self.backend.manifest
+        return Setup(weights=manifest.files[GRAPH], precision=manifest.precision, settings={})
 
     def _limit(self, example: Example, item: Item) -> int:
         if example.prefix or example.require:

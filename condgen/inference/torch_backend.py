@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from condgen.atomic import write_atomically
+from condgen.config.calibration import Calibration, Setup
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.config.stored import override_stored
@@ -18,7 +19,7 @@ from condgen.data.examples import Example
 from condgen.errors import CondgenError, at
 from condgen.folder import ModelFolder, tensor_file
 from condgen.inference.backend import Backend, Search, Settings, Target
-from condgen.inference.batched import eval_mode, run_batched, weight_cache
+from condgen.inference.batched import eval_mode, run_batched, weight_cache, weights_digest
 from condgen.inference.constraints import ConstraintBuilder
 from condgen.inference.ensemble import Ensemble, Shortlisted
 from condgen.inference.reranking import MinimumBayesRisk, NoisyChannel, Reranker
@@ -26,7 +27,7 @@ from condgen.inference.results import Generation, TokenDetail
 from condgen.inference.score import score, token_details, with_reference_scores
 from condgen.interfaces.featurizer import pad_arrays
 from condgen.interfaces.metric import Sample
-from condgen.model.device import autocast, choose_device, isolated, out_of_memory
+from condgen.model.device import autocast, choose_device, compute_dtype, isolated, out_of_memory
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import Task
 from condgen.registry import registry
@@ -76,7 +77,10 @@ class TorchBackend(Backend):
         return f"{sum(parameter.numel() for parameter in self.network.parameters()):,} parameters"
 
     def searcher(self, settings: Settings) -> Search:
-        return _Search(self._ensemble(settings, settings.options.shortlist), settings)
+        decoder = self.config.decoders[self.config.tasks[settings.task].decoder]
+        changeable = set(self.network.tasks[settings.task].decoder.changeable_options)
+        decoder_options = decoder.model_dump(mode="json", include=changeable, exclude_none=True) if changeable else {}
+        return _Search(self._ensemble(settings, settings.options.shortlist), settings, decoder_options)
 
     def score(self, task: str, examples: Sequence[Example], targets: Sequence[Target]) -> list[float]:
         return score(self.network.tasks[task], examples, targets)
@@ -101,10 +105,13 @@ class TorchBackend(Backend):
             (details,) = token_details(lm.tasks[0], lm, lm.collate([items]), items[:1], [[tokens]])
         return details
 
-    def save(self, out: Path, facts: Mapping[str, DataFacts], overwrite: bool) -> None:
+    def save(
+        self, out: Path, facts: Mapping[str, DataFacts], calibrations: Mapping[str, Calibration], overwrite: bool
+    ) -> None:
         with ModelFolder(out).replacing(overwrite=overwrite) as folder:
             folder.create(self.network, facts)
             write_atomically(folder.weights_path, tensor_file(folder.unsaved(self.network.weights())))
+            folder.write_calibrations(calibrations)
 
     def _ensemble(self, settings: Settings, shortlist: int | None = None) -> Ensemble:
         """The task, with any other models that decode together with it."""
@@ -129,13 +136,15 @@ class _Input:
 class _Search:
     """A `Search` under one call's settings."""
 
-    def __init__(self, lm: Ensemble, settings: Settings) -> None:
+    def __init__(self, lm: Ensemble, settings: Settings, decoder_options: dict[str, Any]) -> None:
         self.lm, self.task, self.options, self.rule = lm, lm.tasks[0], settings.options, settings.rule
         self.constraints = ConstraintBuilder(self.task, self.options, settings.facts)
         self.reranker: Reranker | None = MinimumBayesRisk(self.options) if self.options.mbr else None
         if self.options.reverse is not None:
             self.reranker = NoisyChannel(_other_task(settings, self.options.reverse, None), self.options)
-        self._weight_cache = weight_cache(lm.tasks, self.options.precision)
+        self._all_tasks = [*lm.tasks, *([self.reranker.reverse] if isinstance(self.reranker, NoisyChannel) else [])]
+        self._weight_cache = weight_cache(self._all_tasks, self.options.precision)
+        self._decoder_options = decoder_options
 
     def __call__(self, examples: Sequence[Example], positions: Sequence[int]) -> list[list[Generation]]:
         inputs = []
@@ -146,6 +155,13 @@ class _Search:
         if self.reranker:
             candidates = self.reranker(examples, candidates)
         return [outputs[: self.options.n_best] for outputs in candidates]
+
+    def setup(self) -> Setup:
+        precision = self.options.precision
+        if precision == "auto":
+            precision = "bf16" if compute_dtype(precision, self.task.device) == torch.bfloat16 else "fp32"
+        weights = weights_digest(self._all_tasks, self._weight_cache)
+        return Setup(weights=weights, precision=precision, settings=self._decoder_options)
 
     def _search_free_first(self, inputs: list[_Input]) -> list[list[Generation]]:
         """Steering towards phrases takes part of the beam, so it is done only where a free search misses one."""

@@ -1,5 +1,6 @@
 """The entry points of training: `train`, its dry run `check`, and `prepare` for a custom training loop."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from condgen.config.calibration import ACCURACY, EXACT, Calibration
 from condgen.config.resolve import ConfigSource
 from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE
 from condgen.errors import CondgenError
+from condgen.folder import ModelFolder
+from condgen.inference.calibration import Criterion, Rows, fit_calibration, store
 from condgen.inference.model import Model
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.device import choose_device, isolated, out_of_memory
@@ -24,6 +28,8 @@ from condgen.training.progress import ProgressDisplay
 from condgen.training.stream import BatchStream, Position
 from condgen.training.trainer import Trainer
 
+logger = logging.getLogger("condgen")
+
 
 def train(
     config: ConfigSource,
@@ -35,11 +41,13 @@ def train(
     plugins: Iterable[str | os.PathLike[str]] = (),
     callbacks: Iterable[Callback] = (),
     progress: bool = True,
+    calibrate: bool = True,
 ) -> Model:
     """Trains into the folder `out`, and returns the model that did best on dev.
 
     `config`, `overrides` and `plugins` are as for `load_config`. `resume` goes on from the folder's
     checkpoint, if there is one. `overwrite` replaces an earlier model, which stays until the new one is saved.
+    Unless `calibrate` is false, it ends by calibrating on dev each task whose first metric is exact_match.
     """
     resolved = load_for_training(config, overrides, plugins)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
@@ -63,15 +71,50 @@ def train(
         try:
             trainer = Trainer(model, corpora, run, group)
             _open_run(trainer, model, replaces=folder.holds_model, resumed=bool(resumed))
+            first_step = trainer.state.step
             _run(trainer, [*([display] if display else []), *callbacks])
         finally:
             if not run.holds_model:
                 run.discard()
         group.broadcast_folder(folder)
         model.network.load_weights(folder.read_weights())
-    model.network.eval()
-    model.folder = Path(out).absolute()
+        model.network.eval()
+        model.folder = Path(out).absolute()
+        if group.is_main:
+            model.calibrations = earlier = folder.read_calibrations()
+            if trainer.state.step > first_step:
+                model.calibrations = {}
+                folder.write_calibrations({})
+            if calibrate:
+                _calibrate(model, corpora, folder, earlier, display)
     return model
+
+
+def _calibrate(
+    model: Model,
+    corpora: Corpora,
+    folder: ModelFolder,
+    earlier: Mapping[str, Calibration],
+    display: ProgressDisplay | None,
+) -> None:
+    """Calibrates the tasks that call for it, for the accuracy that was `earlier` asked of them. It fails no run."""
+    for name, task in model.config.tasks.items():
+        if name in model.calibrations:
+            continue
+        prefix = f"Task {name}: " * (len(corpora) > 1)
+        if task.metrics[0].type != EXACT or not task.encoders:
+            if name in earlier:
+                logger.warning(f"{prefix}Training has dropped the calibration. Run 'condgen calibrate' again.")
+            continue
+        accuracy, right = (earlier[name].accuracy, earlier[name].right) if name in earlier else (ACCURACY, EXACT)
+        try:
+            rows, criterion = Rows(corpora[name].held_out["dev"]), Criterion.parse(right, model, name)
+            store(calibration := fit_calibration(model, name, rows, accuracy, criterion, {}), model, folder)
+            message = str(calibration)
+        except CondgenError as error:
+            message = f"The model is not calibrated. {error}"
+        if display:
+            display.console.print(prefix + message)
 
 
 def _open_run(trainer: Trainer, model: Model, *, replaces: bool, resumed: bool) -> None:

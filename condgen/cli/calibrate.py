@@ -1,0 +1,45 @@
+"""condgen calibrate"""
+
+from argparse import ArgumentParser, Namespace
+
+import condgen
+from condgen.cli import flags
+from condgen.config.calibration import ACCURACY, EXACT
+
+
+def configure(parser: ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_data(parser)
+    parser.add_argument(
+        "--accuracy",
+        type=float,
+        default=ACCURACY,
+        metavar="SHARE",
+        help=f"of the accepted outputs, that must be right; by default {ACCURACY}",
+    )
+    parser.add_argument(
+        "--right",
+        default=EXACT,
+        metavar="CONDITION",
+        help='what makes an output right, as in "chrf>=50" or "wer<=10"; by default an exact match',
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    flags.add_reading(parser)
+    flags.add_search(parser)
+
+
+def run(args: Namespace) -> None:
+    flags.check_data(args)
+    model = flags.model(args)
+    task = model.task_name(args.task)
+    if args.data and not flags.reading(args):
+        data = args.data
+    elif args.data or args.target or args.split not in (None, "dev"):
+        data = flags.examples(model, task, args)
+    else:
+        flags.refuse_reading(args)
+        data = None
+    calibration = condgen.calibrate(
+        model, data, accuracy=args.accuracy, right=args.right, task=task, **flags.search(args)
+    )
+    print(calibration.model_dump_json(exclude={"pairs", "formula"}) if args.json else calibration)

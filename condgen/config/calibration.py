@@ -1,0 +1,104 @@
+"""What a model remembers of its calibration: how to compute a confidence, what was promised, and what both hold for."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from condgen.options import Options
+
+CERTAINTY = 0.9  # the probability, over the draw of the calibration rows, that a promise holds
+ACCURACY = 0.95  # what is asked for by default
+EXACT = "exact_match"
+Coefficients = tuple[float, float, float, float, float]  # one for each feature, and then a constant
+
+
+class Setup(Options):
+    """All that decides a model's outputs. A calibration holds for one setup only."""
+
+    weights: str
+    """A digest of them, and of those of any other models in the search."""
+    precision: str
+    settings: dict[str, Any]
+    """Those of the search that are not at their default, and the decoder's changeable options."""
+
+
+class Formula(Options):
+    """confidence = sigmoid(right · x + min(0, familiar · x)), where x is an output's features followed by 1."""
+
+    right: Coefficients
+    familiar: Coefficients
+
+
+class Proof(Options):
+    """The outcome of the test of thresholds."""
+
+    threshold: float | None = Field(ge=0, le=1)
+    """The least confidence that is accepted; None if none was proved, so that nothing is."""
+    rows: int
+    """Those that the test was run on. They had no part in ranking the outputs."""
+    accepted: int
+    """How many of them reach the threshold."""
+    right: int
+    """How many of those are right."""
+    best_accuracy: float
+    """The highest share of right outputs among the surest quarter of all rows, or among more of them."""
+    rows_needed: int | None
+    """Without a threshold: about how many rows would prove one, or None if the model is too weak for any number."""
+
+
+class Calibration(Options):
+    """The result of `calibrate`. Printed, it says what was promised and on what evidence.
+
+    Attributes:
+        task: The task's name.
+        accuracy: The share of accepted outputs that was asked to be right.
+        right: What counts as right: "exact_match", or a metric and a level.
+        data: The name of the rows: "dev", a file's name, or "the given examples".
+        rows: How many of them were used.
+        left_out: How many more stand in the training data; None if that could not be read.
+        proof: Its `threshold` is the least confidence that is accepted, or None if nothing was proved.
+    """
+
+    task: str
+    accuracy: float
+    right: str
+    data: str
+    path: Path | None = None  # of the data, for an export to calibrate on
+    rows: int
+    left_out: int | None
+    proof: Proof
+    setup: Setup
+    formula: Formula
+    pairs: list[tuple[int, int]] = Field(repr=False)  # of token ids, which are common in the training inputs
+
+    def __str__(self) -> str:
+        proof, target = self.proof, f"{100 * self.accuracy:g}%"
+        if proof.threshold is not None:
+            lines = [
+                f"Promised, with {CERTAINTY:.0%} confidence: on inputs like {self.data}, at least {target} of the "
+                f"accepted outputs are right ({self.right}).",
+                f"Accepted, from a confidence of {proof.threshold:.3f}: {proof.accepted / proof.rows:.1%} of the "
+                f"{proof.rows:,} rows that proved it, of which {proof.right / proof.accepted:.1%} are right. "
+                f"Another {self.rows - proof.rows:,} rows fitted the score.",
+            ]
+        else:
+            remedy = (
+                f"That is too few: it would take about {proof.rows_needed:,}. Give more, or a lower --accuracy."
+                if proof.rows_needed
+                else f"The model is too weak for any number of rows to do so: its surest outputs are "
+                f"{proof.best_accuracy:.1%} right. Improve it, or ask for a lower --accuracy."
+            )
+            lines = [
+                "Nothing is promised, so outputs have a confidence, but none is accepted.",
+                f"The {self.rows:,} rows of {self.data} do not prove {target} right ({self.right}). {remedy}",
+            ]
+        if self.left_out:
+            lines.append(f"Left out {self.left_out:,} more rows, which stand in the training data.")
+        elif self.left_out is None and self.data != "dev":
+            lines.append("The training data is out of reach, so see for yourself that none of these rows stands in it.")
+        if self.data == "dev" and proof.threshold is not None:
+            lines.append(
+                "Dev also chose the checkpoint. For a strict proof, calibrate on rows that training never saw."
+            )
+        return "\n".join(lines)
