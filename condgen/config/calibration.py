@@ -1,9 +1,12 @@
 """What a model remembers of its calibration: how to compute a confidence, what was promised, and what both hold for."""
 
+import math
+from collections.abc import Sequence
+from operator import mul
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from condgen.options import Options
 
@@ -24,10 +27,21 @@ class Setup(Options):
 
 
 class Formula(Options):
-    """confidence = sigmoid(right · x + min(0, familiar · x)), where x is an output's features followed by 1."""
+    """From an output's features to its confidence."""
 
     right: Coefficients
     familiar: Coefficients
+    slopes: tuple[PositiveFloat, PositiveFloat]
+    shift: float
+
+    def score(self, features: Sequence[float]) -> float:
+        """What outputs are ranked by."""
+        x = (*features, 1.0)
+        return sum(map(mul, self.right, x)) + min(0.0, sum(map(mul, self.familiar, x)))
+
+    def confidence(self, score: float) -> float:
+        """A sigmoid, with one slope for the scores below 0 and one for those above."""
+        return (1 + math.tanh((self.shift + score * self.slopes[score >= 0]) / 2)) / 2
 
 
 class Proof(Options):

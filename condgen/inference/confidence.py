@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from operator import mul
 from typing import Any
 
 from condgen.config.calibration import Calibration, Setup
@@ -16,7 +15,7 @@ from condgen.inference.results import Generation
 
 Pair = tuple[int, int]
 _LEAST_LOSS = 0.005  # for each token; differences below this say nothing
-_MOST_LEAD = 5.0  # likewise, for the lead over the runner-up
+_MOST_LEAD = 8.0  # likewise, for the lead over the runner-up
 _NO_EFFECT = {"batch_size", "details", "precision"}  # the precision is compared as it is resolved
 _OTHER_MODELS = {"ensemble", "fusion", "reverse"}  # they are known by their weights
 
@@ -48,10 +47,6 @@ def may_be_accepted(output: Generation) -> bool:
     return output.finished and bool(output.text.strip()) and math.isfinite(output.log_prob)
 
 
-def sigmoid(log_odds: float) -> float:
-    return (1 + math.tanh(log_odds / 2)) / 2
-
-
 class Judge:
     """Gives outputs their `confidence` and `accepted` under one calibration."""
 
@@ -63,8 +58,8 @@ class Judge:
         if not may_be_accepted(output):
             return replace(output, confidence=0.0, accepted=False)
         formula, threshold = self.calibration.formula, self.calibration.proof.threshold
-        x = [*features(output, token_pairs(self._codec, example) if self._common else (), self._common), 1.0]
-        confidence = sigmoid(sum(map(mul, formula.right, x)) + min(0.0, sum(map(mul, formula.familiar, x))))
+        pairs = token_pairs(self._codec, example) if self._common else ()
+        confidence = formula.confidence(formula.score(features(output, pairs, self._common)))
         return replace(output, confidence=confidence, accepted=threshold is not None and confidence >= threshold)
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from condgen.config.calibration import CERTAINTY, Formula, Proof
-from condgen.inference.confidence import sigmoid
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -21,10 +20,11 @@ _FITTING = 5  # one row in so many fits; the others prove
 _SHARES = np.linspace(0.025, 1, 40)  # of the inputs that the tested thresholds are meant to accept
 _LOWEST = -1e9  # a threshold that only a blank or cut-off output misses
 # A Gaussian prior on the coefficients of the standardized features, so that a few rows can rank well.
-_PRIOR_MEAN, _PRIOR_PRECISION = np.array([0.5, 1.2, 0, 0, 0]), np.array([10, 10, 30, 10, 0.1])
+_PRIOR_MEAN, _PRIOR_PRECISION = np.array([0.8, 1.2, 0, 0, 0]), np.array([10, 10, 30, 10, 0.1])
 # Calibration rows hold no strange inputs, so no fit can learn their cost. An output loses log-odds once this blend of
 # its features is more than _USUAL standard deviations below the mean, at _STRANGE_COST for each further one.
-_FAMILIAR, _USUAL, _STRANGE_COST = np.array([0.5, 0, 1, 0]), 0.7, 3.0
+_FAMILIAR, _USUAL, _STRANGE_COST = np.array([0.5, 0, 1, 0]), 0.5, 1.5
+_LEAST_SLOPE = 0.05
 
 
 def fit_and_prove(features: Sequence[Floats], right: Flags, accuracy: float) -> tuple[Formula, Proof]:
@@ -36,11 +36,11 @@ def fit_and_prove(features: Sequence[Floats], right: Flags, accuracy: float) -> 
     threshold = prove(scores[fitting:], right[fitting:], thresholds, budgets, accuracy)
     accepted = right[fitting:][scores[fitting:] >= (math.inf if threshold is None else threshold)]
     # All rows set the scale. It keeps the order of the scores, and so changes nothing about which are accepted.
-    slope, shift = _fit_scale(scores, right)
-    formula = Formula(right=(*(slope * weights[:-1]), slope * weights[-1] + shift), familiar=tuple(slope * familiar))
+    knee, slopes, shift = _fit_scale(scores, right)
+    formula = Formula(right=(*weights[:-1], weights[-1] - knee), familiar=tuple(familiar), slopes=slopes, shift=shift)
     best_accuracy, rows_needed = _outlook(scores, right, accuracy)
     return formula, Proof(
-        threshold=None if threshold is None else sigmoid(slope * threshold + shift),
+        threshold=None if threshold is None else formula.confidence(threshold - knee),
         rows=len(right) - fitting,
         accepted=len(accepted),
         right=int(accepted.sum()),
@@ -141,14 +141,18 @@ def _fit_ranking(features: Sequence[Floats], right: Flags) -> tuple[Floats, Floa
     return unstandardized(weights), unstandardized(familiar)
 
 
-def _fit_scale(scores: Floats, right: Flags) -> tuple[float, float]:
-    """Platt scaling: the slope, which is kept positive, and the shift that turn scores into log-odds."""
+def _fit_scale(scores: Floats, right: Flags) -> tuple[float, tuple[float, float], float]:
+    """Platt scaling with a knee at the lowest quarter: the knee, the positive slopes below and above, and the shift."""
     usable = np.isfinite(scores)
-    x, y = _with_ones(scores[usable, None]), right[usable].astype(float)
-    slope, shift = _logistic_regression(x, y, np.array([1.0, 0]), np.array([1.0, 0.1]))
-    if slope < 0.01:
-        slope, shift = _logistic_regression(x, y, np.array([0.01, 0]), np.array([1e12, 0.1]))
-    return float(slope), float(shift)
+    knee = float(np.quantile(scores[usable], 0.25)) if usable.any() else 0.0
+    beyond = scores[usable] - knee
+    x, y = _with_ones(np.column_stack([beyond.clip(max=0), beyond.clip(min=0)])), right[usable].astype(float)
+    mean, precision = np.array([1.0, 1, 0]), np.array([1, 1, 0.1])
+    fitted = _logistic_regression(x, y, mean, precision)
+    while (is_flat := np.append(fitted[:2] < _LEAST_SLOPE / 2, False)).any():  # pin those, and fit the others again
+        mean, precision = np.where(is_flat, _LEAST_SLOPE, mean), np.where(is_flat, 1e12, precision)
+        fitted = _logistic_regression(x, y, mean, precision)
+    return knee, (float(fitted[0]), float(fitted[1])), float(fitted[2])
 
 
 def _logistic_regression(x: Floats, y: Floats, prior_mean: Floats, prior_precision: Floats) -> Floats:
