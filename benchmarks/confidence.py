@@ -64,8 +64,8 @@ def true_accuracy(formula, threshold, population):
 def guarantee(args):
     """In the last case, the same rows first choose the best of ten checkpoints that differ by chance alone."""
     print("| case | rows | promised | broken | mean share accepted |\n|---|---|---|---|---|")
-    cases = [("usual", 3, 700, 1), ("few rows", 3, 200, 1), ("weak", 1, 700, 1), ("barely short", None, 700, 1)]
-    for name, ease, rows, checkpoints in [*cases, ("the rows chose the checkpoint", 3, 700, 10)]:
+    cases = [("strong", 4, 700, 1), ("few rows", 4, 200, 1), ("weak", 2, 700, 1), ("barely short", None, 700, 1)]
+    for name, ease, rows, checkpoints in [*cases, ("the rows chose the checkpoint", 4, 700, 10)]:
 
         def sample(rng, count, ease=ease):
             x, chance = draw(rng, count, ease or 0)
@@ -102,10 +102,10 @@ def against_mapie(args):
         )
         return min(controller.calibrate(scores[:, None], right.astype(int)).valid_predict_params, default=None)
 
-    population, found = draw(np.random.default_rng(10**6), 100_000, 3)[1], {"ours": [], "MAPIE, Holm": []}
+    population, found = draw(np.random.default_rng(10**6), 100_000, 4)[1], {"ours": [], "MAPIE, Holm": []}
     same, gap = 0, 0.0
     for seed in range(args.draws):
-        chance = draw(rng := np.random.default_rng(seed), 700, 3)[1]
+        chance = draw(rng := np.random.default_rng(seed), 700, 4)[1]
         right, log_odds = (rng.random(700) < chance)[140:], np.log(chance / (1 - chance))
         thresholds, budgets = plan_tests(log_odds[:140], 560, args.accuracy)
         thresholds, chance = np.exp(-np.logaddexp(0, -thresholds)), chance[140:]

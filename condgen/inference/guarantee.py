@@ -24,6 +24,7 @@ _PRIOR_MEAN, _PRIOR_PRECISION = np.array([0.8, 1.2, 0, 0, 0]), np.array([10, 10,
 # Calibration rows hold no strange inputs, so no fit can learn their cost. An output loses log-odds once this blend of
 # its features is more than _USUAL standard deviations below the mean, at _STRANGE_COST for each further one.
 _FAMILIAR, _USUAL, _STRANGE_COST = np.array([0.5, 0, 1, 0]), 0.5, 1.5
+_LEAST_SPREAD = 0.1  # of a feature, so that a few rows which happen to be alike make no other look extreme
 _LEAST_SLOPE = 0.05
 
 
@@ -128,16 +129,15 @@ def _fit_ranking(features: Sequence[Floats], right: Flags) -> tuple[Floats, Floa
     if not usable:
         return _PRIOR_MEAN, np.zeros_like(_PRIOR_MEAN)
     x = np.array([features[index][features[index][:, 0].argmin()] for index in usable])
-    mean, spread = x.mean(0), np.where(x.std(0) > 1e-6, x.std(0), np.inf)  # a constant feature gets no weight
+    mean, spread = x.mean(0), np.where(x.std(0) > 1e-6, x.std(0).clip(_LEAST_SPREAD), np.inf)  # a constant feature gets no weight
     standard = (x - mean) / spread
 
     def unstandardized(coefficients: Floats) -> Floats:
         return np.append(coefficients[:-1] / spread, coefficients[-1] - coefficients[:-1] @ (mean / spread))
 
     weights = _logistic_regression(_with_ones(standard), right[usable].astype(float), _PRIOR_MEAN, _PRIOR_PRECISION)
-    familiar, has_tokens = np.zeros_like(weights), np.isfinite(spread[2])
-    if has_tokens and (deviation := (standard @ _FAMILIAR).std()):
-        familiar = _STRANGE_COST * np.append(_FAMILIAR / deviation, _USUAL)
+    cost = _STRANGE_COST if np.isfinite(spread[2]) else 0.0  # an input without tokens has no familiarity
+    familiar = cost * np.append(_FAMILIAR / max((standard @ _FAMILIAR).std(), 1), _USUAL)
     return unstandardized(weights), unstandardized(familiar)
 
 
