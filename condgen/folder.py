@@ -39,8 +39,14 @@ _FIXED_NAMES = "checkpoint.safetensors", "weights.safetensors", "frozen.safetens
 _FEATURIZER_FILE = re.compile(r"(encoder|decoder)\.[\w-]+\.[\w.-]+")
 _COMMITTED = ".committed"  # what a staged model is renamed to once it is whole
 _CHECKSUM = "crc32"  # a key in a tensor file's metadata
-# Up to format 2, every tokenizer had the options of all the built-in ones, with these defaults.
-_SHARED_OPTIONS = {"dropout": 0, "min_count": 1, "hide_rare": 0.5, "separator": None, "split_punctuation": True}
+# Up to format 2, every tokenizer had all of these options. With each, the tokenizers that it belongs to.
+_TOKENIZER_OPTIONS = {
+    "dropout": ["subwords"],
+    "min_count": ["words", "chars"],
+    "hide_rare": ["words", "chars"],
+    "separator": ["words"],
+    "split_punctuation": ["words"],
+}
 _DISK_BLOCK = 4096  # bytes
 
 
@@ -50,7 +56,7 @@ class Manifest(Options):
     format: int = FORMAT
     config: Config
     origins: dict[str, str]
-    """Where each module's component came from. Only ever shown, never imported."""
+    """Where each module's component came from. It is compared and shown, never imported."""
     files: dict[str, str]
     """The featurizers' files, with their SHA-256 sums."""
     data: dict[str, DataFacts]
@@ -71,7 +77,7 @@ class ExportManifest(Options):
     featurizers: dict[str, Choice | None]
     """Each module's registered featurizer, with its options; or None if only the module's own plugin can build it."""
     origins: dict[str, str]
-    """Where each of those came from. Only ever shown, never imported."""
+    """Where each of those came from. It is compared and shown, never imported."""
     files: dict[str, str]
     """The graph and the featurizers' files, with their SHA-256 sums."""
     data: DataFacts
@@ -213,7 +219,7 @@ class ModelFolder:
             f"{kind}.{name}": Path(registry.find(kind, choice.type).origin).name
             for kind, name, choice in config.modules()
         }
-        # A module ties its own weights again when it is built; one that starts `from` here may lack its partner.
+        # A module ties its own weights again when it is built; one that is taken by `from` may come without the other.
         tied = {name: to for name, to in network.tied_weights().items() if name.split("/")[0] != to.split("/")[0]}
         self.write_manifest(
             Manifest(
@@ -395,11 +401,14 @@ def _migrate(raw: Any, task_facts: Mapping[str, Any]) -> None:
     for name, task in config["tasks"].items():
         task["data"].setdefault("drop_overlap", False)
         has_one_source = isinstance(task["encoder"], str) and task["encoder"] != "none"
-        is_transcription = has_one_source and any(metric["type"] in ("wer", "cer") for metric in task["metrics"])
-        task_facts[name]["piecewise"] = task_facts[name].pop("single_sentences", False) or is_transcription
+        metric, is_by_sentence = task["metrics"][0]["type"], task_facts[name].pop("single_sentences", False)
+        is_translation = is_by_sentence and metric in ("bleu", "chrf")
+        task_facts[name]["piecewise"] = has_one_source and (is_translation or metric in ("wer", "cer"))
     for module in (*config["encoders"].values(), *config["decoders"].values(), *raw.get("featurizers", {}).values()):
         if module and isinstance(tokenizer := module.get("tokenizer"), dict):
-            module["tokenizer"] = {k: v for k, v in tokenizer.items() if _SHARED_OPTIONS.get(k, ...) != v}
+            for key, types in _TOKENIZER_OPTIONS.items():
+                if tokenizer["type"] not in types:
+                    tokenizer.pop(key, None)
     origins |= {part: "condgen_transformer" for part in origins if origins[part] == "condgen_attention"}
 
 

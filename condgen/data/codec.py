@@ -16,6 +16,7 @@ from rapidfuzz.distance import Prefix
 
 from condgen.config.facts import DataFacts
 from condgen.config.search import SearchOptions
+from condgen.data.batching import usable_cores
 from condgen.data.copying import make_slots, perturb_together
 from condgen.data.examples import AdaptedExample, Example, as_text, is_blank
 from condgen.data.readers.fields import pick
@@ -116,7 +117,7 @@ class Codec:
 
     def try_encode(self, examples: Sequence[Example], *, keep: bool = False) -> Iterator[Item | CondgenError]:
         """As `encode`, with an error in place of each bad example. `keep` fills the frozen stages' cache."""
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(usable_cores()) as pool:
             featurize_all = pool.map if self.reads_files else map
             for start in range(0, len(examples), _FROZEN_BATCH):
                 results = list(featurize_all(self._featurize, examples[start : start + _FROZEN_BATCH]))
@@ -135,8 +136,8 @@ class Codec:
         """The pair to train on, for one of the example's references."""
         given = source_values(example, list(self.sources))
         values = list(given)
-        for index, own in enumerate(self.sources.values()):
-            values[index], target = own.featurizer.vary(values[index], target, rng)
+        for index, featurizer in enumerate(source.featurizer for source in self.sources.values()):
+            values[index], target = featurizer.vary(values[index], target, rng)
         source = example.source if all(map(operator.is_, given, values)) else join_sources(list(self.sources), values)
         return replace(example, source=source, references=(target,))
 

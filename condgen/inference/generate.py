@@ -15,7 +15,7 @@ from typing import Any
 from condgen.data.batching import CHUNK
 from condgen.data.codec import Codec
 from condgen.data.examples import Example
-from condgen.data.facts import conform, pieces_of
+from condgen.data.facts import conform, is_empty_table, pieces_of
 from condgen.data.language import separator
 from condgen.errors import CondgenError
 from condgen.inference.backend import Search, Settings
@@ -23,7 +23,7 @@ from condgen.inference.confidence import Judge
 from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation, TokenDetail
 
 logger = logging.getLogger("condgen")
-_WEIGHT_IN_MEMORY = 64  # what a piece that was read from a file, such as a few seconds of sound, counts in a chunk
+_FILE_PIECE_COST = 64  # in a chunk, a piece of a file, such as seconds of sound, counts as this many texts
 _Piece = tuple[int, Example]  # its input's position, and the piece
 
 
@@ -54,7 +54,11 @@ class Generator:
         first, self._count = self._count, self._count + len(examples)
         found: list[list[list[Generation]]] = [[] for _ in examples]  # for each input and piece, the best outputs
         texts: list[list[str] | None] = [None] * len(examples)  # the pieces of each input that was split
-        for chunk in _in_chunks(self._pieces(examples, first, texts)):
+
+        def is_piece_of_file(piece: _Piece) -> bool:
+            return texts[piece[0] - first] is not None and not isinstance(piece[1].source, str)
+
+        for chunk in _in_chunks(self._pieces(examples, first, texts), is_piece_of_file):
             positions, pieces = zip(*chunk, strict=True)
             for position, piece, best in zip(positions, pieces, self.search(pieces, positions), strict=True):
                 if not best:
@@ -78,6 +82,8 @@ class Generator:
         """The pieces to search for. Fills in `texts`."""
         codec, facts = self.codec, self.settings.facts
         for position, example in enumerate(examples, first):
+            if is_empty_table(example, facts):
+                conform(example, codec, facts)  # which refuses it
             pieces: Iterable[Example] = (
                 () if codec.is_blank(example) else pieces_of(example, codec, facts, self.sentences)
             )
@@ -142,11 +148,11 @@ def hand_over(
     ]
 
 
-def _in_chunks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def _in_chunks(pieces: Iterable[_Piece], is_piece_of_file: Callable[[_Piece], bool]) -> Iterator[list[_Piece]]:
     chunk, weight = [], 0
     for piece in pieces:
         chunk.append(piece)
-        weight += _WEIGHT_IN_MEMORY if hasattr(piece[1].source, "nbytes") else 1
+        weight += _FILE_PIECE_COST if is_piece_of_file(piece) else 1
         if weight >= CHUNK:
             yield chunk
             chunk, weight = [], 0

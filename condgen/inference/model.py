@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from condgen.config.calibration import Calibration, Setup
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
-from condgen.config.search import SETTINGS_OF, folder_and_task
+from condgen.config.search import SETTINGS_OF, SearchOptions, folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.corpus import readable
 from condgen.data.examples import Example, as_rows, as_target, as_text
@@ -310,17 +310,18 @@ class Model:
 
     def _generator(
         self, task: str | None, sentences: bool | str | None, search: Mapping[str, Any], fallback: Any = None
-    ) -> tuple[_Constraints, Generator]:
+    ) -> tuple[_PrefixesAndPhrases, Generator]:
         """Checks a call's arguments. Returns what puts its constraints on the examples, and what generates for them."""
         per_input = {name: search[name] for name in ("prefix", "require") if _is_per_input(name, search.get(name))}
         settings = self._settings(task, {name: value for name, value in search.items() if name not in per_input})
         if self.codec(task).tokenizer.grammar is not None:
             _refuse_beside_a_grammar(per_input)
         if "require" in per_input:
-            settings.options.changed({"require": ["any"]})  # refuses the settings that no phrase goes with
+            settings.options.check_phrases_can_be_required()
+        self.backend.check(settings)
         if sentences:
             check_splittable(self.codec(task))
-        constraints = _Constraints(settings.options.prefix, settings.options.require, per_input)
+        constraints = _PrefixesAndPhrases(self.backend, settings.options, per_input)
         generator = Generator(self.backend.searcher(settings), self.codec(task), settings, sentences)
         if (cause := self._why_no_confidence(generator)) is None:
             generator.judge = self._judge(settings.task)
@@ -361,8 +362,12 @@ class Model:
     def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:
         name, changes = self.task_name(task), dict(search)
         rule = changes.pop("rule", None)
-        if self.codec(name).tokenizer.grammar is not None:  # the stored ones may be meant for the model's other tasks
-            _refuse_beside_a_grammar(changes)
+        if self.codec(name).tokenizer.grammar is not None:
+            stored = dict(self.config.search)
+            if len(self.config.tasks) > 1:  # then the stored settings are for the tasks that write text
+                _refuse_beside_a_grammar({key: value for key, value in changes.items() if value != stored.get(key)})
+            else:
+                _refuse_beside_a_grammar(stored | changes)
             changes |= dict.fromkeys(_FOR_TEXT)
         options = self.config.search.changed(changes)
         if options.method == "exact" and changes.get("length_penalty"):
@@ -384,13 +389,11 @@ class Model:
         name = None
         if isinstance(other, str | os.PathLike):
             path, name = folder_and_task(other)
-            files = [*path.glob("*.safetensors"), *path.glob(GRAPH)]
-            written = max((file.stat().st_mtime_ns for file in files), default=0)
+            folder = ModelFolder(path)
+            weights = path / GRAPH if folder.is_exported else folder.weights_path
+            written = weights.stat().st_mtime_ns if weights.exists() else 0
             if path not in self._opened or self._opened[path][0] != written:
-                self._opened[path] = (
-                    written,
-                    load(path, device="cpu" if ModelFolder(path).is_exported else self._device()),
-                )
+                self._opened[path] = written, load(path, device="cpu" if folder.is_exported else self._device())
             other = self._opened[path][1]
         if isinstance(other, Model) and name is None and len(other.config.tasks) > 1:
             if default not in other.config.tasks:
@@ -428,16 +431,21 @@ class Model:
         return [(example, as_target(target, strip=not self.facts[task].keeps_spaces))]
 
 
-class _Constraints:
+class _PrefixesAndPhrases:
     """Puts a call's `prefix` and `require` on its examples. `per_input` has those with an entry for each input."""
 
-    def __init__(self, prefix: str, require: Sequence[str], per_input: Mapping[str, Iterable[Any]]) -> None:
-        self.prefix, self.require, self.count = prefix, tuple(require), 0
+    def __init__(self, backend: Backend, options: SearchOptions, per_input: Mapping[str, Iterable[Any]]) -> None:
+        self.backend, self.prefix, self.require, self.count = backend, options.prefix, tuple(options.require), 0
         self.per_input = {name: iter(entries) for name, entries in per_input.items()}
 
     def attach(self, examples: list[Example]) -> list[Example]:
-        if not (self.prefix or self.require or self.per_input):
-            return examples
+        if self.prefix or self.require or self.per_input:
+            examples = self._attached(examples)
+        for example in examples:
+            self.backend.check_example(example)
+        return examples
+
+    def _attached(self, examples: list[Example]) -> list[Example]:
         columns = {name: list(islice(entries, len(examples))) for name, entries in self.per_input.items()}
         for name, column in columns.items():
             if len(column) < len(examples):
@@ -463,7 +471,7 @@ def _refuse_beside_a_grammar(search: Mapping[str, Any]) -> None:
 
 
 def _is_per_input(name: str, value: Any) -> bool:
-    """One `prefix` is a text, and one `require` a list of texts."""
+    """Whether a `prefix` or a `require` has an entry for each input: one is a text, and the other a list of texts."""
 
     def is_many(value: Any) -> bool:
         return isinstance(value, Iterable) and not isinstance(value, str)

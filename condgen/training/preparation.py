@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from condgen.atomic import writing
+from condgen.config.choice import Choice
 from condgen.config.facts import DataFacts
 from condgen.config.schema import Config
 from condgen.data.codec import Source, located, source_values
@@ -30,6 +31,7 @@ from condgen.interfaces.featurizer import Featurizer
 from condgen.interfaces.language_model import map_tensors
 from condgen.interfaces.metric import Sample
 from condgen.interfaces.module import TrainedModule
+from condgen.interfaces.tokens import Tokenizer
 from condgen.model.device import out_of_memory, seed, weights_must_fit
 from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
@@ -94,7 +96,7 @@ def _facts(network: Network, name: str, splits: Splits, corpus: Corpus) -> DataF
     config, facts = network.config, measure_facts(network.tasks[name].codec, splits, corpus)
     origins = filter(None, (config.encoders[encoder].origin for encoder in config.tasks[name].encoders.values()))
     earlier = [stored for origin in origins for stored in ModelFolder(origin).read_manifest().data.values()]
-    if config.train.steps == 0 and not earlier:  # it learns nothing from this data, and may read anything
+    if config.train.steps == 0 and not earlier:  # then this data must not restrict the inputs
         earlier, codec = [DataFacts(longest_target=0, cut="")], network.tasks[name].codec
         facts = facts.model_copy(
             update={"piecewise": facts.piecewise or (codec.reads_files and len(codec.sources) == 1)}
@@ -157,7 +159,7 @@ def _build(
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
             if config.train.grow_vocabulary and not (module.freeze or part in fixed):
                 _extend_featurizer(featurizers[part], uses[part])
-        elif kind == "decoder" and featurizers[part].tokenizer.writes_records:
+        elif kind == "decoder" and _is_fitted_on_pairs(module, featurizers[part].tokenizer):
             pairs = _TrainingPairs(config, name, splits, featurizers)
             with at(pairs.place):
                 featurizers[part].tokenizer.fit_pairs(pairs)
@@ -169,6 +171,11 @@ def _build(
     if misfits := cannot_grow(network, old_sizes):
         return _build(config, device, splits, resumed, misfits)
     return network, old_sizes
+
+
+def _is_fitted_on_pairs(decoder: Choice, tokenizer: Tokenizer) -> bool:
+    component, options = decoder.load("decoder")
+    return tokenizer.writes_records or (tokenizer.has_words and component.copies_under(options))
 
 
 def _fit_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> Featurizer:
@@ -196,7 +203,7 @@ def _extend_featurizer(featurizer: Featurizer, uses: Sequence[Use]) -> None:
 
 
 class _TrainingValues:
-    """Can be iterated many times, and knows the place of the value that it last gave."""
+    """One featurizer's training values, which can be read many times. `place` is the current row's, for errors."""
 
     def __init__(self, featurizer: Featurizer, uses: Sequence[Use]) -> None:
         self.featurizer, self.uses = featurizer, uses
@@ -309,6 +316,8 @@ def _check_tasks(model: Model, corpora: Corpora, dry_run: bool) -> None:
         try:
             model.generate([], task=name)
         except CondgenError as error:
+            if task.automaton is not None:  # validation would fail on them too
+                raise
             logger.warning(f"As things stand, the task '{name}' cannot use the settings under 'search': {error}")
 
 
