@@ -48,6 +48,7 @@ nav:
       - teaching.md
   - Use a model:
       - search.md
+      - confidence.md
       - metrics.md
       - experiments.md
       - commands.md

@@ -15,7 +15,7 @@ import time
 import numpy as np
 
 import condgen
-from condgen.inference.guarantee import RISK, fit_and_prove, p_value, plan_tests, prove
+from condgen.inference.guarantee import RISK, fit_and_prove, plan_tests, prove
 
 
 def calibrated(args):
@@ -89,35 +89,35 @@ def guarantee(args):
 def against_mapie(args):
     """On the same scores, thresholds and order, from one start; and each with its own plan."""
     from mapie.risk_control import BinaryClassificationController
+    from mapie.risk_control.fwer_control import control_fwer
     from mapie.risk_control.methods import compute_hoeffding_bentkus_p_value
 
-    def mapie(scores, right, thresholds, method):
+    def mapie(scores, right, thresholds):
         controller = BinaryClassificationController(
             lambda x: np.column_stack([1 - x[:, 0], x[:, 0]]),
             "precision",
             args.accuracy,
             1 - RISK,
             list_predict_params=thresholds,
-            fwer_method=method,
         )
         return min(controller.calibrate(scores[:, None], right.astype(int)).valid_predict_params, default=None)
 
-    population, found = draw(np.random.default_rng(10**6), 100_000, 4)[1], {"ours": [], "MAPIE, Holm": []}
-    same, gap = 0, 0.0
+    population, found = draw(np.random.default_rng(10**6), 100_000, 4)[1], {"ours": [], "MAPIE's default, Holm": []}
+    same = 0
     for seed in range(args.draws):
         chance = draw(rng := np.random.default_rng(seed), 700, 4)[1]
         right, log_odds = (rng.random(700) < chance)[140:], np.log(chance / (1 - chance))
         thresholds, budgets = plan_tests(log_odds[:140], 560, args.accuracy)
         thresholds, chance = np.exp(-np.logaddexp(0, -thresholds)), chance[140:]
         found["ours"].append(prove(chance, right, thresholds, budgets, args.accuracy))
-        found["MAPIE, Holm"].append(mapie(chance, right, np.sort(thresholds), "bonferroni_holm"))
+        found["MAPIE's default, Holm"].append(mapie(chance, right, np.sort(thresholds)))
         sequence = thresholds[budgets.argmax() :]
         ours = prove(chance, right, sequence, RISK * (np.arange(len(sequence)) == 0), args.accuracy)
-        same += ours == mapie(chance, right, sequence, "fixed_sequence")
-        errors, count = int((~right[chance >= sequence[0]]).sum()), int((chance >= sequence[0]).sum())
-        theirs = compute_hoeffding_bentkus_p_value(np.array([errors / count]), count, 1 - args.accuracy, binary=True)
-        gap = max(gap, p_value(errors, count, args.accuracy) - theirs.item())
-    print(f"one fixed sequence: the same threshold as MAPIE in {same} of {args.draws}; p-values over its by {gap:.1g}")
+        counts, errors = (np.sum((chance >= sequence[:, None]) & among, 1) for among in (True, ~right))
+        rates = np.maximum(errors - 1e-6, 0) / counts  # MAPIE rounds rate × count up, which may add an error
+        p_values = compute_hoeffding_bentkus_p_value(rates, counts, 1 - args.accuracy, binary=True).ravel()
+        same += ours == min(sequence[control_fwer(p_values, RISK, "fixed_sequence")], default=None)
+    print(f"from one start, MAPIE's p-values and fixed-sequence test give our threshold in {same} of {args.draws}")
     for name, thresholds in found.items():
         kept = [population[population >= threshold] for threshold in thresholds if threshold is not None]
         broken, share = sum(part.mean() < args.accuracy for part in kept), sum(map(len, kept)) / len(population)

@@ -21,7 +21,12 @@ from .exporting.run import export as export
 from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
 from .inference.calibration import calibrate as calibrate
 from .inference.model import Model as Model, load as load
-from .inference.results import Evaluation as Evaluation, Generation as Generation, TokenDetail as TokenDetail
+from .inference.results import (
+    Evaluation as Evaluation,
+    Generation as Generation,
+    Part as Part,
+    TokenDetail as TokenDetail,
+)
 from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Targets
 from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots
 from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label

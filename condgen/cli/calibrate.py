@@ -9,7 +9,7 @@ from condgen.config.calibration import ACCURACY, EXACT
 
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
-    flags.add_data(parser)
+    flags.add_data(parser, default_split="dev")
     parser.add_argument(
         "--accuracy",
         type=float,
@@ -29,17 +29,18 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from condgen.inference.calibration import Rows
+
     flags.check_data(args)
     model = flags.model(args)
-    task = model.task_name(args.task)
-    if args.data and not flags.reading(args):
-        data = args.data
-    elif args.data or args.target or args.split not in (None, "dev"):
-        data = flags.examples(model, task, args)
-    else:
-        flags.refuse_reading(args)
-        data = None
-    calibration = condgen.calibrate(
-        model, data, accuracy=args.accuracy, right=args.right, task=task, **flags.search(args)
+    task, file = model.task_name(args.task), args.data or args.source
+    args.split = args.split or "dev"
+    can_be_read_again = args.data and not flags.reading(args)
+    rows = Rows(
+        flags.examples(model, task, args),
+        file.name if file else args.split,
+        args.data.absolute() if can_be_read_again else None,
     )
+    options = {"accuracy": args.accuracy, "right": args.right, "task": task}
+    calibration = condgen.calibrate(model, rows, **options, **flags.search(args))
     print(calibration.model_dump_json(exclude={"pairs", "formula"}) if args.json else calibration)

@@ -7,11 +7,13 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import TABLES, CutOff, as_json, print_scores, with_fields, write_rows
+from condgen.cli.output import TABLES, CutOff, as_json, print_parts, print_scores, with_fields, write_rows
 from condgen.errors import CondgenError
 from condgen.folder import ModelFolder
 
-_COLUMN = re.compile(r"task|source|output(\..*)?|references|reference \d+|wrong_fields")  # a field cannot take these
+_JUDGEMENT = "confidence", "accepted", "answered_by"
+# The columns whose names a field cannot take.
+_COLUMN = re.compile(r"task|source|output(\..*)?|references|reference \d+|wrong_fields|" + "|".join(_JUDGEMENT))
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,6 +23,7 @@ def configure(parser: ArgumentParser) -> None:
     flags.add_metrics(parser, "the task's own")
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     parser.add_argument("--search-errors", action="store_true", help="count search errors, by exact search")
+    flags.add_fallback(parser)
     flags.add_reading(parser)
     flags.add_search(parser, best_only=True)
 
@@ -44,6 +47,7 @@ def run(args: Namespace) -> None:
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
             search_errors=args.search_errors,
+            fallback=args.fallback,
             **flags.search(args),
         )
         for task in tasks
@@ -57,13 +61,20 @@ def run(args: Namespace) -> None:
         write_rows(args.output, rows)
     scores = {task: result.scores for task, result in results.items()}
     if args.json:
-        print(as_json({task: with_fields(values) for task, values in scores.items()}))
+        print(as_json({task: with_fields(result.scores) | _parts(result) for task, result in results.items()}))
     print_scores(scores, signatures_only=args.json)
     cut_off = CutOff()
     for task, result in results.items():
+        if not args.json:
+            print_parts(result.parts, f"{task}  " * (len(results) > 1))
         for example, output in zip(examples[task], result.generations, strict=False):
             cut_off.add(example.place, output)
     cut_off.warn()
+
+
+def _parts(result: "condgen.Evaluation") -> dict[str, Any]:
+    parts = {name: {"share": part.share, **part.scores} for name, part in result.parts.items()}
+    return {"parts": parts} if parts else {}
 
 
 def _rows(result: "condgen.Evaluation", tokenizer: "condgen.Tokenizer", *, is_table: bool) -> list[dict[str, Any]]:
@@ -77,6 +88,8 @@ def _rows(result: "condgen.Evaluation", tokenizer: "condgen.Tokenizer", *, is_ta
         | {"references": list(sample.references)}
         for sample in result.samples
     ]
+    for row, output in zip(rows, result.generations, strict=False):
+        row |= {name: value for name in _JUDGEMENT if (value := getattr(output, name)) is not None}
     if not (tokenizer.writes_records and result.generations):
         return rows
     metrics = make_metrics(tokenizer.default_metrics).values()

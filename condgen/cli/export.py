@@ -21,11 +21,18 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--precision", choices=["fp32", "int8"], default="fp32", help="of the graph; by default fp32")
     parser.add_argument("--task", help="which task the graph does, if the model has several")
     parser.add_argument("--inputs", type=Path, metavar="FILE", help="to check the graph on; by default the dev split's")
+    parser.add_argument(
+        "--calibrate-on", type=Path, metavar="DATA", help="to calibrate the graph on; by default the model's own rows"
+    )
     flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("format", "precision", "task", "inputs")}
+    from condgen.folder import ModelFolder
+
+    options = {name: getattr(args, name) for name in ("format", "precision", "task", "inputs", "calibrate_on")}
     if rows := condgen.export(args.model, args.out, **options, **flags.overrides(args)):
         print(format_table(rows, "markdown"), end="")
+        for calibration in ModelFolder(args.out).read_calibrations().values():
+            print(calibration, file=sys.stderr)
     print(f"The {'graph' if args.format == 'onnx' else 'copy'} is in {args.out}.", file=sys.stderr)

@@ -57,6 +57,11 @@ def model(args: Namespace) -> "condgen.Model":
     return condgen.load(args.model, device=args.device, **overrides(args))
 
 
+def add_fallback(parser: ArgumentParser) -> None:
+    about = "a model that answers what this one, which must be calibrated, does not accept"
+    parser.add_argument("--fallback", metavar="MODEL", help=about)
+
+
 def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:
     """Adds a flag for each search option. `best_only` leaves out --n-best and --details."""
     group = parser.add_argument_group("search", "By default, the model's own settings under 'search'.")
@@ -165,9 +170,9 @@ def _one_or_all(fields: list[str] | None) -> str | list[str] | None:
     return fields[0] if fields and len(fields) == 1 else fields
 
 
-def add_data(parser: ArgumentParser) -> None:
+def add_data(parser: ArgumentParser, default_split: str = "test") -> None:
     parser.add_argument("data", nargs="?", type=Path, metavar="DATA", help="a record file with sources and targets")
-    parser.add_argument("--split", help="train, dev or test (the default) of the model's own data")
+    parser.add_argument("--split", help=f"train, dev or test of the model's own data; by default {default_split}")
     parser.add_argument("--source", type=Path, metavar="FILE", help="the inputs")
     parser.add_argument(
         "--target", type=Path, nargs="+", action="extend", metavar="FILE", help="line-aligned references"

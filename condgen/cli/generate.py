@@ -30,6 +30,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--split", help="take the inputs from the model's train, dev or test data")
     parser.add_argument("--with-input", action="store_true", help="print each input and a tab before its output")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each input")
+    flags.add_fallback(parser)
     flags.add_reading(parser)
     flags.add_search(parser)
 
@@ -47,7 +48,7 @@ def run(args: Namespace) -> None:
             yield chunk
 
     cut_off = CutOff()
-    for outputs in model.stream(recorded_chunks(), task=args.task, **flags.search(args)):
+    for outputs in model.stream(recorded_chunks(), task=args.task, fallback=args.fallback, **flags.search(args)):
         for example, output in zip(pending.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
             cut_off.add(example.place, output)
@@ -83,7 +84,9 @@ def _read_stdin(encoding: str, *, as_it_is: bool) -> Iterator[Example]:
 
 def _line(source: Any, output: "condgen.Generation", args: Namespace) -> str:
     if args.json:
-        return as_json({"input": source, **generation_fields(output)})
+        return as_json(
+            {"input": source, **generation_fields(output), "confidence": output.confidence, "accepted": output.accepted}
+        )
     cells = [source] * args.with_input + [best.record or best.text for best in output.n_best or [output]]
     return "\t".join(one_line(cell).replace("\t", " ") for cell in cells) if len(cells) > 1 else one_line(cells[0])
 

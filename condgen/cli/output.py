@@ -38,6 +38,7 @@ def one_line(value: Any) -> str:
 def generation_fields(output: "condgen.Generation") -> dict[str, Any]:
     """The fields of a `Generation` for JSON, without the empty ones."""
     fields = vars(output) | {
+        "lead": None,
         "details": list(map(vars, output.details)),
         "n_best": list(map(generation_fields, output.n_best)),
         "pieces": list(map(generation_fields, output.pieces)),
@@ -92,6 +93,19 @@ def print_scores(scores: Mapping[str, "condgen.Scores"], *, signatures_only: boo
                 print(f"{prefix}{name}: {signature}", file=sys.stderr)
         if values.fields and not signatures_only:
             print("", *(prefix + line for line in _field_table(values.fields)), sep="\n")
+
+
+def print_parts(parts: Mapping[str, "condgen.Part"], prefix: str = "") -> None:
+    """Prints a table of each part's share and scores, if there are any parts."""
+    metrics = list({name: None for part in parts.values() for name in part.scores})
+    rows = [("", "share", *metrics)] + [
+        (name, f"{part.share:.1f}%", *(f"{part.scores[metric]:.2f}" if part.scores else "-" for metric in metrics))
+        for name, part in parts.items()
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
+    if parts:
+        print("", *(prefix + line for line in lines), sep="\n")
 
 
 def _field_table(fields: Mapping[str, "condgen.FieldScore"]) -> list[str]:

@@ -19,6 +19,7 @@ def configure(parser: ArgumentParser) -> None:
         metavar="[TASK=]FILE",
         help="the page offers this file's first input, and every client can read it; one for each task",
     )
+    flags.add_fallback(parser)
     flags.add_device(parser)
     flags.add_overrides(parser)
 
@@ -27,7 +28,7 @@ def run(args: Namespace) -> None:
     model = flags.model(args)
     examples = dict(_read_example(model, argument) for argument in args.example)
     example = examples if len(model.config.tasks) > 1 else examples.get(model.task_name())
-    condgen.serve(model, host=args.host, port=args.port, example=example)
+    condgen.serve(model, host=args.host, port=args.port, example=example, fallback=args.fallback)
 
 
 def _read_example(model: "condgen.Model", argument: str) -> tuple[str, "condgen.Example"]:

@@ -16,6 +16,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in DIR")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.add_argument("--tensorboard", action="store_true", help="also log to DIR/tensorboard")
+    parser.add_argument("--no-calibrate", action="store_true", help="do not end by calibrating an exact_match task")
     flags.add_overrides(parser)
 
 
@@ -23,7 +24,13 @@ def run(args: Namespace) -> None:
     config = condgen.load_config(args.config, **flags.overrides(args))
     callbacks = [condgen.TensorBoard(args.out / "tensorboard")] if args.tensorboard else []
     condgen.train(
-        config, args.out, resume=args.resume, overwrite=args.overwrite, callbacks=callbacks, progress=not args.quiet
+        config,
+        args.out,
+        resume=args.resume,
+        overwrite=args.overwrite,
+        callbacks=callbacks,
+        progress=not args.quiet,
+        calibrate=not args.no_calibrate,
     )
     if not args.quiet and os.environ.get("RANK", "0") == "0":
         print(f"The model is in {args.out}.", file=sys.stderr)

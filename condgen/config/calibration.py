@@ -68,7 +68,7 @@ class Calibration(Options):
         task: The task's name.
         accuracy: The share of accepted outputs that was asked to be right.
         right: What counts as right: "exact_match", or a metric and a level.
-        data: The name of the rows: "dev", a file's name, or "the given examples".
+        data: The name of the rows: a split's, a file's, or "the given examples".
         rows: How many of them were used.
         left_out: How many more stand in the training data; None if that could not be read.
         proof: Its `threshold` is the least confidence that is accepted, or None if nothing was proved.

@@ -13,6 +13,7 @@ from torch import nn
 
 from condgen.config.calibration import ACCURACY, EXACT, Calibration
 from condgen.config.choice import Choice
+from condgen.config.schema import SPLITS
 from condgen.config.search import SearchOptions
 from condgen.config.stored import override_stored, portable
 from condgen.data.codec import Source
@@ -93,9 +94,11 @@ def _calibration_rows(model: Model, task: str, data: Data) -> Rows | None:
     if (earlier := model.calibrations.get(task)) is None:
         return None
     try:
-        if earlier.path is None and earlier.data != "dev":
-            raise CondgenError(f"it keeps no path to {earlier.data}")
-        return Rows.read(model, task, earlier.path)
+        if earlier.path:
+            return Rows.read(model, task, earlier.path)
+        if earlier.data not in SPLITS:
+            raise CondgenError(f"it cannot read {earlier.data} again")
+        return Rows(model.examples(earlier.data, task=task), earlier.data)
     except CondgenError as error:
         logger.warning(
             f"The graph will have no confidence, since the rows that calibrated the model are out of reach ({error}). "

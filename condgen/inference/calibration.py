@@ -41,7 +41,7 @@ _LEAST_INPUTS = 5  # that must hold a pair, so that none gives a rare word away
 
 def calibrate(
     model: Model | str | os.PathLike[str],
-    data: Data = None,
+    data: "Data | Rows" = None,
     *,
     accuracy: float = ACCURACY,
     right: str = EXACT,
@@ -105,7 +105,9 @@ class Rows:
     path: Path | None = None
 
     @classmethod
-    def read(cls, model: Model, task: str, data: Data) -> "Rows":
+    def read(cls, model: Model, task: str, data: "Data | Rows") -> "Rows":
+        if isinstance(data, Rows):
+            return data
         if data is None:
             return cls(model.examples("dev", task=task))
         if isinstance(data, str | os.PathLike):

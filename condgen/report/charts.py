@@ -1,4 +1,4 @@
-"""Learning curves, from a model's training log."""
+"""The report's charts: learning curves, from a model's training log, and the diagrams of its confidence."""
 
 import json
 import math
@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 WIDTH, HEIGHT = 165, 100
 _LEAST_RANGE = 0.2  # of the values' size, so that a flat curve looks flat
+SIDE = 200  # of a diagram of the confidence
+_BINS, _CURVE_POINTS = 10, 200
 Point = tuple[float, float]
 
 
@@ -50,3 +54,32 @@ def _line_chart(title: str, curve: Sequence[Point], kept: int | None) -> Chart:
     points = [(WIDTH * step / last, HEIGHT * (high - value) / (high - low)) for step, value in curve]
     rounded = [(round(x, 1), round(y, 1)) for x, y in points]
     return Chart(title, rounded, None if kept is None else round(WIDTH * kept / last, 1), last, low, high)
+
+
+@dataclass(frozen=True)
+class Reliability:
+    """The data of the reliability diagram, and of accuracy against the share accepted. All shares are from 0 to 1."""
+
+    bins: list[tuple[float, float, int]]  # the mean confidence, the share right, the count
+    error: float  # the expected calibration error
+    curve: list[Point]  # the share accepted, from the surest down, and the share right among those
+    accepted: Point | None  # the same at the threshold, if it accepts any
+    low: float  # the bottom of the curve's axis
+
+
+def reliability(confidence: Sequence[float], right: Sequence[bool], accepted: int, accuracy: float) -> Reliability:
+    """`accepted` is a count of the surest outputs, and `accuracy` what they were asked to reach."""
+    order = np.argsort(confidence, kind="stable")[::-1]
+    sure, hits = np.array(confidence)[order], np.array(right)[order]
+    places = np.minimum(sure * _BINS, _BINS - 1).astype(int)
+    members = [places == place for place in np.unique(places)]
+    bins = [(float(sure[mask].mean()), float(hits[mask].mean()), int(mask.sum())) for mask in members]
+    points = [(count / len(hits), int(total) / count) for count, total in enumerate(hits.cumsum(), 1)]
+    curve = points[:: -max(len(points) // _CURVE_POINTS, 1)][::-1]
+    return Reliability(
+        bins=bins,
+        error=sum(abs(mean - share) * count for mean, share, count in bins) / len(hits),
+        curve=curve,
+        accepted=points[accepted - 1] if accepted else None,
+        low=math.floor(10 * min(accuracy, 0.9, *(share for _, share in curve))) / 10,
+    )

@@ -14,12 +14,14 @@ import numpy as np
 from PIL import Image
 
 from condgen.atomic import write_atomically
+from condgen.config.calibration import Calibration
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.evaluation.fields import as_record, values_by_path, wrong_fields
 from condgen.evaluation.resampling import Statistics, interval, mean_score
 from condgen.evaluation.scores import make_metrics, statistics
 from condgen.folder import ModelFolder
+from condgen.inference.calibration import Criterion
 from condgen.inference.model import Model
 from condgen.inference.results import Evaluation, TokenDetail
 from condgen.interfaces.metric import FieldScore, Metric, Sample
@@ -60,6 +62,8 @@ class _Section:
     groups: Mapping[str, Mapping[str, float]]
     fields: Mapping[str, FieldScore]
     ranked_by: str  # the metric of the cases
+    calibration: Calibration | None = None
+    reliability: charts.Reliability | None = None  # if the calibration holds for this search
     by_length: list[_LengthGroup] = field(default_factory=list)
     cases: Mapping[str, list[_Case]] = field(default_factory=dict)
 
@@ -91,7 +95,11 @@ def write_report(
     )
     pages.filters |= {"jpeg": _as_jpeg, "address": _as_address, "weights": _scaled}
     page = pages.get_template("report.html").render(
-        name=model.folder and model.folder.name, sections=sections, width=charts.WIDTH, height=charts.HEIGHT
+        name=model.folder and model.folder.name,
+        sections=sections,
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+        side=charts.SIDE,
     )
     write_atomically(Path(out), page.encode(errors="replace"))
 
@@ -118,11 +126,24 @@ def _section(
     filled, first = [i for i, example in enumerate(examples) if not task.codec.is_blank(example)], next(iter(metrics))
     return replace(
         section,
+        calibration=model.calibrations.get(name),
+        reliability=_reliability(model, name, result),
         by_length=_by_length(task, [examples[index] for index in filled], metrics[first], tables[first][:, filled]),
         cases=_worst_and_best(
             model, task, examples, result, filled, make_metrics([ranked_by])[ranked_by], shown, search
         ),
     )
+
+
+def _reliability(model: Model, task: str, result: Evaluation) -> charts.Reliability | None:
+    if not result.parts:
+        return None
+    calibration = model.calibrations[task]
+    scored = [index for index, sample in enumerate(result.samples) if any(sample.references)]
+    right = Criterion.parse(calibration.right, model, task)([result.samples[index] for index in scored])
+    outputs = [result.generations[index] for index in scored]
+    accepted = sum(bool(output.accepted) for output in outputs)
+    return charts.reliability([output.confidence or 0.0 for output in outputs], right, accepted, calibration.accuracy)
 
 
 def _describe_model(model: Model, task: Task, kept: int | None) -> str:

@@ -49,8 +49,8 @@ _ERRORS = {
 _RESPONSES: Any = {status: {"model": messages.Refusal, "description": about} for status, about in _ERRORS.items()}
 
 
-def make_app(model: "Model", example: Any = None) -> FastAPI:
-    """An ASGI application for `model`. `example` is as `serve` takes it."""
+def make_app(model: "Model", example: Any = None, fallback: Any = None) -> FastAPI:
+    """An ASGI application for `model`. `example` and `fallback` are as `serve` takes them."""
     description = describe(model, example)
 
     @asynccontextmanager
@@ -66,7 +66,7 @@ def make_app(model: "Model", example: Any = None) -> FastAPI:
     app.router.route_class = _Route
     app.add_middleware(_BodyLimit)
     for kind in (CondgenError, RequestValidationError):
-        app.add_exception_handler(kind, partial(_refusal, model.config.search))
+        app.add_exception_handler(kind, partial(_refusal, [*model.config.search.other_models, fallback]))
 
     async def run(job: Job, connection: Request) -> Sequence[Any]:
         try:
@@ -92,7 +92,7 @@ def make_app(model: "Model", example: Any = None) -> FastAPI:
         seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
         key = object() if seeded else (task, request.sentences, request.search.model_dump_json())
         options = model.config.search.changed(search)
-        stream = partial(model.stream, task=task, sentences=request.sentences, **search)
+        stream = partial(model.stream, task=task, sentences=request.sentences, fallback=fallback, **search)
         with as_examples(codec, request.inputs) as examples:
             costs = await run_in_threadpool(_search_costs, model, task, examples, request.sentences, options)
             outputs = await run(Job(key, stream, examples, costs), connection)
@@ -191,11 +191,11 @@ def _output_warnings(output: Generation) -> list[str]:
     return ["The output was cut off at the length limit." if output.tokens else "No output keeps the constraints."]
 
 
-def _refusal(search: SearchOptions, request: Request, error: Exception) -> Response:
-    """The response to bad input. It calls the models that `search` names by their names, and not by their paths."""
+def _refusal(other_models: Sequence[Any], request: Request, error: Exception) -> Response:
+    """The response to bad input. It calls the `other_models` by their names, and not by their paths."""
     faults = error.errors()[:5] if isinstance(error, RequestValidationError) else []
     detail = " ".join(f"{dotted(fault['loc'][1:]) or 'The body'}: {fault['msg']}." for fault in faults) or str(error)
-    for other in filter(None, [*search.ensemble, search.fusion, search.reverse]):
+    for other in filter(None, other_models):
         folder, _ = folder_and_task(other)
         detail = detail.replace(str(folder), folder.name)
     return Response(json.dumps({"detail": detail[:2000]}), 422, media_type="application/json")

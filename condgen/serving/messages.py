@@ -89,6 +89,12 @@ class Output(BaseModel):
     score: FiniteOrNull
     finished: bool
     """False if it was cut off at the length limit."""
+    confidence: float | None = None
+    """The probability that it is right; null unless the model is calibrated for this search."""
+    accepted: bool | None = None
+    """Whether that reaches the calibration's threshold."""
+    answered_by: Literal["model", "fallback"] | None = None
+    """Null unless the server has a fallback. `confidence` and `accepted` are always the first model's."""
     n_best: list["Output"] = []
     warnings: list[str] = []
     """Reasons to distrust it, such as a field of the input that was ignored."""

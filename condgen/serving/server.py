@@ -1,6 +1,7 @@
 """Runs the HTTP server. Imports the `serve` extra only when it is called."""
 
 import ipaddress
+import os
 import socket
 import sys
 from typing import TYPE_CHECKING, Any
@@ -16,17 +17,24 @@ _MAX_CONNECTIONS = 512
 _SECONDS_TO_STOP = 3  # for the requests in hand
 
 
-def serve(model: "Model", *, host: str = "127.0.0.1", port: int = 8000, example: Any = None) -> None:
+def serve(
+    model: "Model",
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    example: Any = None,
+    fallback: "Model | str | os.PathLike[str] | None" = None,
+) -> None:
     """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
 
     The routes are POST /generate and /score, and GET /model and /health, with a page at /. Port 0 takes a free one.
     `example` is an input, as `generate` takes it, that the page offers and every client can read. For a model with
-    several tasks, it is a dict of inputs by task.
+    several tasks, it is a dict of inputs by task. `fallback` is as for `Model.generate`.
     """
     uvicorn, routes = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve")
-    app = routes.make_app(model, example)
+    app = routes.make_app(model, example, fallback)
     for task in model.config.tasks:
-        model.generate([], task=task)  # refuses search settings that no request could use
+        model.generate([], task=task, fallback=fallback)  # refuses settings that no request could use
     with _listen(host.strip("[]"), port) as listener:
         address, port = listener.getsockname()[:2]
         if ipaddress.ip_address(address).is_loopback:

@@ -2,13 +2,17 @@
 
 import json
 import pickle
+import re
 import shutil
 
 import pytest
 import torch
+from fastapi.testclient import TestClient
 
 import condgen
 from condgen.folder import ModelFolder
+from condgen.report.charts import reliability
+from condgen.serving.app import make_app
 from toy import PAIRS, WORDS, tiny_config, write_lines
 
 # The model learnt sentences without a repeated word. It has seen none of these, and gets the repeats wrong.
@@ -238,3 +242,47 @@ def test_a_fallback_needs_a_calibration_and_is_never_named_by_a_folder(model, ca
         model.generate([], fallback=other)
     with pytest.raises(condgen.CondgenError, match="fallback"):
         condgen.load(calibrated, overrides={"search.fallback": str(other)})
+
+
+def test_the_commands_calibrate_hand_over_and_show_the_parts(cli, copy, trained, other, here):
+    rows = write_lines(here / "mine.jsonl", (json.dumps({"source": source, "target": text}) for source, text in ROWS))
+    assert "on inputs like mine.jsonl, at least 70% of" in cli("calibrate", copy, rows, "--accuracy", 0.7)
+    assert "The 20 rows of dev do not prove 95%" in cli("calibrate", shutil.copytree(copy, here / "second"))
+    assert json.loads(cli("generate", trained, rows, "--json").splitlines()[0])["confidence"] is None
+    found = list(map(json.loads, cli("generate", copy, rows, "--json", "--fallback", other).splitlines()))
+    assert {(row["accepted"], row["answered_by"]) for row in found} == {(True, "model"), (False, "fallback")}
+    share = 100 * sum(not row["accepted"] for row in found) / len(found)
+    assert re.search(rf"fallback +{share:.1f}% ", cli("evaluate", copy, rows, "--fallback", other))
+    scores = json.loads(cli("evaluate", copy, rows, "--json", "--output", "cases.json"))
+    assert scores["main"]["parts"]["not accepted"]["share"] == pytest.approx(share)
+    cases = json.loads((here / "cases.json").read_text())
+    assert [case["accepted"] for case in cases] == [row["accepted"] for row in found]
+    assert "beam=5" in cli("generate", copy, rows, "--fallback", other, "--beam", 2, status=2)
+    assert "is not a model" in cli("generate", copy, rows, "--fallback", "nowhere", status=2)
+    assert "not calibrated" in cli("serve", trained, "--port", 0, "--fallback", other, status=2)
+
+
+def test_the_server_hands_over_and_no_client_names_the_fallback(judged, other):
+    expected, inputs = judged.generate(SOURCES[20:60], fallback=other), SOURCES[20:60]
+    with TestClient(make_app(judged, fallback=other)) as client:
+        found = client.post("/generate", json={"inputs": inputs}).json()["outputs"]
+        assert [(row["text"], row["accepted"], row["answered_by"]) for row in found] == [
+            (output.text, output.accepted, output.answered_by) for output in expected
+        ]
+        for changes in ({"search": {"beam": 2}}, {"search": {"fallback": str(other)}}, {"fallback": str(other)}):
+            assert client.post("/generate", json={"inputs": inputs} | changes).status_code == 422
+
+
+def test_the_report_has_both_diagrams_only_where_there_is_a_confidence(judged, tmp_path):
+    def report(**search):
+        condgen.write_report(judged, tmp_path / "report.html", shown=0, **search)
+        return (tmp_path / "report.html").read_text(encoding="utf-8")
+
+    assert {"reliability", "coverage"} <= set(re.findall(r'<figure class="(\w+)"', report()))
+    assert "have no confidence" in (stale := report(beam=2)) and "Reliability" not in stale
+
+
+def test_the_diagrams_hold_what_can_be_counted_by_hand():
+    found = reliability([0.25, 1.0, 0.9, 0.25], [False, True, False, True], accepted=2, accuracy=0.95)
+    assert found.bins == [(0.25, 0.5, 2), (0.95, 0.5, 2)] and found.error == pytest.approx((0.25 + 0.45) / 2)
+    assert (found.curve[0], found.accepted, found.curve[-1]) == ((0.25, 1), (0.5, 0.5), (1, 0.5))
