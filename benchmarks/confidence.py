@@ -1,4 +1,4 @@
-"""Measures the confidence. Each mode but `guarantee` calibrates a model on dev, in memory only, and measures on test.
+"""Measures the confidence. Each mode but `guarantee` calibrates MODEL on dev, in its folder, and measures on test.
 
 python benchmarks/confidence.py accept MODEL [--off-topic FILE]   the shares accepted and right; the calibration error
 python benchmarks/confidence.py guarantee [--mapie]               how often a promise breaks, on synthetic draws
@@ -15,12 +15,11 @@ import time
 import numpy as np
 
 import condgen
-from condgen.inference.guarantee import RISK, fit_and_prove, plan_tests, prove
+from condgen.inference.guarantee import RISK, fit_and_prove, plan_tests, prove, risk_after_choosing
 
 
 def calibrated(args):
     model = condgen.load(args.model)
-    model.folder = None  # so that nothing is stored
     print(condgen.calibrate(model, accuracy=args.accuracy, right=args.right))
     return model
 
@@ -76,7 +75,9 @@ def guarantee(args):
             x, chance = sample(rng := np.random.default_rng(seed), rows)
             luck = rng.random(rows)  # each checkpoint draws a fifth of its luck anew
             tried = [np.where(rng.random(rows) < 0.2, rng.random(rows), luck) < chance for _ in range(checkpoints)]
-            formula, proof = fit_and_prove(x[:, None], max(tried, key=np.sum), args.accuracy)
+            kept = max(tried, key=np.sum)
+            risk = risk_after_choosing(checkpoints, kept_last=kept is tried[-1])
+            formula, proof = fit_and_prove(x[:, None], kept, args.accuracy, risk)
             if proof.threshold is not None:
                 results.append(true_accuracy(formula, proof.threshold, population))
         broken = sum(accuracy < args.accuracy for accuracy, _ in results)
@@ -160,9 +161,8 @@ def speed(args):
     model = calibrated(args)
     inputs, models = [example.source for example in model.examples(args.split)], {"torch": model}
     with tempfile.TemporaryDirectory() as scratch:
-        model.save(f"{scratch}/model")
         for precision in ("fp32", "int8"):
-            condgen.export(f"{scratch}/model", f"{scratch}/{precision}", format="onnx", precision=precision)
+            condgen.export(args.model, f"{scratch}/{precision}", format="onnx", precision=precision)
             models[f"graph {precision}"] = condgen.load(f"{scratch}/{precision}")
     for name, timed in models.items():
         calibrations = timed.calibrations

@@ -184,6 +184,14 @@ class ModelFolder:
                 f"{self.calibration_path} is damaged ({error!s:.200}). Delete it, and run 'condgen calibrate' again."
             ) from None
 
+    def read_validations(self) -> list[bool]:
+        """For each validation in the training log, whether its weights were the best so far."""
+        events = []
+        with suppress(OSError, ValueError, KeyError, TypeError):  # no log, or a line that a crash cut short
+            for event in map(json.loads, self.log_path.read_bytes().splitlines()):
+                events += [bool(event["best"])] if event["event"] == "validation" else []
+        return events
+
     def load_featurizer(self, manifest: Manifest | ExportManifest, part: str, featurizer: Featurizer) -> None:
         """Gives `featurizer` the files of the module `part`, as in "encoder.main"."""
         names = [name for name in manifest.files if name.startswith(f"{part}.")]

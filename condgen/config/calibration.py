@@ -49,6 +49,8 @@ class Proof(Options):
 
     threshold: float | None = Field(ge=0, le=1)
     """The least confidence that is accepted; None if none was proved, so that nothing is."""
+    risk: float
+    """The level of the test: 1 − CERTAINTY, or less if the same rows chose the checkpoint."""
     rows: int
     """Those that the test was run on. They had no part in ranking the outputs."""
     accepted: int
@@ -111,8 +113,6 @@ class Calibration(Options):
             lines.append(f"Left out {self.left_out:,} more rows, which stand in the training data.")
         elif self.left_out is None and self.data != "dev":
             lines.append("The training data is out of reach, so see for yourself that none of these rows stands in it.")
-        if self.data == "dev" and proof.threshold is not None:
-            lines.append(
-                "Dev also chose the checkpoint. For a strict proof, calibrate on rows that training never saw."
-            )
+        if proof.risk < 1 - CERTAINTY:
+            lines.append("These rows also chose the checkpoint, so the test was made stricter to allow for that.")
         return "\n".join(lines)

@@ -26,7 +26,7 @@ from condgen.errors import CondgenError, at
 from condgen.evaluation.scores import as_references, make_metrics, sentence_scores
 from condgen.folder import ModelFolder
 from condgen.inference.confidence import Pair, features, may_be_accepted, token_pairs
-from condgen.inference.guarantee import FEWEST_ROWS, Floats, fit_and_prove, rows_to_prove
+from condgen.inference.guarantee import FEWEST_ROWS, RISK, Floats, fit_and_prove, risk_after_choosing, rows_to_prove
 from condgen.inference.model import Model, load
 from condgen.inference.results import Generation
 from condgen.interfaces.metric import Metric, Sample
@@ -35,6 +35,7 @@ Data = str | os.PathLike[str] | Iterable[Any] | None
 _CONDITION = re.compile(r"(?P<metric>[^<>=]+?)\s*(?P<comparison>[<>]=?)\s*(?P<level>-?\d*\.?\d+)")
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 _COUNTED = 10_000  # training inputs, at most, whose pairs of tokens are counted
+_USUAL_CHECKPOINTS = 10  # that dev is taken to have chosen among, where no log tells
 _MOST_PAIRS = 1024
 _LEAST_INPUTS = 5  # that must hold a pair, so that none gives a rare word away
 
@@ -59,7 +60,7 @@ def calibrate(
     model = model if isinstance(model, Model) else load(model)
     name = model.task_name(task)
     criterion = Criterion.parse(right, model, name)
-    folder = model.folder and ModelFolder(model.folder)
+    folder = ModelFolder(model.folder) if model.folder else None
     with folder.locked() if folder else nullcontext():
         calibration = fit_calibration(model, name, Rows.read(model, name, data), accuracy, criterion, search)
         store(calibration, model, folder)
@@ -143,7 +144,7 @@ def fit_calibration(
     results = list(zip(examples, outputs, strict=True))
     right = criterion([Sample(output.text, example.references, source=example.source) for example, output in results])
     rows_features = [_features_of_pieces(model, task, example, output, common) for example, output in results]
-    formula, proof = fit_and_prove(rows_features, np.array(right), accuracy)
+    formula, proof = fit_and_prove(rows_features, np.array(right), accuracy, _risk(trained, task, rows))
     return Calibration(
         task=task,
         accuracy=accuracy,
@@ -181,6 +182,20 @@ def _too_few(name: str, count: int, left_out: int, accuracy: float) -> CondgenEr
         f"There are too few rows to calibrate on: {count:,} distinct inputs with a reference, in {name}.{cause} "
         f"Proving {100 * accuracy:g}% takes {fewest:,} rows if the model gets all right, and hundreds if it does not."
     )
+
+
+def _risk(model: Model, task: str, rows: Rows) -> float:
+    """The level of the test, which is lower for the dev split, under whatever name."""
+    is_dev = rows.name == "dev"
+    with suppress(CondgenError):
+        dev = set() if is_dev else set(map(source_key, Splits(model.config.tasks[task]).examples("dev")))
+        is_dev |= sum(source_key(example) in dev for example in rows.examples) > len(rows.examples) / 2
+    if not is_dev:
+        return RISK
+    if validations := ModelFolder(model.folder).read_validations() if model.folder else []:
+        return risk_after_choosing(len(validations), kept_last=validations[-1])
+    earlier = model.calibrations.get(task)  # a copy has no log
+    return earlier.proof.risk if earlier and earlier.data == "dev" else RISK / _USUAL_CHECKPOINTS
 
 
 def _training_inputs(model: Model, task: str) -> Iterator[Example]:

@@ -28,20 +28,33 @@ _LEAST_SPREAD = 0.1  # of a feature, so that a few rows which happen to be alike
 _LEAST_SLOPE = 0.05
 
 
-def fit_and_prove(features: Sequence[Floats], right: Flags, accuracy: float) -> tuple[Formula, Proof]:
+def risk_after_choosing(checkpoints: int, *, kept_last: bool) -> float:
+    """The part of RISK that is left for one of several checkpoints, if the same rows chose it: a union bound.
+
+    The last one, which a falling learning rate usually makes the best, gets three quarters. The others share the rest.
+    """
+    if checkpoints < 2:
+        return RISK
+    return RISK * (0.75 if kept_last else 0.25 / (checkpoints - 1))
+
+
+def fit_and_prove(
+    features: Sequence[Floats], right: Flags, accuracy: float, risk: float = RISK
+) -> tuple[Formula, Proof]:
     """`features` has [pieces, features] for each row, in random order; with no piece if it may not be accepted."""
     fitting = len(right) // _FITTING
     weights, familiar = _fit_ranking(features[:fitting], right[:fitting])
     scores = np.array([_score(row, weights, familiar) for row in features])
-    thresholds, budgets = plan_tests(scores[:fitting], len(right) - fitting, accuracy)
+    thresholds, budgets = plan_tests(scores[:fitting], len(right) - fitting, accuracy, risk)
     threshold = prove(scores[fitting:], right[fitting:], thresholds, budgets, accuracy)
     accepted = right[fitting:][scores[fitting:] >= (math.inf if threshold is None else threshold)]
     # All rows set the scale. It keeps the order of the scores, and so changes nothing about which are accepted.
     knee, slopes, shift = _fit_scale(scores, right)
     formula = Formula(right=(*weights[:-1], weights[-1] - knee), familiar=tuple(familiar), slopes=slopes, shift=shift)
-    best_accuracy, rows_needed = _outlook(scores, right, accuracy)
+    best_accuracy, rows_needed = _outlook(scores, right, accuracy, risk)
     return formula, Proof(
         threshold=None if threshold is None else formula.confidence(threshold - knee),
+        risk=risk,
         rows=len(right) - fitting,
         accepted=len(accepted),
         right=int(accepted.sum()),
@@ -50,14 +63,14 @@ def fit_and_prove(features: Sequence[Floats], right: Flags, accuracy: float) -> 
     )
 
 
-def plan_tests(scores: Floats, proving_rows: int, accuracy: float) -> tuple[Floats, Floats]:
-    """From the fitting rows' log-odds: the thresholds to test, strictest first, and the part of RISK that each gets.
+def plan_tests(scores: Floats, proving_rows: int, accuracy: float, risk: float = RISK) -> tuple[Floats, Floats]:
+    """From the fitting rows' log-odds: the thresholds to test, strictest first, and the part of `risk` that each gets.
 
     Most goes to the one that is likeliest to pass. A stricter and a looser one get a tenth each, in case it fails.
     """
     usable = scores[np.isfinite(scores)]
     if not len(usable):
-        return np.array([_LOWEST]), np.array([RISK])
+        return np.array([_LOWEST]), np.array([risk])
     thresholds = np.append(np.quantile(usable, 1 - _SHARES[:-1]) - 1e-6, _LOWEST)  # clear of ties, and of rounding
     expected = np.array([_sigmoid(usable[usable >= threshold]).mean() for threshold in thresholds])
     counts = _SHARES * proving_rows * len(usable) / len(scores)
@@ -66,11 +79,11 @@ def plan_tests(scores: Floats, proving_rows: int, accuracy: float) -> tuple[Floa
     def first_that_can_pass(level: float) -> int:
         return min(int(np.sum(accuracy**counts > level)), last)
 
-    first = first_that_can_pass(RISK / 2)
+    first = first_that_can_pass(risk / 2)
     best = first + int(np.argmax(((expected - accuracy) * np.sqrt(counts))[first:]))
-    stricter = min(max(best // 2, first_that_can_pass(RISK / 10)), best)
+    stricter = min(max(best // 2, first_that_can_pass(risk / 10)), best)
     starts = [stricter, best, min(best + len(thresholds) // 5, last)]
-    return thresholds, RISK * np.bincount(starts, [0.1, 0.8, 0.1], len(thresholds)).astype(np.float64)
+    return thresholds, risk * np.bincount(starts, [0.1, 0.8, 0.1], len(thresholds)).astype(np.float64)
 
 
 def prove(scores: Floats, right: Flags, thresholds: Floats, budgets: Floats, accuracy: float) -> float | None:
@@ -96,21 +109,21 @@ def p_value(errors: int, count: int, accuracy: float) -> float:
     return float(np.exp(count * math.log(accuracy) + np.append(0, steps.cumsum())).sum())
 
 
-def rows_to_prove(accuracy: float, error_rate: float = 0, share: float = 1) -> int | None:
+def rows_to_prove(accuracy: float, error_rate: float = 0, share: float = 1, risk: float = RISK) -> int | None:
     """How many rows prove `accuracy`, if a `share` is accepted at that `error_rate`; None if a million would not."""
     count = 1
-    while p_value(round(error_rate * count), count, accuracy) > RISK:
+    while p_value(round(error_rate * count), count, accuracy) > risk:
         count += 1 + count // 50
         if count > 1e6 * share:
             return None
     return math.ceil(count / share * _FITTING / (_FITTING - 1))
 
 
-def _outlook(scores: Floats, right: Flags, accuracy: float) -> tuple[float, int | None]:
+def _outlook(scores: Floats, right: Flags, accuracy: float, risk: float) -> tuple[float, int | None]:
     """The best accuracy among the surest rows, and about how many rows would prove `accuracy`."""
     ranked = (right & np.isfinite(scores))[np.argsort(-scores, kind="stable")]
     found = {share: float(ranked[: math.ceil(share * len(ranked))].mean()) for share in (0.25, 0.5, 0.75, 1)}
-    counts = [rows_to_prove(accuracy, 1 - rate, share) for share, rate in found.items() if rate > accuracy]
+    counts = [rows_to_prove(accuracy, 1 - rate, share, risk) for share, rate in found.items() if rate > accuracy]
     fewest = min(filter(None, counts), default=None)
     return max(found.values()), fewest and math.ceil(max(fewest, 1.25 * len(right)) / 10) * 10
 
@@ -129,7 +142,10 @@ def _fit_ranking(features: Sequence[Floats], right: Flags) -> tuple[Floats, Floa
     if not usable:
         return _PRIOR_MEAN, np.zeros_like(_PRIOR_MEAN)
     x = np.array([features[index][features[index][:, 0].argmin()] for index in usable])
-    mean, spread = x.mean(0), np.where(x.std(0) > 1e-6, x.std(0).clip(_LEAST_SPREAD), np.inf)  # a constant feature gets no weight
+    mean, spread = (
+        x.mean(0),
+        np.where(x.std(0) > 1e-6, x.std(0).clip(_LEAST_SPREAD), np.inf),
+    )  # a constant feature gets no weight
     standard = (x - mean) / spread
 
     def unstandardized(coefficients: Floats) -> Floats:

@@ -27,6 +27,7 @@ from condgen.inference.results import Evaluation, TokenDetail
 from condgen.interfaces.metric import FieldScore, Metric, Sample
 from condgen.model.task import Task
 from condgen.report import charts
+from condgen.report.charts import Reliability
 from condgen.report.views import View, views_of, words_of
 
 _LENGTH_GROUPS = 5
@@ -63,7 +64,7 @@ class _Section:
     fields: Mapping[str, FieldScore]
     ranked_by: str  # the metric of the cases
     calibration: Calibration | None = None
-    reliability: charts.Reliability | None = None  # if the calibration holds for this search
+    reliability: Reliability | None = None  # if the calibration holds for this search
     by_length: list[_LengthGroup] = field(default_factory=list)
     cases: Mapping[str, list[_Case]] = field(default_factory=dict)
 
@@ -135,7 +136,7 @@ def _section(
     )
 
 
-def _reliability(model: Model, task: str, result: Evaluation) -> charts.Reliability | None:
+def _reliability(model: Model, task: str, result: Evaluation) -> Reliability | None:
     if not result.parts:
         return None
     calibration = model.calibrations[task]

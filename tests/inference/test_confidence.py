@@ -78,6 +78,17 @@ def test_what_is_not_shown_is_not_promised(copy):
         condgen.calibrate(copy, PAIRS[35:100])
 
 
+def test_rows_that_chose_the_checkpoint_get_a_stricter_test(copy, judged):
+    def risk(*bests, data=None):
+        write_lines(copy / "log.jsonl", (json.dumps({"event": "validation", "best": best}) for best in bests))
+        return condgen.calibrate(copy, data).proof.risk
+
+    assert judged.calibrations["main"].proof.risk == risk(True) == pytest.approx(0.1)
+    last, earlier = risk(True, True, True), risk(True, True, False)
+    assert last + 2 * earlier == pytest.approx(0.1) and earlier == risk() == risk(True, True, False, data=PAIRS[:20])
+    assert "also chose the checkpoint" in str(condgen.load(copy).calibrations["main"])
+
+
 def test_right_may_be_a_level_of_a_metric(copy):
     nearly = [(source, target + " zero") for source, target in PAIRS[:40]]
     assert condgen.calibrate(copy, nearly, accuracy=0.7).proof.threshold is None
@@ -238,7 +249,7 @@ def test_evaluation_scores_each_part_and_the_whole(judged, other):
 
 
 def test_a_fallback_needs_a_calibration_and_is_never_named_by_a_folder(model, calibrated, other):
-    with pytest.raises(condgen.CondgenError, match="it is not calibrated. Run 'condgen calibrate'"):
+    with pytest.raises(condgen.CondgenError, match=r"it is not calibrated\. Run 'condgen calibrate'"):
         model.generate([], fallback=other)
     with pytest.raises(condgen.CondgenError, match="fallback"):
         condgen.load(calibrated, overrides={"search.fallback": str(other)})
