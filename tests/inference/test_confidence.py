@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import shutil
+from itertools import permutations
 
 import pytest
 import torch
@@ -17,9 +18,10 @@ from toy import PAIRS, WORDS, tiny_config, write_lines
 
 # The model learnt sentences without a repeated word. It has seen none of these, and gets the repeats wrong.
 _REPEATS = [f"{a} {b} {b} {b} {a}" for a in WORDS for b in WORDS if a != b]
-ROWS = PAIRS[:40] + [(source, " ".join(WORDS[word] for word in source.split())) for source in _REPEATS]
+_UNSEEN = sorted(set(map(" ".join, permutations(WORDS, 5))) - dict(PAIRS).keys())[::7]
+ROWS = PAIRS[:40] + [(source, " ".join(map(WORDS.get, source.split()))) for source in _UNSEEN + _REPEATS]
 SOURCES = [source for source, _ in ROWS]
-ACCURACY = 0.75
+ACCURACY = 0.85
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,7 @@ def test_calibration_adds_a_confidence_and_changes_no_output(model, judged):
 def test_it_says_what_it_promised_and_leaves_out_training_rows(judged):
     calibration = judged.calibrations["main"]
     assert (calibration.rows, calibration.left_out) == (len(ROWS), 5)
-    assert "on inputs like rows.tsv, at least 75% of" in str(calibration) and "Left out 5" in str(calibration)
+    assert "on inputs like rows.tsv, at least 85% of" in str(calibration) and "Left out 5" in str(calibration)
 
 
 def test_neither_order_nor_repeats_of_the_rows_count(copy, judged):
@@ -257,7 +259,7 @@ def test_a_fallback_needs_a_calibration_and_is_never_named_by_a_folder(model, ca
 
 def test_the_commands_calibrate_hand_over_and_show_the_parts(cli, copy, trained, other, here):
     rows = write_lines(here / "mine.jsonl", (json.dumps({"source": source, "target": text}) for source, text in ROWS))
-    assert "on inputs like mine.jsonl, at least 70% of" in cli("calibrate", copy, rows, "--accuracy", 0.7)
+    assert "on inputs like mine.jsonl, at least 85% of" in cli("calibrate", copy, rows, "--accuracy", ACCURACY)
     assert "The 20 rows of dev do not prove 95%" in cli("calibrate", shutil.copytree(copy, here / "second"))
     assert json.loads(cli("generate", trained, rows, "--json").splitlines()[0])["confidence"] is None
     found = list(map(json.loads, cli("generate", copy, rows, "--json", "--fallback", other).splitlines()))
@@ -274,7 +276,7 @@ def test_the_commands_calibrate_hand_over_and_show_the_parts(cli, copy, trained,
 
 
 def test_the_server_hands_over_and_no_client_names_the_fallback(judged, other):
-    expected, inputs = judged.generate(SOURCES[20:60], fallback=other), SOURCES[20:60]
+    expected, inputs = judged.generate(SOURCES[-60:], fallback=other), SOURCES[-60:]
     with TestClient(make_app(judged, fallback=other)) as client:
         found = client.post("/generate", json={"inputs": inputs}).json()["outputs"]
         assert [(row["text"], row["accepted"], row["answered_by"]) for row in found] == [

@@ -172,7 +172,7 @@ class Gated:
     def __getattr__(self, name):
         return getattr(self.model, name)
 
-    def stream(self, slices, task, sentences, **search):
+    def stream(self, slices, task, sentences, fallback, **search):
         for examples in slices:
             if search:
                 self.began.release()
