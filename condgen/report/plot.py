@@ -57,7 +57,8 @@ def plot_attention(
         raise CondgenError(f"{out} must end in .png or .svg.")
     figure = import_extra("matplotlib.figure", "plots").Figure(layout="constrained")
     example = input if isinstance(input, Example) else Example(input)
-    (output,) = model.generate([example], task=task, **dict(search, details=True))
+    search["details"] = True
+    (output,) = model.generate([example], task=task, **search)
     if not output.details or output.details[0].attention is None or not model.task(task).encoders:
         raise CondgenError("There is no attention to draw: the input is blank or absent, or the decoder reports none.")
     details = words_of(output.details)
