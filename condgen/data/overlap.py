@@ -36,12 +36,12 @@ class HeldOut:
         for task, splits in tasks.items():
             for split in splits.data.splits[1:]:
                 examples = splits.examples(split)
-                self._sources[task, split] = set(map(_source_key, examples))
+                self._sources[task, split] = set(map(source_key, examples))
                 self._texts[task, split] = set(chain.from_iterable(map(_text_keys, examples)))
 
     def holds(self, task: str, example: Example) -> bool:
         """Whether an input for a teacher to complete stands in any task's dev or test split."""
-        source, texts = _source_key(example), _text_keys(example)
+        source, texts = source_key(example), _text_keys(example)
         return any(
             (owner == task and source in sources) or texts & self._texts[owner, split]
             for (owner, split), sources in self._sources.items()
@@ -53,7 +53,7 @@ class HeldOut:
         is_auto = splits.data.drop_overlap == "auto"
         if is_auto and not splits.is_pair(example):
             return set()
-        source, texts = _source_key(example), _text_keys(example) if len(self._tasks) > 1 else set()
+        source, texts = source_key(example), _text_keys(example) if len(self._tasks) > 1 else set()
         for (owner, split), sources in self._sources.items():
             if source in sources and (owner == task or is_auto):
                 shared.add(source)
@@ -108,9 +108,9 @@ def mark_seen(task: TaskConfig, examples: list[Example]) -> list[Example]:
     """
     if task.data.drop_overlap:
         return examples
-    keys, seen = list(map(_source_key, examples)), set()
+    keys, seen = list(map(source_key, examples)), set()
     with suppress(CondgenError):
-        seen = set(keys).intersection(map(_source_key, Splits(task).train()))
+        seen = set(keys).intersection(map(source_key, Splits(task).train()))
     if not seen:
         return examples
     logger.warning(
@@ -127,7 +127,7 @@ def _without(rows: Rows, numbers: Set[int]) -> Rows:
     return Rereadable(lambda: (row for number, row in enumerate(rows) if number not in numbers))
 
 
-def _source_key(example: Example) -> int:
+def source_key(example: Example) -> int:
     """A long text is known without its case, spaces and punctuation. A language model's example is its target."""
     value = example.references if example.source is None else _with_paths(example.source, example.folder)
     letters = _letters(value) if isinstance(value, str) else ""

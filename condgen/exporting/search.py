@@ -23,7 +23,7 @@ class Beams(NamedTuple):
     totals: Value  # [B, K]: the log-probabilities of live hypotheses, and −∞ in an empty place
     tokens: Value  # [B, K, T]
     places: Value  # [B, K, 2]: where each stands in the model's [R, G]
-    best_scores: Value  # [B, n]: of the best hypotheses that have ended
+    best_scores: Value  # [B, n]: of the best hypotheses that have ended, where n is n_best + runners_up
     best_tokens: Value  # [B, n, T], padded with −1
     ended: Value  # [B, 1]: how many have
 
@@ -45,6 +45,7 @@ class BeamSearch:
         self.beam, self.n_best, self.ngram = (
             g.Reshape(settings[key], [1]) for key in ("beam", "n_best", "no_repeat_ngram")
         )
+        self.n_kept, self.last_rank = self.n_best + settings["runners_up"], self.n_best - 1
         self.margin, self.min_length, self.alpha = (settings[key] for key in ("margin", "min_length", "length_penalty"))
         self.inputs, self.vocabulary = g.Shape(first, end=1), g.Shape(first, start=2)
         self.candidates = g.Min(self.beam, self.vocabulary)  # tokens that are considered after each hypothesis
@@ -91,13 +92,13 @@ class BeamSearch:
         return self._results(Beams(*carried[:6]))
 
     def _empty_beams(self) -> Beams:
-        g, (inputs, beam, n_best) = self.g, (self.inputs, self.beam, self.n_best)
+        g, (inputs, beam, n_kept) = self.g, (self.inputs, self.beam, self.n_kept)
         return Beams(
             g.Expand(g.Where(self._range(beam) > 0, _NEVER, 0.0), self._shape(inputs, beam)),
             g.Expand(0, self._shape(inputs, beam, 0)),
             g.Expand(g.Unsqueeze(self._range(inputs), [1, 2]) * [1, 0], self.by_place),
-            g.Expand(_NEVER, self._shape(inputs, n_best)),
-            g.Expand(0, self._shape(inputs, n_best, 0)),
+            g.Expand(_NEVER, self._shape(inputs, n_kept)),
+            g.Expand(0, self._shape(inputs, n_kept, 0)),
             g.Expand(0, self._shape(inputs, 1)),
         )
 
@@ -112,14 +113,14 @@ class BeamSearch:
 
         ends, penalty = g.Equal(tokens, self.stop) | g.Equal(self.limits, length), g.Gather(self.penalties, length)
         final = g.Where(ends, totals / penalty, _NEVER)
-        best_scores, best = g.TopK(g.Concat(beams.best_scores, final, axis=1), self.n_best, outputs=2)
+        best_scores, best = g.TopK(g.Concat(beams.best_scores, final, axis=1), self.n_kept, outputs=2)
         texts = g.Concat(g.Pad(beams.best_tokens, [0, 1], -1, [2]), history, axis=1)
         best_tokens = g.GatherND(texts, g.Unsqueeze(best, [2]), batch_dims=1)
         ended = beams.ended + g.ReduceSum(g.Cast(final > _NEVER, to=INT), [1])
 
-        to_beat, live = g.ReduceMin(best_scores, [1]), g.Where(ends, _NEVER, totals)
+        to_beat, live = g.Gather(best_scores, self.last_rank, axis=1), g.Where(ends, _NEVER, totals)
         is_open = g.ReduceMax(live, [1]) / g.Where(ended >= self.beam, penalty, self.final_penalties) > to_beat
-        floor = g.Max(g.Gather(totals, self.n_best - 1, axis=1), to_beat * penalty) - self.margin
+        floor = g.Max(g.Gather(totals, self.last_rank, axis=1), to_beat * penalty) - self.margin
         kept = is_open & (live >= floor) & (live > _NEVER)
 
         groups = g.ReduceMax(g.Reshape(kept, self.by_group), [1], keepdims=0)

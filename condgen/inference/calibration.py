@@ -19,7 +19,7 @@ from condgen.config.calibration import ACCURACY, EXACT, Calibration
 from condgen.config.document import parse_value
 from condgen.data.examples import Example, as_rows, group_by_source
 from condgen.data.facts import conform
-from condgen.data.overlap import _source_key as source_key
+from condgen.data.overlap import source_key
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at

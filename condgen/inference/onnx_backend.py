@@ -1,5 +1,6 @@
 """Runs a model that was exported to ONNX. It featurizes as training did, and ONNX Runtime runs the whole search."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class OnnxBackend(Backend):
         opened = ModelFolder(folder)
         self.folder, self.manifest = folder, manifest
         self._codec, self.session = _load_codec(opened, manifest), _load_graph(opened, manifest)
+        self.tells_runners_up = any(input.name == "runners_up" for input in self.session.get_overridable_initializers())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnnxBackend, (self.folder, self.manifest)  # a session does not pickle, so it is opened again
@@ -123,8 +125,11 @@ class _Search:
     def _search(self, items: list[Item], limits: list[int]) -> list[list[Generation]]:
         given, session = graph_inputs(self.codec, items), self.backend.session
         feed = {input.name: given[input.name] for input in session.get_inputs()}
+        feed |= graph_settings(self.options, limits, runners_up=1)
+        if not self.backend.tells_runners_up:
+            del feed["runners_up"]
         try:
-            found = session.run(None, feed | graph_settings(self.options, limits))
+            found = session.run(None, feed)
         except Exception as error:  # its errors have no common base
             raise CondgenError(f"The graph failed on these inputs: {error!s:.400} Try shorter ones.") from None
         return list(map(self._outputs, items, *(array.tolist() for array in found)))
@@ -132,13 +137,15 @@ class _Search:
     def _outputs(
         self, item: Item, tokens: list[list[int]], scores: list[float], log_probs: list[float]
     ) -> list[Generation]:
-        best = []
-        for row, score, log_prob in zip(tokens, scores, log_probs, strict=True):
+        best: list[Generation] = []
+        for row, score, log_prob in zip(tokens[: self.options.n_best], scores, log_probs, strict=False):
             if ids := tuple(row[: len(row) - row.count(-1)]):
                 finished = ids[-1] == self.codec.tokenizer.stop
                 ids = ids[:-1] if finished else ids
                 text = self.codec.decode(item, ids)
-                best.append(Generation(text, tokens=ids, log_prob=log_prob, score=score, finished=finished))
+                gap = score - (scores[0] if best else max(scores[1:], default=-math.inf))
+                lead = gap * (len(ids) + 1) ** self.options.length_penalty if math.isfinite(gap) else None
+                best.append(Generation(text, tokens=ids, log_prob=log_prob, score=score, finished=finished, lead=lead))
         return best
 
 
@@ -157,10 +164,10 @@ def graph_inputs(codec: Codec, items: Sequence[Item]) -> Arrays:
     return named
 
 
-def graph_settings(options: SearchOptions, limits: Sequence[int]) -> Arrays:
+def graph_settings(options: SearchOptions, limits: Sequence[int], runners_up: int = 0) -> Arrays:
     values = dict(options) | ({"margin": np.inf} if options.margin is None else {})
     scalars = {name: np.array(values[name], dtype) for name, dtype in GRAPH_SETTINGS.items()}
-    return scalars | {"max_length": np.array(limits, np.int64)}
+    return scalars | {"max_length": np.array(limits, np.int64), "runners_up": np.array(runners_up, np.int64)}
 
 
 def open_backend(

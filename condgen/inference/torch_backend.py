@@ -218,6 +218,7 @@ class _Search:
                     score=hypothesis.score,
                     finished=hypothesis.finished,
                     proved=hypothesis.proved,
+                    lead=hypothesis.lead,
                     details=next(details),
                 )
                 for hypothesis in hypotheses

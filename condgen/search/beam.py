@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class Hypothesis:
         score: What outputs are ranked by: `log_prob` under the rules and penalties.
         finished: False if it was cut off at the length limit.
         proved: Under exact search, whether the proof was completed.
+        lead: How far it is ahead of the best other hypothesis that ended, in log-probability; None if none did.
     """
 
     tokens: tuple[int, ...]
@@ -55,6 +56,7 @@ class Hypothesis:
     finished: bool
     _slot: int = field(default=0, repr=False)  # its place in the beam when it ended
     proved: bool | None = None
+    lead: float | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -187,7 +189,14 @@ class Selection:
         return lm.step(beams.last_tokens, state.select(survivors))
 
     def results(self, ended: list[Hypothesis]) -> list[Hypothesis]:
-        return ended[: self.n_best]
+        if len(ended) < 2:
+            return ended
+        results = []
+        for rank, hypothesis in enumerate(ended[: self.n_best]):
+            gap = hypothesis.score - ended[0 if rank else 1].score
+            lead = gap * (len(hypothesis.tokens) + 1) ** self.length_penalty
+            results.append(replace(hypothesis, lead=lead if math.isfinite(lead) else None))
+        return results
 
 
 def best_extensions(scores: Tensor, totals: Tensor, count: int) -> Extensions:
