@@ -54,3 +54,10 @@ def test_checkpoint_of_format_2_resumes(tmp_path):
     condgen.train(config, tmp_path / "run", resume=True, progress=False)
     update = json.loads((tmp_path / "run/log.jsonl").read_text().splitlines()[0])
     assert (update["step"], update["loss"] < 1) == (201, True)
+
+
+def test_export_of_format_2_gives_the_outputs_of_its_model():
+    rows = EXPECTED["format-3"]["record"]
+    outputs = condgen.load(STORED.with_name("exported-2")).generate([row["input"] for row in rows])
+    assert [output.text for output in outputs] == [row["text"] for row in rows]
+    assert all(0 <= output.confidence <= 1 for output in outputs)

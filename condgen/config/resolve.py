@@ -92,7 +92,7 @@ class _Resolver:
         train = self._with_defaults(TrainOptions, "train", defaults | dict(self.preset.train))
         kinds: tuple[Kind, ...] = ("optimizer", "objective")
         choices = {kind: self._choice(kind, train.model_dump()[kind], ("train", kind), None) for kind in kinds}
-        return train.model_copy(update=dict[str, Any](choices))
+        return train.model_copy(update={str(kind): choice for kind, choice in choices.items()})
 
     def _search(self) -> SearchOptions:
         search = self._with_defaults(SearchOptions, "search", self.preset.search)

@@ -76,7 +76,7 @@ def _swappable(record: dict[str, Any], source: str, paths: Set[str]) -> tuple[di
 
 def _leaves(value: Any, path: str) -> Iterator[_Leaf]:
     for key, inner in sorted(value.items()) if isinstance(value, dict) else enumerate(value):
-        inner_path = f"{path}[]" if isinstance(value, list) else f"{path}.{key}" if path else key
+        inner_path = f"{path}[]" if isinstance(value, list) else f"{path}.{key}" if path else str(key)
         if isinstance(inner, dict | list):
             yield from _leaves(inner, inner_path)
         else:
