@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -28,7 +28,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 class _FastTokenizer(condgen.Tokenizer):
     """Wraps a `tokenizers` tokenizer, and keeps its ids. A special token that stands in a text is ordinary text."""
 
-    requirements: ClassVar[tuple[str, ...]] = ("tokenizers",)
+    requirements: tuple[str, ...] = ("tokenizers",)
     pad = None
     leading_space = ""  # what comes before a text, so that its first word is spelt like any other
 
