@@ -75,9 +75,9 @@ def guarantee(args):
             x, chance = sample(rng := np.random.default_rng(seed), rows)
             luck = rng.random(rows)  # each checkpoint draws a fifth of its luck anew
             tried = [np.where(rng.random(rows) < 0.2, rng.random(rows), luck) < chance for _ in range(checkpoints)]
-            kept = max(tried, key=np.sum)
-            risk = risk_after_choosing(checkpoints, kept_last=kept is tried[-1])
-            formula, proof = fit_and_prove(x[:, None], kept, args.accuracy, risk)
+            kept = int(np.sum(tried, 1).argmax())
+            risk = risk_after_choosing(checkpoints, kept)
+            formula, proof = fit_and_prove(x[:, None], tried[kept], args.accuracy, risk)
             if proof.threshold is not None:
                 results.append(true_accuracy(formula, proof.threshold, population))
         broken = sum(accuracy < args.accuracy for accuracy, _ in results)

@@ -193,7 +193,8 @@ def _risk(model: Model, task: str, rows: Rows) -> float:
     if not is_dev:
         return RISK
     if validations := ModelFolder(model.folder).read_validations() if model.folder else []:
-        return risk_after_choosing(len(validations), kept_last=validations[-1])
+        kept = max((index for index, is_best in enumerate(validations) if is_best), default=0)
+        return risk_after_choosing(len(validations), kept)
     earlier = model.calibrations.get(task)  # a copy has no log
     return earlier.proof.risk if earlier and earlier.data == "dev" else RISK / _USUAL_CHECKPOINTS
 

@@ -28,14 +28,13 @@ _LEAST_SPREAD = 0.1  # of a feature, so that a few rows which happen to be alike
 _LEAST_SLOPE = 0.05
 
 
-def risk_after_choosing(checkpoints: int, *, kept_last: bool) -> float:
+def risk_after_choosing(checkpoints: int, kept: int) -> float:
     """The part of RISK that is left for one of several checkpoints, if the same rows chose it: a union bound.
 
-    The last one, which a falling learning rate usually makes the best, gets three quarters. The others share the rest.
+    `kept` is its index. A falling learning rate favours late ones, so the n-th from the end gets a part of 1 / n².
     """
-    if checkpoints < 2:
-        return RISK
-    return RISK * (0.75 if kept_last else 0.25 / (checkpoints - 1))
+    parts = [1 / rank**2 for rank in range(checkpoints, 0, -1)]
+    return RISK * parts[kept] / sum(parts)
 
 
 def fit_and_prove(

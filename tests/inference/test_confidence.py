@@ -86,8 +86,9 @@ def test_rows_that_chose_the_checkpoint_get_a_stricter_test(copy, judged):
         return condgen.calibrate(copy, data).proof.risk
 
     assert judged.calibrations["main"].proof.risk == risk(True) == pytest.approx(0.1)
-    last, earlier = risk(True, True, True), risk(True, True, False)
-    assert last + 2 * earlier == pytest.approx(0.1) and earlier == risk() == risk(True, True, False, data=PAIRS[:20])
+    last, second, first = risk(True, True, True), risk(True, True, False), risk(True, False, False)
+    assert last + second + first == pytest.approx(0.1) and last > second > first
+    assert first == risk() == risk(True, False, False, data=PAIRS[:20])
     assert "also chose the checkpoint" in str(condgen.load(copy).calibrations["main"])
 
 
