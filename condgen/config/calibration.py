@@ -73,6 +73,7 @@ class Calibration(Options):
         data: The name of the rows: a split's, a file's, or "the given examples".
         rows: How many of them were used.
         left_out: How many more stand in the training data; None if that could not be read.
+        unanswered: How many more have no reference.
         proof: Its `threshold` is the least confidence that is accepted, or None if nothing was proved.
     """
 
@@ -83,6 +84,7 @@ class Calibration(Options):
     path: Path | None = None  # of the data, for an export to calibrate on
     rows: int
     left_out: int | None
+    unanswered: int = 0
     proof: Proof
     setup: Setup
     formula: Formula
@@ -102,7 +104,7 @@ class Calibration(Options):
             remedy = (
                 f"That is too few: it would take about {proof.rows_needed:,}. Give more, or a lower --accuracy."
                 if proof.rows_needed
-                else f"The model is too weak for any number of rows to do so: its surest outputs are "
+                else f"On them the model looks too weak for more rows to help: its surest outputs are "
                 f"{proof.best_accuracy:.1%} right. Improve it, or ask for a lower --accuracy."
             )
             lines = [
@@ -112,7 +114,13 @@ class Calibration(Options):
         if self.left_out:
             lines.append(f"Left out {self.left_out:,} more rows, which stand in the training data.")
         elif self.left_out is None and self.data != "dev":
-            lines.append("The training data is out of reach, so see for yourself that none of these rows stands in it.")
+            lines.append(
+                "The model's data is out of reach, so see for yourself that these rows are not in train or dev."
+            )
+        if self.unanswered:
+            lines.append(
+                f"Left out {self.unanswered:,} rows without a reference. The promise does not cover their like."
+            )
         if proof.risk < 1 - CERTAINTY:
             lines.append("These rows also chose the checkpoint, so the test was made stricter to allow for that.")
         return "\n".join(lines)

@@ -88,7 +88,7 @@ def export(
 
 
 def _calibration_rows(model: Model, task: str, data: Data) -> Rows | None:
-    """Those to calibrate the graph on, if it is to be."""
+    """The rows to calibrate the graph on; or None if it gets no calibration."""
     if data is not None:
         return Rows.read(model, task, data)
     if (earlier := model.calibrations.get(task)) is None:
@@ -123,7 +123,7 @@ def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -
             f"{' '.join(f'--set search.{name}=null' for name in names)}."
         )
     if config.search != source.read_manifest().config.search and source.read_calibrations():
-        logger.warning("Under another search, the copy has no confidence. Run 'condgen calibrate' on it.")
+        logger.warning("The copy has a confidence only if it was calibrated under this search. If not, calibrate it.")
     source.copy_to(out, portable(config))
 
 

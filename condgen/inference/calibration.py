@@ -63,7 +63,7 @@ def calibrate(
     folder = ModelFolder(model.folder) if model.folder else None
     with folder.locked() if folder else nullcontext():
         calibration = fit_calibration(model, name, Rows.read(model, name, data), accuracy, criterion, search)
-        store(calibration, model, folder)
+        store(calibration, model, folder if _has_its_folders_weights(model, calibration, search) else None)
     return calibration
 
 
@@ -78,7 +78,7 @@ class Criterion:
 
     @classmethod
     def parse(cls, text: str, model: Model, task: str) -> "Criterion":
-        """A metric that is named alone has the options that the task gives it."""
+        """From a text such as "chrf>=50". If the task has that metric, it keeps its options."""
         if not (match := _CONDITION.fullmatch(f"{EXACT}>=100" if text == EXACT else text.strip())):
             raise CondgenError(f'--right takes a metric and a level, as in "chrf>=50" or "wer<=10", not {text!r:.60}.')
         named = match["metric"]
@@ -86,7 +86,7 @@ class Criterion:
         with at("--right"):
             (metric,) = make_metrics(configured[:1] or [parse_value(named, "--right")]).values()
         if metric.needs_model:
-            raise CondgenError(f"--right needs a metric of the output, such as chrf, and {named} is none.")
+            raise CondgenError(f"--right needs a metric of the output, such as chrf, and {named} is not one.")
         if metric.higher_is_better != (match["comparison"][0] == ">"):
             better, sign = ("higher", ">=") if metric.higher_is_better else ("lower", "<=")
             raise CondgenError(f'A {better} {named} is better. Write --right "{named}{sign}{match["level"]}".')
@@ -133,7 +133,12 @@ def fit_calibration(
     if name := next((name for name in ("rule", "sentences", "fallback") if search.get(name) is not None), None):
         raise CondgenError(f"A calibration cannot be bound to '{name}'. Leave it out.")
     setup = model.setup(task=task, **search)
-    given = [example for example in group_by_source(rows.examples) if any(example.references)]
+    grouped = group_by_source(rows.examples)
+    answered = [example for example in grouped if any(example.references)]
+    # Inputs that differ only in case, spaces or marks would fit the score and prove it too, so one stands for them all.
+    given = list(
+        {source_key(example): example for example in sorted(answered, key=lambda row: str(row.source))}.values()
+    )
     unseen = _not_in_training(trained, task, given)
     examples = sorted(given if unseen is None else unseen, key=source_key)  # so that the file's order has no effect
     if len(examples) < FEWEST_ROWS:
@@ -153,6 +158,7 @@ def fit_calibration(
         path=rows.path,
         rows=len(examples),
         left_out=None if unseen is None else len(given) - len(examples),
+        unanswered=len(grouped) - len(answered),
         proof=proof,
         setup=setup,
         formula=formula,
@@ -165,6 +171,14 @@ def store(calibration: Calibration, model: Model, folder: ModelFolder | None) ->
     if folder:
         folder.write_calibrations(folder.read_calibrations() | {calibration.task: calibration})
     model.calibrations = {**model.calibrations, calibration.task: calibration}
+
+
+def _has_its_folders_weights(model: Model, calibration: Calibration, search: Mapping[str, Any]) -> bool:
+    """False if the weights were changed in memory, so that storing this would replace a calibration that holds."""
+    stored = ModelFolder(model.folder).read_calibrations().get(calibration.task) if model.folder else None
+    if model.folder is None or stored is None or stored.setup.weights == calibration.setup.weights:
+        return True
+    return load(model.folder).setup(task=calibration.task, **search).weights == calibration.setup.weights
 
 
 def _as_example(row: Any, number: int) -> Example:
@@ -186,7 +200,8 @@ def _too_few(name: str, count: int, left_out: int, accuracy: float) -> CondgenEr
 
 def _risk(model: Model, task: str, rows: Rows) -> float:
     """The level of the test, which is lower for the dev split, under whatever name."""
-    is_dev = rows.name == "dev"
+    dev_file = getattr(model.config.tasks[task].data.dev, "path", None)  # a copy keeps only its name
+    is_dev = rows.name in ("dev", dev_file and dev_file.name)
     with suppress(CondgenError):
         dev = set() if is_dev else set(map(source_key, Splits(model.config.tasks[task]).examples("dev")))
         is_dev |= sum(source_key(example) in dev for example in rows.examples) > len(rows.examples) / 2
@@ -200,7 +215,7 @@ def _risk(model: Model, task: str, rows: Rows) -> float:
 
 
 def _training_inputs(model: Model, task: str) -> Iterator[Example]:
-    """Those with references, and those that a teacher completed."""
+    """The task's training inputs: those with references, and those that a teacher completed."""
     if model.folder and ModelFolder(model.folder).is_exported:
         raise CondgenError("An exported model keeps no paths to its data.")
     splits = Splits(model.config.tasks[task])
@@ -209,7 +224,7 @@ def _training_inputs(model: Model, task: str) -> Iterator[Example]:
 
 
 def _not_in_training(model: Model, task: str, examples: list[Example]) -> list[Example] | None:
-    """None if the training data cannot be read."""
+    """The examples whose source is not in the training data; or None if that cannot be read."""
     keys = list(map(source_key, examples))
     try:
         seen = set(keys).intersection(map(source_key, _training_inputs(model, task)))

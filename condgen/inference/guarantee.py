@@ -70,7 +70,7 @@ def plan_tests(scores: Floats, proving_rows: int, accuracy: float, risk: float =
     usable = scores[np.isfinite(scores)]
     if not len(usable):
         return np.array([_LOWEST]), np.array([risk])
-    thresholds = np.append(np.quantile(usable, 1 - _SHARES[:-1]) - 1e-6, _LOWEST)  # clear of ties, and of rounding
+    thresholds = np.quantile(usable, 1 - _SHARES) - 1e-6  # clear of ties, and of rounding
     expected = np.array([_sigmoid(usable[usable >= threshold]).mean() for threshold in thresholds])
     counts = _SHARES * proving_rows * len(usable) / len(scores)
     last = len(thresholds) - 1
@@ -121,7 +121,8 @@ def rows_to_prove(accuracy: float, error_rate: float = 0, share: float = 1, risk
 def _outlook(scores: Floats, right: Flags, accuracy: float, risk: float) -> tuple[float, int | None]:
     """The best accuracy among the surest rows, and about how many rows would prove `accuracy`."""
     ranked = (right & np.isfinite(scores))[np.argsort(-scores, kind="stable")]
-    found = {share: float(ranked[: math.ceil(share * len(ranked))].mean()) for share in (0.25, 0.5, 0.75, 1)}
+    shares = [share for share in (0.05, 0.1) if share * len(ranked) >= FEWEST_ROWS]
+    found = {share: float(ranked[: math.ceil(share * len(ranked))].mean()) for share in (*shares, 0.25, 0.5, 1)}
     counts = [rows_to_prove(accuracy, 1 - rate, share, risk) for share, rate in found.items() if rate > accuracy]
     fewest = min(filter(None, counts), default=None)
     return max(found.values()), fewest and math.ceil(max(fewest, 1.25 * len(right)) / 10) * 10

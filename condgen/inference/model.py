@@ -331,6 +331,9 @@ class Model:
                     f"A fallback needs the model's confidence, and there is none: {cause}. "
                     "Run 'condgen calibrate' on it, with the settings that you generate with."
                 )
+            if self.calibrations[settings.task].proof.threshold is None and "unproved" not in self._warned:
+                self._warned.add("unproved")
+                logger.warning("The model's calibration proved no threshold, so the fallback will answer every input.")
             generator.fallback = self._open_fallback(fallback, settings.task)
         return constraints, generator
 

@@ -300,3 +300,13 @@ def test_the_diagrams_hold_what_can_be_counted_by_hand():
     found = reliability([0.25, 1.0, 0.9, 0.25], [False, True, False, True], accepted=2, accuracy=0.95)
     assert found.bins == [(0.25, 0.5, 2), (0.95, 0.5, 2)] and found.error == pytest.approx((0.25 + 0.45) / 2)
     assert (found.curve[0], found.accepted, found.curve[-1]) == ((0.25, 1), (0.5, 0.5), (1, 0.5))
+
+
+def test_variants_of_one_input_count_once_and_rows_without_a_reference_are_told(trained):
+    model, rows = condgen.load(trained), [pair for pair in PAIRS[:40] if len(pair[0]) > 20]
+    model.folder = None
+    with pytest.raises(condgen.CondgenError, match="too few rows"):
+        condgen.calibrate(model, [(s.replace(" ", " " * n), t) for s, t in rows[:10] for n in range(1, 9)])
+    calibration = condgen.calibrate(model, [*PAIRS[:40], ("sechs", "")], accuracy=0.5)
+    assert "Left out 1 rows without a reference" in str(calibration)
+    assert calibration.proof.threshold > 0.01  # so that even a model which is always right turns strange inputs away
