@@ -80,7 +80,7 @@ class RecordTokenizer(condgen.Tokenizer):
         inner: condgen.TokenizerOptions = condgen.TokenizerOptions()
         """What spells strings and numbers: subwords, with any options. A pretrained decoder brings its own."""
         variants: int = Field(default=3, ge=0, le=100)
-        """Data augmentation: this many more pairs are made from each, by swapping strings with other pairs in the input
+        """Data augmentation: this many more pairs are made from each, by swapping spans with other pairs in the input
         and the record alike. An epoch keeps its size, and draws from them all."""
 
         @field_validator("json_schema", mode="before")
@@ -145,7 +145,7 @@ class RecordTokenizer(condgen.Tokenizer):
                     yield _as_text(leaf)
 
     def augmentation(self, pairs: Iterable[tuple[str, str]]) -> Substitution | None:
-        paths = {member.path for member in self._placed if any(shape.kind == "string" for shape in member.shapes)}
+        paths = {member.path for member in self._spans}
         return Substitution(pairs, self.options.variants, paths) if self.options.variants and paths else None
 
     def tokenize(self, text: str) -> list[int]:
