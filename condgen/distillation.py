@@ -113,7 +113,7 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
         guess = guess_encoder([str(value) if isinstance(value, Path) else value for value in values])
         is_large = brings_pretrained_weights(task.encoders[index]) and module.type != guess
         encoders[source] = _new_encoder(guess) if is_large else {"type": module.type, **(module.model_extra or {})}
-    tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer", "subwords")
+    tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer") or {"type": "subwords"}
     copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
     if task.codec.tokenizer.writes_records:  # the schema's file may be gone, or changed
         tokenizer = tokenizer | {"schema": schema_of(task.codec.tokenizer)}

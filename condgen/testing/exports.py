@@ -36,6 +36,7 @@ def export_decoder(component: Any, options: Any) -> None:
         tokenizer.fit(TEXTS)
         vocabulary = make_vocabulary(tokenizer, tasks=1)
     decoder, start = component(options, vocabulary).eval(), vocabulary.size - 1
+    tokenizer = make_tokenizer(TokenizerOptions()) if tokenizer is None else tokenizer  # only its grammar is read
     codec = Codec({}, tokenizer, start, start, vocabulary.size, decoder.copies, decoder.max_target_length)
     task = Task("", codec, [], [nn.Identity()], decoder, None)  # type: ignore[list-item]
     masks = [torch.arange(max(lengths)) < torch.tensor(lengths)[:, None] for lengths in ([2, 4, 1, 3, 4], [5, 2])]

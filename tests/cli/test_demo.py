@@ -15,7 +15,7 @@ def test_demo_model_ranks_a_pair_it_never_saw(cli, here, monkeypatch):
     scores = condgen.load("demo/translate/model").score(["개가 짖었다"] * 4, targets)
     assert scores[0] > scores[1] > scores[2] > scores[3]
     examples = []
-    monkeypatch.setattr(condgen, "serve", lambda model, host, port, example: examples.append(example.source))
+    monkeypatch.setattr(condgen, "serve", lambda model, example, **options: examples.append(example.source))
     cli(*shlex.split(re.search(r"condgen (serve .*)", shown)[1]))
     assert examples == ["개가 짖었다"]
 
