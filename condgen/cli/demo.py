@@ -29,7 +29,7 @@ def run(args: Namespace) -> None:
             print(f'{config} is left untrained. It needs: pip install ".[{NEEDS[name][1]}]"\n', file=sys.stderr)
             continue
         print(f"Training {config} on synthetic data.", file=sys.stderr)
-        model = condgen.train(config, config.parent / "model", overwrite=True)
+        model = condgen.train(config, config.parent / "model", overwrite=True, calibrate=False)
         result = model.evaluate()
         scores = ", ".join(f"{metric} {value:.1f}" for metric, value in result.scores.items())
         print(f"\n{name}: {scores} on {len(result.samples)} held-out examples, such as:")

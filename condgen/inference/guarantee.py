@@ -18,6 +18,7 @@ RISK = 1 - CERTAINTY
 FEWEST_ROWS = 20  # to fit any confidence
 _FITTING = 5  # one row in so many fits; the others prove
 _SHARES = np.linspace(0.025, 1, 40)  # of the inputs that the tested thresholds are meant to accept
+_BELOW_ALL = 2.0  # log-odds by which the loosest threshold lies under the fitting rows; strange inputs still miss it
 _LOWEST = -1e9  # a threshold that only a blank or cut-off output misses
 # A Gaussian prior on the coefficients of the standardized features, so that a few rows can rank well.
 _PRIOR_MEAN, _PRIOR_PRECISION = np.array([0.8, 1.2, 0, 0, 0]), np.array([10, 10, 30, 10, 0.1])
@@ -71,6 +72,7 @@ def plan_tests(scores: Floats, proving_rows: int, accuracy: float, risk: float =
     if not len(usable):
         return np.array([_LOWEST]), np.array([risk])
     thresholds = np.quantile(usable, 1 - _SHARES) - 1e-6  # clear of ties, and of rounding
+    thresholds[-1] -= _BELOW_ALL
     expected = np.array([_sigmoid(usable[usable >= threshold]).mean() for threshold in thresholds])
     counts = _SHARES * proving_rows * len(usable) / len(scores)
     last = len(thresholds) - 1

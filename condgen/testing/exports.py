@@ -8,10 +8,11 @@ from torch import nn
 
 from condgen.data.codec import Codec, located
 from condgen.data.examples import Example
+from condgen.data.featurizers import make_tokenizer
 from condgen.exporting.assembly import trace_decoder, trace_encoder
 from condgen.exporting.contents import check_featurizer
 from condgen.interfaces.encoder import Memory, Slots
-from condgen.interfaces.tokens import PAD, Vocabulary
+from condgen.interfaces.tokens import PAD, TokenizerOptions, Vocabulary
 from condgen.model.network import make_vocabulary
 from condgen.model.task import Task
 from condgen.testing.tokenizers import TEXTS

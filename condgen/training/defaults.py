@@ -70,7 +70,7 @@ def _teachers_schema(task: TaskConfig, name: str) -> dict[str, Any] | None:
         tasks = manifest.config.tasks
         decoder = (tasks.get(chosen or name) or next(iter(tasks.values()))).decoder
         module = manifest.config.decoders[decoder]
-        kind = (module.model_extra or {}).get("tokenizer", {}).get("type", "subwords")
+        kind = ((module.model_extra or {}).get("tokenizer") or {}).get("type", "subwords")
         if registry.find("tokenizer", kind).load().writes_records:
             return json.loads(folder.read_file(manifest, f"decoder.{decoder}.{_SCHEMA}"))
     return None

@@ -123,7 +123,8 @@ def test_it_waits_for_no_other_writer(copy):
 
 def test_blank_and_cut_off_outputs_are_never_accepted(copy):
     short = [pair for pair in PAIRS[:40] if pair[0].count(" ") < 5]
-    assert condgen.calibrate(copy, short, accuracy=0.5, right="chrf>=0", max_length=5).proof.threshold == 0
+    proof = condgen.calibrate(copy, short, accuracy=0.5, right="chrf>=0", max_length=5).proof
+    assert proof.accepted == proof.rows
     whole, blank, cut = condgen.load(copy).generate(["eins zwei", " ", " ".join(WORDS)], max_length=5)
     assert whole.accepted and not cut.finished
     assert {(output.confidence, output.accepted) for output in (blank, cut)} == {(0, False)}

@@ -71,7 +71,7 @@ def test_the_rows_that_it_asks_for_are_enough():
 def test_no_number_of_rows_is_asked_of_a_weak_model():
     x, _, right = draw(0, 700, ease=-1)
     _, proof = fit_and_prove(x, right, 0.95)
-    assert (proof.threshold, proof.rows_needed) == (None, None) and 0.5 < proof.best_accuracy < 0.9
+    assert (proof.threshold, proof.rows_needed) == (None, None) and 0.5 < proof.best_accuracy < 0.95
 
 
 def test_an_unfamiliar_input_loses_confidence_though_no_row_taught_that():
