@@ -8,4 +8,4 @@ data:
 encoder: {type: pretrained, model: sentence-transformers/all-MiniLM-L6-v2, finetune: true}
 decoder: {type: lstm, hidden: 160, copy: true, tokenizer: record}
 metrics: [exact_match, field_f1]
-train: {epochs: 4, validate_every: 5000}
+train: {epochs: 3, validate_every: 5000}
