@@ -59,6 +59,7 @@ nav:
       - plugins.md
       - architecture.md
       - CONTRIBUTING.md
+      - CHANGELOG.md
   - Reference:
       - options.md
       - reference/models.md

@@ -8,3 +8,4 @@ data:
 encoder: {type: text, hidden: 160}
 decoder: {type: lstm, hidden: 160, copy: true, tokenizer: record}   # the schema is inferred
 metrics: [exact_match, field_f1]
+train: {epochs: 12}
