@@ -235,6 +235,8 @@ class _Builder:
         if isinstance(result, CondgenError):
             if self.data.skip_unreadable and self.codec.reads_files:
                 return _UNREADABLE
+            if id(pair) in self.augmented and self.codec.tokenizer.writes_records:
+                return "that augmentation made unreadable"
             raise _with_remedy(result, self.codec)
         size, length = self.codec.lengths(result)[0], self.codec.source_length(result)
         if length > self.data.max_length:

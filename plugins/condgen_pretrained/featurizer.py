@@ -188,7 +188,7 @@ class TextInputs(condgen.Featurizer):
         """A foreign name can be transliterated, but a text that is mostly in an unknown script would be noise."""
         lacking = {c for c in set(text) if is_in_another_script(c) and self.tokenizer.lacks(c)}
         words = [word for word in text.split() if not lacking.isdisjoint(word)]
-        if 2 * len("".join(words)) > len("".join(text.split())):
+        if 2 * sum(map(lacking.__contains__, text)) > sum(map(str.isalpha, text)):
             raise condgen.CondgenError(
                 f"{self.options.model} cannot read the script of {words[0]!r:.40}. Choose a multilingual model."
             )
