@@ -24,6 +24,8 @@ class DataFacts(Options):
     """The sources that no row left blank, each with the fields that no row lacked."""
     keeps_spaces: bool = False
     """Whether any target had white space around it."""
+    system_prompt: str | None = None
+    """The one that all its chat logs had; empty if they had none, and None if the data was no chat log."""
     cut: str
     """A digest of the splits that were cut from the data, to tell if they are still the same."""
 
