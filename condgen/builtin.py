@@ -8,6 +8,8 @@ _READERS = {
     "tsv": ("delimited:TsvReader", "Values separated by tabs, quoted or not."),
     "json": ("structured:JsonReader", "A JSON array of objects."),
     "jsonl": ("structured:JsonLinesReader", "One JSON object on each line."),
+    "chat": ("logs:ChatReader", "An LLM's logs, as OpenAI's chat messages."),
+    "snapshot": ("snapshot:SnapshotReader", "The rows that 'condgen update' keeps in a model's folder."),
     "parquet": ("structured:ParquetReader", "A Parquet table. Needs the 'parquet' extra."),
     "xlsx": ("sheets:XlsxReader", "An Excel sheet, with its cells as they are shown."),
     "tmx": ("units:TmxReader", "A translation memory."),

@@ -16,6 +16,7 @@ from condgen.options import KeyPath, OptionsT, validate
 from condgen.registry import registry
 from condgen.textfile import extension, read_lines
 
+CHAT = "chat"
 _SAMPLE = 50  # lines that a guess looks at
 _DATA_KEYS = [key for key in DataConfig.model_fields if key not in SPLITS]
 
@@ -55,14 +56,19 @@ def describe_file(
     folder is the same. `options` override both.
     """
     format = options.get("format") or guess_format(path)
+    if "format" not in options and _is_chat_log(path, {**defaults, **options}):
+        format = CHAT
+    if format == CHAT and trained is not None and trained.format != CHAT:
+        defaults = {}
     inherited: dict[str, Any] = {}
     if trained is not None and trained.path is not None:
         same_file = trained.path.resolve() == path.resolve()
-        if "format" not in options and (same_file or (format and format == guess_format(trained.path))):
+        is_alike = format and format == guess_format(trained.path) and trained.format != CHAT
+        if "format" not in options and (same_file or is_alike):
             format = trained.format
         if format == trained.format:
             split_keys = registry.find("reader", str(format)).load().split_options.get("train", {})
-            not_inherited = {*split_keys, *([] if same_file else ["encoding", "sheet"])}
+            not_inherited = {*split_keys, *([] if same_file else ["encoding", "sheet", "responses"])}
             inherited = {key: value for key, value in (trained.model_extra or {}).items() if key not in not_inherited}
         if same_file:
             inherited["group_by"] = trained.group_by
@@ -85,6 +91,8 @@ def guess_format(path: str | os.PathLike[str], *, by_content: bool = False, enco
         with suppress(CondgenError):
             if reader.target != Reader.target and _has_default_fields(path, reader, encoding):
                 return name
+    if by_content and _is_chat_log(path, {}):
+        return CHAT
     if (name := extension(path)) in registry.names("reader"):
         return name
     for name, reader in registry.loadable("reader"):
@@ -93,6 +101,18 @@ def guess_format(path: str | os.PathLike[str], *, by_content: bool = False, enco
                 return name
     lines = islice(read_lines(path, encoding), _SAMPLE) if by_content else ()
     return "tsv" if {"\t" in line for line in lines if line.strip()} == {True} else None
+
+
+def _is_chat_log(path: Path, keys: Mapping[str, Any]) -> bool:
+    """Whether a JSON file is one, and does not have the `source` or the `target` that `keys` name."""
+    with suppress(CondgenError):  # the file's own fault is reported once it is read
+        if (format := guess_format(path)) in ("json", "jsonl") and registry.find("reader", CHAT).load().recognizes(path):
+            reader, named = registry.find("reader", format).load(), keys.get("source") or keys.get("target")
+            if not isinstance(named, str):
+                return named is None
+            fields = next(reader(reader.Options()).read(path, [])).fields
+            return normalize_name(named.partition(".")[0]) not in {"*", *map(normalize_name, fields)}
+    return False
 
 
 def _has_default_fields(path: Path, reader: type[Reader], encoding: str) -> bool:
@@ -191,7 +211,8 @@ def _resolve_split(
     reader: Any = Reader
     if files.path is not None:
         values["path"] = document.locate(written_at(("path",)), files.path)
-        values["format"] = files.format or guess_format(values["path"])
+        is_log = not (files.format or files.source or files.target) and _is_chat_log(values["path"], {})
+        values["format"] = CHAT if is_log else files.format or guess_format(values["path"])
         if values["format"] is None:
             raise CondgenError(
                 f"{describe(('path',))}: the name {files.path.name} does not tell its format. Add 'format', "

@@ -88,7 +88,7 @@ def _text(message: Mapping[str, Any]) -> str:
 def _without_reasoning(text: str) -> str:
     """Some templates put the opening tag in the prompt. Reasoning that never ends leaves no answer."""
     begins, ends = _THINKING_BEGINS.match(text), _THINKING_ENDS.search(text)
-    if ends and (begins or "<think" not in text[: ends.start()]):
+    if ends and (begins or ("<think" not in text[: ends.start()] and text.startswith("\n", ends.end()))):
         return text[ends.end() :]
     return "" if begins else text
 

@@ -4,18 +4,23 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields as dataclass_fields, replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import regex
 
+from condgen.config.data_section import CHAT
 from condgen.config.facts import DataFacts
+from condgen.config.schema import DataConfig
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Codec, source_values
 from condgen.data.corpus import Corpus
 from condgen.data.examples import AdaptedExample, Example, is_blank
 from condgen.data.language import SAMPLE, split_sentences
+from condgen.data.readers.logs import ChatReader
 from condgen.data.readers.reading import join_sources
+from condgen.data.readers.snapshot import SNAPSHOT
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
@@ -46,6 +51,7 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
         lowercase=[name for name in codec.sources if _is_lowercase(codec, name, pairs())],
         required=_required(codec, chain(held_out, pairs())),
         keeps_spaces=corpus.keeps_spaces,
+        system_prompt=_system_prompt(splits.data),
         cut=splits.cut_digest,
     )
 
@@ -65,6 +71,19 @@ def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> Dat
             "required": required,
         }
     )
+
+
+def _system_prompt(data: DataConfig) -> str | None:
+    prompts: dict[str, Path] = {}
+    for files in data.split_files:
+        if files.path and files.format in (CHAT, SNAPSHOT):
+            is_log, options = files.format == CHAT, files.model_extra or {}
+            prompt = ChatReader(ChatReader.Options(**options)).job(files.path).system if is_log else options.get("system")
+            prompts |= {} if prompt is None else {prompt: files.path}
+    if len(prompts) > 1:
+        first, second, *_ = prompts.values()
+        raise CondgenError(f"{first} and {second} have different system prompts, and a task learns one job. Keep to one.")
+    return next(iter(prompts), None)
 
 
 def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:

@@ -15,13 +15,14 @@ from typing import Any
 
 import regex
 
-from condgen.config.data_section import guess_format
+from condgen.config.data_section import CHAT, guess_format
 from condgen.config.resolve import load_config
-from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
+from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS, SplitFiles
 from condgen.data.examples import Example, as_text, is_blank
 from condgen.data.featurizers import make_tokenizer
 from condgen.data.readers.fields import find_key
 from condgen.data.readers.lines import side_reader
+from condgen.data.readers.logs import ChatReader, holds_batch_outputs
 from condgen.data.readers.reading import read_examples, read_records
 from condgen.data.splits import NO_EXAMPLES, Rereadable, why_no_pairs
 from condgen.errors import CondgenError, at
@@ -41,6 +42,7 @@ _SOURCE_NAMES = ["source", "src", "input"]
 _PROSE_NAMES = ["article", "document", "text", "question"]  # the source, if nothing else is called one
 _TABLE_NAMES = ["table", "mr", "facts", "triples", "meta", "metadata"]  # objects that are no target
 _OWN_FIELDS = {"tmx", "xliff", "po", "sgml"}  # these readers know which is the source and which the target
+_INFERRED = "Inferred. Training from the model adds what new rows need; remove this line to have them refused."
 _WORD = regex.compile(rf"{UNSPACED}{{1,2}}|(?:(?!{UNSPACED})\w)+")
 _ID_COLUMN = re.compile(r"(.* )?id|index|url|column 1|unnamed: 0")  # identifiers, which are neither source nor target
 _COLUMN_NAME = re.compile(r"(\S+( \S+){0,4}(?<![.!?。]))?")
@@ -79,6 +81,8 @@ def draft(paths: list[Path], folder: Path, plugins: Sequence[str], keys: dict[st
     unused: list[str] = []
     if format == "lines":
         splits: dict[str, Any] = _line_splits(paths)
+    elif format == CHAT:
+        keys, splits = {"format": CHAT} | keys, _log_splits(paths, keys.get("encoding", "utf-8"))
     else:
         keys.pop("format", None)
         keys = ({} if format == guess_format(paths[0]) else {"format": format}) | _guess_fields(paths[0], format, keys)
@@ -95,7 +99,7 @@ def draft(paths: list[Path], folder: Path, plugins: Sequence[str], keys: dict[st
     encoder = "none" if is_plain else guess_encoder([example.source for example in examples])
     has_records, files = not is_plain and are_records([example.references[0] for example in examples]), {}
     if has_records and with_schema:
-        schema = _infer_schema(training, has_text=_has_text(encoder))
+        schema = _draft_schema(training, _logged_schema(task.data.parts[0]), has_text=_has_text(encoder))
         files[_schema_path(folder, keys.get("target"), schema)] = schema
     cut = "{test: 0.05, share_targets: true}" if has_records else "{test: 0.05}"  # many inputs may have one record
     target = as_record(examples[0].references[0]) if has_records else None
@@ -146,8 +150,13 @@ def _has_text(encoder: str) -> bool:
     return not registry.find("encoder", encoder).load().featurizer.extensions
 
 
-def _infer_schema(training: Iterable[Example], *, has_text: bool) -> bytes:
-    """The file of the schema that the tokenizer of records infers from all the rows."""
+def _logged_schema(files: SplitFiles) -> Mapping[str, Any] | None:
+    is_log = files.path and files.format == CHAT
+    return ChatReader(ChatReader.Options(**files.model_extra or {})).job(files.path).schema if is_log else None
+
+
+def _draft_schema(training: Iterable[Example], logged: Mapping[str, Any] | None, *, has_text: bool) -> bytes:
+    """The file of the schema that the requests gave, if it holds; or of one that is inferred from all the rows."""
     place = ""
 
     def pairs() -> Iterator[tuple[str, str]]:
@@ -158,10 +167,17 @@ def _infer_schema(training: Iterable[Example], *, has_text: bool) -> bytes:
             yield from ((text, reference) for reference in example.references)
         place = ""
 
-    tokenizer = make_tokenizer(TokenizerOptions(type=record_tokenizer()))
-    with at(lambda: place):
-        tokenizer.fit_pairs(Rereadable(pairs))
-    return json.dumps(schema_of(tokenizer), ensure_ascii=False, indent=2).encode() + b"\n"
+    try:
+        tokenizer = make_tokenizer(TokenizerOptions.model_validate({"type": record_tokenizer(), "schema": logged}))
+        with at(lambda: place):
+            tokenizer.fit_pairs(Rereadable(pairs))
+    except CondgenError as error:
+        if not logged:
+            raise
+        logger.warning(f"A schema is inferred from the answers, since that of the requests cannot serve: {error}")
+        return _draft_schema(training, None, has_text=has_text)
+    schema = logged or {"$comment": _INFERRED} | schema_of(tokenizer)
+    return json.dumps(schema, ensure_ascii=False, indent=2).encode() + b"\n"
 
 
 def _schema_path(folder: Path, field: Any, schema: bytes) -> Path:
@@ -192,6 +208,18 @@ def _line_splits(paths: list[Path]) -> dict[str, Any]:
         raise CondgenError("Give files of lines in pairs: a source, then its target.")
     pairs = [paths[start : start + 2] for start in range(0, len(paths), 2)]
     return {name: {"source": source, "target": target} for name, (source, target) in _assign_splits(pairs).items()}
+
+
+def _log_splits(paths: list[Path], encoding: str) -> dict[str, Any]:
+    """The output of a batch goes with the file of its requests."""
+    outputs = [path for path in paths if holds_batch_outputs(path, encoding)]
+    requests = [path for path in paths if path not in outputs] or paths
+    if len(outputs) != len(requests) or requests is paths:
+        return {name: path for name, (path,) in _assign_splits([[path] for path in paths]).items()}
+    return {
+        name: {"path": path, "responses": Path(os.path.relpath(output, path.parent)).as_posix()}
+        for name, (path, output) in _assign_splits(list(map(list, zip(requests, outputs, strict=True)))).items()
+    }
 
 
 def _assign_splits(groups: list[list[Path]]) -> dict[str, list[Path]]:

@@ -11,6 +11,7 @@ from condgen.config.schema import SplitFiles, TaskConfig
 from condgen.data.examples import Example
 from condgen.data.readers.lines import open_side, side_reader
 from condgen.data.readers.reading import read_examples
+from condgen.data.readers.snapshot import first_record_file
 from condgen.errors import CondgenError
 
 logger = logging.getLogger("condgen")
@@ -59,8 +60,8 @@ def read_files(path: Path, extensions: Sequence[str]) -> list[Example] | None:
 
 
 def describe_inputs(task: TaskConfig, path: Path, options: Mapping[str, Any]) -> SplitFiles | None:
-    splits = [files for files in task.data.split_files if not files.line_aligned]
-    trained = next((files for files in splits if files.path == path.absolute()), splits[0] if splits else None)
+    same_file = next((files for files in task.data.split_files if files.path == path.absolute()), None)
+    trained = same_file or first_record_file(task.data)
     fields = trained.model_dump(include={"source", "target", "lists"}) if trained else {}
     if trained and side_reader(format := guess_format(path)) and format != trained.format:  # it has its own fields
         fields = {}
