@@ -157,7 +157,12 @@ def _build(
             resumed.load_featurizer(resumed.read_manifest(), part, featurizers[part])
         elif module.origin:
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
-            if config.train.grow_vocabulary and not (module.freeze or part in fixed):
+            grows = config.train.grow_vocabulary and not (module.freeze or part in fixed)
+            if grows and kind == "decoder" and featurizers[part].tokenizer.writes_records:
+                pairs = _TrainingPairs(config, name, splits, featurizers)
+                with at(pairs.place):
+                    featurizers[part].tokenizer.extend_pairs(pairs)
+            elif grows:
                 _extend_featurizer(featurizers[part], uses[part])
         elif kind == "decoder" and _is_fitted_on_pairs(module, featurizers[part].tokenizer):
             pairs = _TrainingPairs(config, name, splits, featurizers)

@@ -93,6 +93,8 @@ def _resized(saved: Tensor, fresh: Tensor, old: int, new: int, old_starts: list[
 
     A new token keeps its row of `fresh`. Each START takes its namesake's row, or else the first one's.
     """
+    if saved.ndim == fresh.ndim > 0 and len(saved) < old and fresh.shape == (len(saved) + new - old, *saved.shape[1:]):
+        return torch.cat([saved, fresh[len(saved) :].detach().cpu()])  # it has rows for the last tokens only
     if not old or (saved.shape[:1], fresh.shape[:1]) != ((old + len(old_starts),), (new + len(starts),)):
         return saved
     rows = [old + (old_starts.index(name) if name in old_starts else 0) for name in starts]

@@ -1,4 +1,4 @@
-"""Infers a JSON Schema from training pairs."""
+"""Infers a JSON Schema from training pairs, and widens one for more of them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -14,10 +14,25 @@ _RARE = 0.02  # the share of values that stand only once, which estimates how of
 
 def infer_schema(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
     """The narrowest schema that the targets fit, and that is likely to fit new ones. A pair is two texts."""
+    root = _values_of(pairs)
+    return root.schema() if root.types else {"type": "object", "properties": {}}
+
+
+def widen_schema(schema: dict[str, Any], pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """An inferred schema with the fields, labels and types that the targets need. It still allows all that it did."""
+    return _values_of(pairs).widened(schema)
+
+
+def is_marked_inferred(schema: Any) -> bool:
+    """Whether it has the comment that `condgen init` puts in the file of a schema which it inferred."""
+    return isinstance(schema, dict) and str(schema.get("$comment")).startswith("Inferred.")
+
+
+def _values_of(pairs: Iterable[tuple[str, str]]) -> "_Values":
     root, fields = _Values(), set[str]()
     for source, target in pairs:
         root.add(parse_record(target), source, source.casefold(), "", 0, fields)
-    return root.schema() if root.types else {"type": "object", "properties": {}}
+    return root
 
 
 class _Values:
@@ -59,6 +74,34 @@ class _Values:
         types = self.types.keys() - ({"integer"} if "number" in self.types else set())
         choices = [self._schema_of(name) for name in sorted(types, key=lambda name: (name == "null", name))]
         return {"anyOf": choices} if len(choices) > 1 else choices[0] if choices else {"type": "string"}
+
+    def widened(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """Forms that inference never writes, and so the user did, stay as they are."""
+        choices = list(schema.get("anyOf", [schema]))
+        kinds = [choice.get("type") for choice in choices]
+        if not all(isinstance(kind, str) for kind in kinds):
+            return schema
+        for type in sorted(self.types):
+            if type in kinds:
+                choices[kinds.index(type)] = self._widened_as(type, choices[kinds.index(type)])
+            elif not (type == "integer" and "number" in (*kinds, *self.types)):
+                choices.append(self._schema_of(type))
+        return schema | {"anyOf": choices} if "anyOf" in schema else {"anyOf": choices} if choices[1:] else choices[0]
+
+    def _widened_as(self, type: str, schema: dict[str, Any]) -> dict[str, Any]:
+        if type == "object":
+            known, seen = schema.get("properties", {}), sorted(self.properties.items())
+            changed = {name: values.widened(known[name]) if name in known else values.schema() for name, values in seen}
+            always = {name for name, values in seen if values.types.total() == self.types[type]}
+            required = [name for name in schema.get("required", []) if name in always]
+            return schema | {"properties": known | changed, "required": required}
+        if type == "array" and self.items:
+            schema = schema | {"items": self.items.widened(schema["items"])}
+            is_set = "enum" in schema["items"] and not self.has_repeats
+            return {key: value for key, value in schema.items() if key != "uniqueItems" or is_set}
+        if "enum" in schema and type == "string":
+            return schema | {"enum": [*schema["enum"], *sorted(self.strings.keys() - set(schema["enum"]))]}
+        return schema
 
     def _schema_of(self, type: str) -> dict[str, Any]:
         if type == "object":

@@ -4,22 +4,24 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import Field, PydanticUserError, field_validator
 
 import condgen
 from condgen_record.grammar import Mark, compile_grammar, marks_of
-from condgen_record.inference import infer_schema
+from condgen_record.inference import infer_schema, is_marked_inferred, widen_schema
 from condgen_record.schema import Member, Shape, canonical, members_of, parse_record, read_schema, type_of
 from condgen_record.substitution import Substitution
 from condgen_record.words import CHARACTER, WORD, cuts_word, occurrences, place_values
 
+T = TypeVar("T")
 _MOSTLY = 0.8  # a field whose values stand in the input this often is ordered by their place in it
 _NUMBER = re.compile(r"-?\d{1,4000}(\.\d+)?(e[+-]?\d+)?")
 
@@ -66,6 +68,10 @@ class _Tally:
     @property
     def is_span(self) -> bool:
         return self.spans == self.strings and self.spans > self.empty
+
+    @property
+    def is_placed(self) -> bool:
+        return self.found > _MOSTLY * self.values
 
 
 class RecordTokenizer(condgen.Tokenizer):
@@ -119,21 +125,57 @@ class RecordTokenizer(condgen.Tokenizer):
     def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
         schema = self._given_schema()
         self._use_schema(infer_schema(pairs) if schema is None else schema)
-        tallies = {member: _Tally() for member in members_of(self._root)}
-        for source, target in pairs:
-            for leaf in self._leaves(target):
-                tallies[leaf.mark.member].add(leaf.value, source)
+        tallies = self._tally(pairs)
         spans = {number: tally for number, tally in enumerate(tallies.values()) if tally.is_span}
         self._use_fields(
             {
                 "spans": list(spans),
                 "empty": [number for number, tally in spans.items() if tally.empty],
-                "placed": [n for n, tally in enumerate(tallies.values()) if tally.found > _MOSTLY * tally.values],
+                "placed": [number for number, tally in enumerate(tallies.values()) if tally.is_placed],
                 "by_character": 20 * sum(t.inside_word for t in spans.values()) > sum(t.spans for t in spans.values()),
             }
         )
         self.inner.fit(self._texts(pairs))
         self._use_text()
+
+    def extend_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Widens an inferred schema, and reads a given one anew. The tokens that it gains follow all the others."""
+        given = self.options.json_schema
+        given = self.schema if isinstance(given, Path) and not given.exists() else self._given_schema()
+        is_inferred = given is None or is_marked_inferred(given)
+        old_marks, old_members, fields = _by_name(self._marks, _mark_name), self._members_by_path(), dict(self._fields)
+        self._use_schema(widen_schema(self.schema, pairs) if is_inferred else given)
+
+        numbers = {name: number for number, name in enumerate(_by_name(self._marks, _mark_name))}
+        if lost := next((mark for name, mark in old_marks.items() if name not in numbers), None):
+            raise condgen.CondgenError(
+                f"The schema no longer has {lost.spelling}, which the saved model writes. Put that back, or train anew."
+            )
+        fields["order"] = [numbers[name] for name in {**old_marks, **numbers}]
+        self._marks = [self._marks[number] for number in fields["order"]]
+
+        tallies, found = self._tally(pairs, recased=True), {name: list[int]() for name in ("spans", "empty", "placed")}
+        for number, (path, member) in enumerate(self._members_by_path().items()):
+            tally, old = tallies[member], old_members.get(path)
+            is_span = tally.is_span if old is None else old in self._spans and tally.spans == tally.strings
+            found["spans"] += [number] * is_span
+            found["empty"] += [number] * (is_span and (tally.empty > 0 or old in self._may_be_empty))
+            found["placed"] += [number] * (tally.is_placed if old is None else old in self._placed)
+        self._use_fields(fields | found)
+        self._use_text()
+
+    def _members_by_path(self) -> dict[tuple[str, int], Member]:
+        return _by_name(members_of(self._root), lambda member: member.path)
+
+    def _tally(self, pairs: Iterable[tuple[str, str]], *, recased: bool = False) -> dict[Member, _Tally]:
+        """If inputs may have been `recased`, a value counts as a span of a lowercase one in any letter case."""
+        tallies = {member: _Tally() for member in members_of(self._root)}
+        for source, target in pairs:
+            lowers = recased and source.islower()
+            for leaf in self._leaves(target):
+                value = leaf.value.lower() if lowers and isinstance(leaf.value, str) else leaf.value
+                tallies[leaf.mark.member].add(value, source)
+        return tallies
 
     def _texts(self, pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
         """What the text tokenizer will have to spell."""
@@ -291,7 +333,8 @@ class RecordTokenizer(condgen.Tokenizer):
 
     def load(self, files: Mapping[str, bytes]) -> None:
         self._use_schema(json.loads(files["schema.json"]))
-        self._use_fields(json.loads(files["record.json"]))
+        self._use_fields(fields := json.loads(files["record.json"]))
+        self._marks = [self._marks[number] for number in fields.get("order", range(len(self._marks)))]
         self.inner.load({name: data for name, data in files.items() if name not in ("schema.json", "record.json")})
         self._use_text()
 
@@ -325,9 +368,23 @@ class RecordTokenizer(condgen.Tokenizer):
         self.tokens = [*self.inner.tokens, *(mark.spelling for mark in self._marks)]
         self._ids = {mark: id for id, mark in enumerate(self._marks, len(self.inner))}
         self._known_words: dict[str, list[int]] = {}
+        vars(self).pop("grammar", None)
 
     def _is_span(self, mark: Mark) -> bool:
         return mark.shape.kind == "string" and mark.member in self._spans
+
+
+def _by_name(things: Iterable[T], name_of: Callable[[T], str]) -> dict[tuple[str, int], T]:
+    """Each thing by a name that holds across schemas, with a count for those that alternatives have in common."""
+    counts, named = Counter[str](), {}
+    for thing in things:
+        counts[name := name_of(thing)] += 1
+        named[name, counts[name]] = thing
+    return named
+
+
+def _mark_name(mark: Mark) -> str:
+    return f"{mark.spelling} {mark.shape.kind}" if mark.shape.kind in ("object", "array") else mark.spelling
 
 
 def _as_text(leaf: _Node) -> str:
