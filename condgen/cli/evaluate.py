@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
             search_errors=args.search_errors,
-            fallback=args.fallback,
+            fallback=flags.fallback(args),
             **flags.search(args),
         )
         for task in tasks

@@ -9,6 +9,7 @@ from condgen.config.document import parse_override, parse_value
 from condgen.config.search import SearchOptions
 from condgen.data.examples import Example, group_by_source
 from condgen.errors import CondgenError
+from condgen.inference.endpoint import Endpoint, is_address, read_prompt_file
 from condgen.textfile import read_lines
 
 _VERBATIM = {  # the search's flags whose values are not read as YAML
@@ -58,8 +59,43 @@ def model(args: Namespace) -> "condgen.Model":
 
 
 def add_fallback(parser: ArgumentParser) -> None:
-    about = "a model that answers what this one, which must be calibrated, does not accept"
+    about = "a model, or an LLM's address, that answers what this one, which must be calibrated, does not accept"
     parser.add_argument("--fallback", metavar="MODEL", help=about)
+    add_endpoint(parser, "--fallback-model", "by default the one that the model remembers")
+
+
+def fallback(args: Namespace) -> Endpoint | str | None:
+    """The `fallback` of `Model.generate`."""
+    return endpoint(args.fallback, args) or args.fallback
+
+
+def add_endpoint(parser: ArgumentParser, model_flag: str, default_prompt: str) -> _ArgumentGroup:
+    group = parser.add_argument_group("an LLM at an address", "Its key is read from OPENAI_API_KEY.")
+    group.add_argument(model_flag, dest="llm", metavar="NAME", help="its name there; by default the server's only one")
+    group.add_argument("--prompt", type=Path, metavar="FILE", help=f"the system prompt; {default_prompt}")
+    group.add_argument("--request", action="append", metavar="KEY=VALUE", help="as in max_tokens=200; repeatable")
+    group.add_argument("--parallel", type=int, metavar="N", help="the most requests in flight; by default 8")
+    group.add_argument("--timeout", type=float, metavar="SECONDS", help="for one answer; by default 60")
+    return group
+
+
+def endpoint(name: str | None, args: Namespace, **more: Any) -> Endpoint | None:
+    """The LLM that the flags of `add_endpoint` describe; or None if `name` is no address."""
+    options = {
+        "model": args.llm,
+        "prompt": args.prompt and read_prompt_file(args.prompt),
+        "request": args.request and dict(map(parse_override, args.request)),
+        "parallel": args.parallel,
+        "timeout": args.timeout,
+    }
+    given = {key: value for key, value in (options | more).items() if value is not None}
+    if name and is_address(name):
+        return Endpoint(name, **given)
+    if given:
+        raise CondgenError(
+            f"An LLM's {min(given)} is given, but not its address. Name one, as in http://127.0.0.1:8080/v1."
+        )
+    return None
 
 
 def add_search(parser: ArgumentParser, *, best_only: bool = False) -> None:

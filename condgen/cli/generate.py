@@ -48,7 +48,7 @@ def run(args: Namespace) -> None:
             yield chunk
 
     cut_off = CutOff()
-    for outputs in model.stream(recorded_chunks(), task=args.task, fallback=args.fallback, **flags.search(args)):
+    for outputs in model.stream(recorded_chunks(), task=args.task, fallback=flags.fallback(args), **flags.search(args)):
         for example, output in zip(pending.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
             cut_off.add(example.place, output)
