@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import condgen
+from condgen.config.address import is_address, read_prompt_file
 from condgen.config.document import parse_override, parse_value
 from condgen.config.search import SearchOptions
 from condgen.data.examples import Example, group_by_source
 from condgen.errors import CondgenError
-from condgen.inference.endpoint import Endpoint, is_address, read_prompt_file
+from condgen.inference.endpoint import Endpoint
 from condgen.textfile import read_lines
 
 _VERBATIM = {  # the search's flags whose values are not read as YAML

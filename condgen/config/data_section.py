@@ -1,5 +1,6 @@
 """Resolves a task's `data` section: shared keys are handed to each split, and paths made absolute."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -7,16 +8,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from condgen.config.address import Address, is_address, read_prompt_file, server_digest
 from condgen.config.document import Document
-from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Rows, SplitFiles, Teacher, TrainingPart, TrainingParts
+from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, LlmTeacher, Rows, SplitFiles, Teacher, TrainingPart, TrainingParts
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, normalize_name
 from condgen.options import KeyPath, OptionsT, validate
 from condgen.registry import registry
-from condgen.textfile import extension, read_lines
+from condgen.textfile import extension, read_lines, read_text
 
 _SAMPLE = 50  # lines that a guess looks at
+_MAX_SCHEMA = 1_000_000  # bytes
 _DATA_KEYS = [key for key in DataConfig.model_fields if key not in SPLITS]
 
 
@@ -143,7 +146,31 @@ def _resolve_parts(
     return TrainingParts(parts=parts)
 
 
-def _resolve_teacher(document: Document, teacher: Teacher, path: KeyPath) -> Teacher:
+def _resolve_llm(document: Document, raw: Any, path: KeyPath) -> Any:
+    """The teacher that `raw` names by an address, with its files read. Anything else is returned as it is."""
+    keys = dict(raw) if isinstance(raw, Mapping) else {"address": raw} if is_address(raw) else {}
+    if not isinstance(keys.get("address"), str):
+        return raw
+    with at(document.describe(path)):
+        keys["address"] = address = Address(keys["address"])
+        if keys.get("prompt") is not None:
+            keys["prompt"] = read_prompt_file(document.locate((*path, "prompt"), str(keys["prompt"])))
+        if isinstance(keys.get("schema"), str | os.PathLike):
+            keys["schema"] = _read_schema(document.locate((*path, "schema"), keys["schema"]))
+    keys["server"] = server_digest(address.url)
+    return validate(LlmTeacher, keys, describe=lambda inner: document.describe(path + inner))
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, "utf-8", limit=_MAX_SCHEMA, advice="Simplify the schema."))
+    except (ValueError, RecursionError) as error:
+        raise CondgenError(f"{path} is not valid JSON: {error}. Mend it.") from None
+
+
+def _resolve_teacher(document: Document, teacher: Teacher | LlmTeacher, path: KeyPath) -> Teacher | LlmTeacher:
+    if isinstance(teacher, LlmTeacher):
+        return teacher
     with at(document.describe(path)):
         SearchOptions().changed(teacher.model_extra or {})
     return teacher.model_copy(update={"model": [str(document.locate(path, model)) for model in teacher.model]})
@@ -172,6 +199,8 @@ def _resolve_split(
         if not isinstance(rows, Rows):
             rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
         values |= {"records": rows, "format": IN_MEMORY}
+    if "targets_from" in values:
+        values["targets_from"] = _resolve_llm(document, values["targets_from"], written_at(("targets_from",)))
     files: Any = validate(kind, values, describe=describe)
     teacher_keys = {"source": "sources_from", "target": "targets_from"} if isinstance(files, TrainingPart) else {}
     written = {side: key for side, key in teacher_keys.items() if getattr(files, key)}

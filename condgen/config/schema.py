@@ -7,16 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     ConfigDict,
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
+    Tag,
     field_serializer,
     model_validator,
 )
 
+from condgen.config.address import MAX_PARALLEL, Address, is_address
 from condgen.config.choice import Choice, Module
 from condgen.config.search import Precision, SearchOptions
 from condgen.hookspecs import Kind
@@ -72,6 +75,13 @@ class SplitFiles(Options):
     def _rows_are_not_saved(self, records: Rows | None) -> None:
         return None
 
+    @model_validator(mode="after")
+    def _hides_no_teacher(self) -> Self:
+        """A stored split may be resolved again as a part, where these would name an address to call."""
+        if keys := (self.model_extra or {}).keys() & {"targets_from", "parts"}:
+            raise ValueError(f"'{min(keys)}' can stand only under 'train'")
+        return self
+
     @property
     def line_aligned(self) -> bool:
         return self.path is None and self.format != IN_MEMORY
@@ -92,7 +102,44 @@ class Teacher(Options):
             return value
         keys = dict(value) if isinstance(value, Mapping) else {"model": value}
         models = keys["model"] if isinstance(keys.get("model"), list | tuple) else [keys.get("model")]
+        if "address" in keys or any(map(is_address, models)):
+            raise ValueError("an LLM teaches alone, and only as 'targets_from: {address: ..., model: NAME}'")
         return keys | {"model": [os.fspath(path) if isinstance(path, os.PathLike) else path for path in models]}
+
+
+class LlmTeacher(Options):
+    """An LLM that writes the targets of a part."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, serialize_by_alias=True)
+
+    address: Address | None = None
+    """A server that speaks OpenAI's chat completions, as in http://127.0.0.1:8080/v1. It is never stored."""
+    server: str  # the address's digest, by which a stored configuration finds its cached answers
+    model: str | None = None
+    """Its name there. By default the only one that the server lists."""
+    prompt: str | None = None
+    """The file of the system prompt. The student remembers its text."""
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    """A JSON Schema or its file, sent as `response_format`. By default the student's, if that is given one."""
+    request: dict[str, Any] = {}
+    """Further fields of each request, as in {max_tokens: 200}. The temperature is 0; null leaves a field out."""
+    parallel: int = Field(default=8, ge=1, le=MAX_PARALLEL)
+    """The most requests in flight."""
+    timeout: PositiveFloat = 60
+    """The seconds that one answer may take."""
+
+    @field_serializer("address", when_used="json")
+    def _address_is_not_saved(self, address: Address | None) -> None:
+        return None
+
+
+def _kind_of_teacher(value: Any) -> str:
+    return "llm" if isinstance(value, LlmTeacher) or (isinstance(value, Mapping) and "server" in value) else "folder"
+
+
+_AnyTeacher = Annotated[
+    Annotated[Teacher, Tag("folder")] | Annotated[LlmTeacher, Tag("llm")], Discriminator(_kind_of_teacher)
+]
 
 
 class TrainingPart(SplitFiles):
@@ -100,8 +147,8 @@ class TrainingPart(SplitFiles):
 
     weight: float = Field(default=1.0, gt=0, le=1000)
     """How many times an epoch holds each of its pairs, on average."""
-    targets_from: Teacher | None = None
-    """Distillation: a model, a list of them, or {model: ..., beam: 4}, to write a target for each source."""
+    targets_from: _AnyTeacher | None = None
+    """Distillation: a model, a list, {model: ..., beam: 4} or an LLM's address, to write each source's target."""
     sources_from: Teacher | None = None
     """Back-translation: likewise, a model of the opposite direction, to write a source for each target."""
 
@@ -110,7 +157,7 @@ class TrainingPart(SplitFiles):
         return max(round(self.weight * pairs), 1)
 
     @property
-    def teacher(self) -> Teacher | None:
+    def teacher(self) -> Teacher | LlmTeacher | None:
         return self.targets_from or self.sources_from
 
 

@@ -6,21 +6,16 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from condgen.config.address import base_url, is_address
+from condgen.config.address import MAX_PARALLEL, base_url, is_address
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
-from condgen.textfile import read_text
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI
 
-__all__ = ["Endpoint", "as_endpoint", "is_address", "read_prompt_file"]
 KEY = "OPENAI_API_KEY"
-MAX_PROMPT = 1_000_000  # bytes
-MAX_PARALLEL = 256
 _RETRIES = 4  # of a 408, 409, 429 or 5xx, or a lost connection; the client pauses for about 7 seconds in all
 
 
@@ -108,13 +103,6 @@ class Endpoint:
 def as_endpoint(name: object) -> Endpoint | None:
     """The endpoint that a teacher or a fallback is, or None if it is a model."""
     return name if isinstance(name, Endpoint) else Endpoint(str(name)) if is_address(name) else None
-
-
-def read_prompt_file(path: Path) -> str:
-    text = read_text(path, "utf-8", limit=MAX_PROMPT, advice="Shorten the prompt.", remedy="Save it as UTF-8.").strip()
-    if not text:
-        raise CondgenError(f"{path} is empty. Write the system prompt into it, or leave it out.")
-    return text
 
 
 def _key() -> str:

@@ -24,6 +24,7 @@ from condgen.inference.results import EMPTY, IMPOSSIBLE, Generation, TokenDetail
 
 logger = logging.getLogger("condgen")
 _FILE_PIECE_COST = 64  # in a chunk, a piece of a file, such as seconds of sound, counts as this many texts
+Fallback = Callable[[Sequence[Example]], Sequence[Generation | None]]  # None where it has no usable answer
 _Piece = tuple[int, Example]  # its input's position, and the piece
 
 
@@ -36,7 +37,7 @@ class Generator:
     settings: Settings
     sentences: bool | str | None
     judge: Judge | None = None
-    fallback: Callable[[Sequence[Example]], list[Generation]] | None = None
+    fallback: Fallback | None = None
     _count: int = 0  # of the inputs so far
 
     def __call__(self, examples: Sequence[Example]) -> list[Generation]:
@@ -135,15 +136,15 @@ class Generator:
 def hand_over(
     examples: Sequence[Example],
     outputs: Sequence[Generation],
-    fallback: Callable[[Sequence[Example]], list[Generation]],
+    fallback: Fallback,
 ) -> list[Generation]:
     """`outputs`, with the fallback's in place of those that are not accepted. It gets all their inputs at once."""
     unsure = [example for example, output in zip(examples, outputs, strict=True) if not output.accepted]
     answers = iter(fallback(unsure) if unsure else ())
     return [
         replace(output, answered_by="model")
-        if output.accepted
-        else replace(next(answers), confidence=output.confidence, accepted=False, answered_by="fallback")
+        if output.accepted or (answer := next(answers)) is None
+        else replace(answer, confidence=output.confidence, accepted=False, answered_by="fallback")
         for output in outputs
     ]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -28,7 +28,9 @@ from condgen.evaluation.scores import MetricSpec, as_references, make_metrics, s
 from condgen.folder import GRAPH, ModelFolder
 from condgen.inference.backend import Backend, Settings, Target
 from condgen.inference.confidence import Judge, setup_of, why_stale
-from condgen.inference.generate import Generator, join
+from condgen.inference.endpoint import Endpoint, as_endpoint
+from condgen.inference.endpoint_answers import LlmFallback
+from condgen.inference.generate import Fallback, Generator, join
 from condgen.inference.results import Evaluation, Generation, error_shares, score_parts
 from condgen.interfaces.metric import Sample
 from condgen.registry import registry
@@ -123,7 +125,7 @@ class Model:
         *,
         task: str | None = None,
         sentences: bool | str | None = None,
-        fallback: Model | str | os.PathLike[str] | None = None,
+        fallback: Model | Endpoint | str | os.PathLike[str] | None = None,
         **search: Any,
     ) -> list[Generation]:
         """One output for each input, in order. Further arguments are keys of `search:`, such as `beam=5`.
@@ -132,7 +134,8 @@ class Model:
         outputs. `sentences=False` never splits; True, or a language such as "de", splits any text into sentences.
         `prefix` may also be a list with a text for each input, and `require` a list of phrases for each.
         `rule(scores, hypotheses)` returns other scores [B, K, V] for the next tokens; see `Hypotheses`.
-        `fallback` is a model, or its folder, that answers under its own settings what a calibrated one does not accept.
+        `fallback` answers what a calibrated model does not accept: a model or its folder, under its own settings; or an
+        LLM's address or `Endpoint`. Where an LLM's answer is of no use, the model's own output stands.
         """
         constraints, generator = self._generator(task, sentences, search, fallback)
         examples = constraints.attach(as_examples(inputs))
@@ -145,7 +148,7 @@ class Model:
         *,
         task: str | None = None,
         sentences: bool | str | None = None,
-        fallback: Model | str | os.PathLike[str] | None = None,
+        fallback: Model | Endpoint | str | os.PathLike[str] | None = None,
         **search: Any,
     ) -> Iterator[list[Generation]]:
         """As `generate` on all the chunks' inputs, but it yields each chunk's outputs before it reads the next."""
@@ -163,7 +166,7 @@ class Model:
         metrics: Iterable[MetricSpec] | None = None,
         task: str | None = None,
         search_errors: bool = False,
-        fallback: Model | str | os.PathLike[str] | None = None,
+        fallback: Model | Endpoint | str | os.PathLike[str] | None = None,
         **search: Any,
     ) -> Evaluation:
         """Generates and scores: on the given pairs, or on a split of the task's data (by default test).
@@ -352,10 +355,12 @@ class Model:
             self._judges[task] = Judge(self.calibrations[task], self.codec(task))
         return self._judges[task]
 
-    def _open_fallback(self, fallback: Any, task: str) -> Callable[[Sequence[Example]], list[Generation]]:
+    def _open_fallback(self, fallback: Any, task: str) -> Fallback:
+        if endpoint := as_endpoint(fallback):
+            return LlmFallback(endpoint, self.codec(task), self.facts[task])
         other, name = self._open_model(fallback, task)
         if not isinstance(other, Model):
-            raise CondgenError(f"The fallback is {other!r:.40}, which is no model. Give a folder or a Model.")
+            raise CondgenError(f"The fallback is {other!r:.40}, which is no model. Give a folder, a Model or an address.")
         with at("The fallback"):
             ours, theirs = self.codec(task), other.codec(name)
             if ours.sources.keys() != theirs.sources.keys() or ours.reads_files != theirs.reads_files:

@@ -36,7 +36,7 @@ class Generation:
         text: The decoded text.
         record: The object that `text` is the JSON of, if the model writes records and the input was not blank.
         tokens: Its ids, without STOP. Passing the Generation to `score` scores exactly these.
-        log_prob: The natural log of its probability, STOP included.
+        log_prob: The natural log of its probability, STOP included. NaN for an LLM's answer, which has no `tokens`.
         score: What outputs are ranked by: `log_prob` under the rules and penalties, or what reranking gave.
         finished: False if it was cut off at the length limit, or if no output could keep the constraints.
         confidence: The probability that it is right; None unless the model is calibrated for this search.
@@ -114,8 +114,9 @@ def score_parts(
     rows = {name: statistics(metric, samples) for name, metric in metrics.items() if not metric.needs_model}
     scored, parts = [index for index, sample in enumerate(samples) if any(sample.references)], {}
     names = ("model", "fallback") if outputs[0].answered_by else ("accepted", "not accepted")
-    for part, accepted in zip(names, (True, False), strict=True):
-        members = [index for index in scored if outputs[index].accepted == accepted]
+    belongs_to = [output.answered_by or names[not output.accepted] for output in outputs]
+    for part in names:
+        members = [index for index in scored if belongs_to[index] == part]
         scores = {name: float(metrics[name].score(rows[name][members].sum(0).tolist())) for name in rows if members}
         parts[part] = Part(100 * len(members) / len(scored), scores)
     return parts
