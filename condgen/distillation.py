@@ -1,9 +1,11 @@
-"""Knowledge distillation in one call: writes the student's configuration from the teacher's."""
+"""Knowledge distillation in one call: writes the student's configuration, from a model's or from an LLM's answers."""
 
+import logging
 import os
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,17 +16,21 @@ from condgen.config.resolve import load_config
 from condgen.config.schema import IN_MEMORY, Sources, SplitFiles
 from condgen.data.examples import Example, fingerprint
 from condgen.data.readers.inputs import describe_inputs, read_files
+from condgen.data.schemas import schema_of
 from condgen.data.splits import Splits
 from condgen.datasets.draft import SAMPLE, guess_encoder, should_copy
+from condgen.datasets.llm_lesson import LlmLesson
 from condgen.errors import CondgenError
 from condgen.evaluation.scores import MetricSpec, compute_metrics
 from condgen.folder import ModelFolder
+from condgen.inference.endpoint import Endpoint, as_endpoint
 from condgen.inference.model import Model, load
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
-from condgen.training.defaults import schema_of
+from condgen.registry import registry
 from condgen.training.run import train
 
+logger = logging.getLogger("condgen")
 _WIDTH = 256  # the default model's, unless the teacher is narrower
 _SUBWORD_DROPOUT = 0.1
 _NOTHING_CUT = "0"  # the digest of no rows
@@ -38,6 +44,7 @@ class Distillation:
     Attributes:
         student: The trained model.
         comparison: A row for the teacher and one for the student: its dev score, parameters and inputs a second.
+            An LLM has only a score; and without `dev` no row, since the student's is then its agreement with the LLM.
     """
 
     student: Model
@@ -45,11 +52,13 @@ class Distillation:
 
 
 def distill(
-    teacher: str | os.PathLike[str],
+    teacher: str | os.PathLike[str] | Endpoint,
     unlabelled: Iterable[str | os.PathLike[str]] = (),
     *,
     out: str | os.PathLike[str],
     task: str | None = None,
+    dev: str | os.PathLike[str] | None = None,
+    reading: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
@@ -57,14 +66,27 @@ def distill(
 ) -> Distillation:
     """Trains a small model into `out`, on the teacher's pairs and on its outputs for their sources and `unlabelled`.
 
-    `unlabelled` are files or folders of inputs, as `generate` reads them. `overrides` changes the student's
-    configuration. Called again, it goes on where it stopped, unless `overwrite` starts the student afresh.
+    `teacher` is a model's folder, or an LLM's address or `Endpoint`. `unlabelled` are files or folders of inputs, as
+    `generate` reads them. `overrides` changes the student's configuration. Called again, it goes on where it stopped,
+    unless `overwrite` starts the student afresh. For an LLM, `dev` is a record file with true targets, and `reading`
+    has keys of a split, such as `source`, for all the files.
     """
+    paths = list(map(Path, [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled))
+    registry.load_plugins(plugins)
+    teach = partial(train, out=out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
+    if endpoint := as_endpoint(teacher):
+        if task:
+            raise CondgenError("An LLM has no tasks. Leave --task out, and say what it is to do in a --prompt.")
+        lesson = LlmLesson(endpoint, paths, dev and Path(dev), reading or {}, overrides or {}, progress=progress)
+        student = teach(lesson.student_config(ModelFolder(out), overwrite=overwrite))
+        return Distillation(student=student, comparison=_beside_llm(student, lesson))
+    assert not isinstance(teacher, Endpoint)
+    if dev or reading:
+        raise CondgenError("A model brings its own dev split and way of reading files. To change them, use --set.")
     if Path(out).resolve() == Path(teacher).resolve():
         raise CondgenError(f"{out} is the teacher. Choose another --out.")
-    model = load(teacher, plugins=plugins)
+    model = load(teacher)
     taught = model.task(task)
-    paths = list(map(Path, [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled))
     with ModelFolder(out).locked():  # it may list unlabelled files there
         config = _student_config(model, taught, paths, Path(out))
     cut = Splits(load_config(config, overrides=overrides).tasks["main"]).cut_digest
@@ -73,25 +95,41 @@ def distill(
             f"The data that dev and test are cut from has changed since {teacher} was trained, or is cut otherwise, so "
             "the student would be tested on rows that its teacher learnt. Restore it, or train the teacher again."
         )
-    student = train(config, out, resume=not overwrite, overwrite=overwrite, overrides=overrides, progress=progress)
-    dev, specs = student.examples("dev"), student.config.tasks["main"].metrics
-    metric = next((spec for spec in specs if not spec.load("metric")[0].needs_model), "chrf")
+    student = teach(config)
     rows = [
-        {"model": "teacher", **_measure(model, taught.name, dev, metric)},
-        {"model": "student", **_measure(student, "main", dev, metric)},
+        {"model": "teacher", **_measure(model, taught.name, student)},
+        {"model": "student", **_measure(student, "main", student)},
     ]
     return Distillation(student=student, comparison=rows)
 
 
-def _measure(model: Model, task: str, dev: list[Example], metric: MetricSpec) -> dict[str, Any]:
-    """A model's dev score, its size and its speed."""
-    began = time.perf_counter()
+def _beside_llm(student: Model, lesson: LlmLesson) -> list[dict[str, Any]]:
+    measured = _measure(student, "main", student)
+    if lesson.dev:
+        score = _dev_score(student, lesson.dev, lesson.dev_outputs())
+        return [{"model": "teacher", **score}, {"model": "student", **measured}]
+    (name, score), *others = measured.items()
+    logger.warning("With no --dev, the teacher labelled the dev rows too. Scores and confidence are agreement with it.")
+    return [{"model": "student", f"{name} (agreement with the teacher)": score, **dict(others)}]
+
+
+def _measure(model: Model, task: str, student: Model) -> dict[str, Any]:
+    """A model's score on the student's dev split, its size and its speed."""
+    dev, began = student.examples("dev"), time.perf_counter()
     outputs = model.generate(dev, task=task)
     speed = len(dev) / (time.perf_counter() - began)
+    size = sum(weight.numel() for weight in model.task(task).parameters())
+    score = _dev_score(student, dev, [output.text for output in outputs])
+    return score | {"parameters": size, "inputs/s": round(speed, 1)}
+
+
+def _dev_score(student: Model, dev: list[Example], outputs: list[str]) -> dict[str, Any]:
+    """By the student's first metric that scores outputs."""
+    specs = student.config.tasks["main"].metrics
+    metric: MetricSpec = next((spec for spec in specs if not spec.load("metric")[0].needs_model), "chrf")
     references, sources = [example.references for example in dev], [example.source for example in dev]
     ((name, score),) = compute_metrics(outputs, references, [metric], sources=sources).items()
-    size = sum(weight.numel() for weight in model.task(task).parameters())
-    return {f"dev {name}": round(score, 2), "parameters": size, "inputs/s": round(speed, 1)}
+    return {f"dev {name}": round(score, 2)}
 
 
 def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path) -> dict[str, Any]:

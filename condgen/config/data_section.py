@@ -10,7 +10,17 @@ from typing import Any
 
 from condgen.config.address import Address, is_address, read_prompt_file, server_digest
 from condgen.config.document import Document
-from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, LlmTeacher, Rows, SplitFiles, Teacher, TrainingPart, TrainingParts
+from condgen.config.schema import (
+    IN_MEMORY,
+    SPLITS,
+    DataConfig,
+    LlmTeacher,
+    Rows,
+    SplitFiles,
+    Teacher,
+    TrainingPart,
+    TrainingParts,
+)
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, normalize_name

@@ -58,7 +58,8 @@ def portable(config: Config) -> Config:
         for files, section in zip(task.data.split_files, sections, strict=True):
             cut_paths(section, "path", "root", "only", *(("source", "target") if files.line_aligned else ()))
             for teacher in filter(None, map(section.get, ("targets_from", "sources_from"))):
-                cut_paths(teacher, "model")
+                if "server" not in teacher:  # an LLM's name is no path
+                    cut_paths(teacher, "model")
     return Config.model_validate(values)
 
 

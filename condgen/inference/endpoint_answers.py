@@ -23,7 +23,6 @@ from condgen.inference.results import EMPTY, Generation
 from condgen.interfaces.tokens import Tokenizer
 
 logger = logging.getLogger("condgen")
-UNASKED = "whose answer is not in the cache"
 
 
 @dataclass(frozen=True)
@@ -44,19 +43,20 @@ def cached_answer(cache: AnswerCache, message: str, records: Tokenizer | None) -
     """The answer to a message. `records` is a tokenizer of the schema that it must keep to, if there is one."""
     if choice := cache.answer(message):
         return _judged(choice, records)
-    failure = cache.failure(message)
-    return Answer(fault=f"whose request failed: the server {failure}" if failure else UNASKED)
+    if failure := cache.failure(message):
+        return Answer(fault=f"for which the server {failure}")
+    return Answer(fault="whose answer is not in the cache")
 
 
 def _judged(choice: Choice, records: Tokenizer | None) -> Answer:
     if choice["finish_reason"] == "content_filter" or choice["message"].get("refusal"):
         return Answer(fault="that the LLM refused")
-    if choice["finish_reason"] == "length":
-        return Answer(fault="whose answer was cut off at the LLM's length limit")
     try:
         text = as_text(read_answer(choice["message"]))
     except CondgenError:
         text = ""
+    if choice["finish_reason"] == "length":
+        return Answer(text, "whose answer was cut off at the LLM's length limit")
     if not text:
         return Answer(fault="whose answer is blank or unreadable")
     return as_record_answer(text, records) if records else Answer(text)
@@ -76,7 +76,7 @@ def as_record_answer(text: str, records: Tokenizer | None) -> Answer:
     return Answer(text, fault)
 
 
-def answers_path(endpoint: Endpoint) -> Path:
+def _cache_path(endpoint: Endpoint) -> Path:
     body = request_body(endpoint.model, endpoint.prompt, endpoint.schema, endpoint.request)
     return cache_path(server_digest(endpoint.address), body)
 
@@ -91,9 +91,7 @@ class LlmFallback:
         if endpoint.schema:
             self._records = tokenizer_for(endpoint.schema)
         prompt = facts.system_prompt if endpoint.prompt is None else endpoint.prompt
-        if prompt is None:
-            logger.warning("The model remembers no system prompt, so the fallback is sent bare inputs. See --prompt.")
-        self._given = replace(endpoint, prompt=prompt, schema=self._records and schema_of(self._records))
+        self._given = replace(endpoint, prompt=prompt, schema=schema_of(self._records) if self._records else None)
         self._given.client().close()  # a missing extra or a bad key is found before any work
 
     @cached_property
@@ -108,7 +106,7 @@ class LlmFallback:
         if not any(messages):
             return [None] * len(examples)
         outputs, unusable = list[Generation | None](), Skipped("input")
-        with open_cache(answers_path(self._endpoint) if self._endpoint.cache else None) as cache:
+        with open_cache(_cache_path(self._endpoint) if self._endpoint.cache else None) as cache:
             ask(self._endpoint, list(dict.fromkeys(filter(None, messages))), cache, lambda *_: None)
             for example, message in zip(examples, messages, strict=True):
                 answer = cached_answer(cache, message, self._records)

@@ -334,9 +334,8 @@ class Model:
                     f"A fallback needs the model's confidence, and there is none: {cause}. "
                     "Run 'condgen calibrate' on it, with the settings that you generate with."
                 )
-            if self.calibrations[settings.task].proof.threshold is None and "unproved" not in self._warned:
-                self._warned.add("unproved")
-                logger.warning("The model's calibration proved no threshold, so the fallback will answer every input.")
+            if self.calibrations[settings.task].proof.threshold is None:
+                self._warn_once("The model's calibration proved no threshold, so the fallback will answer every input.")
             generator.fallback = self._open_fallback(fallback, settings.task)
         return constraints, generator
 
@@ -357,10 +356,14 @@ class Model:
 
     def _open_fallback(self, fallback: Any, task: str) -> Fallback:
         if endpoint := as_endpoint(fallback):
+            if endpoint.prompt is None and self.facts[task].system_prompt is None:
+                self._warn_once("The model remembers no system prompt, so the LLM gets bare inputs. Give a --prompt.")
             return LlmFallback(endpoint, self.codec(task), self.facts[task])
         other, name = self._open_model(fallback, task)
         if not isinstance(other, Model):
-            raise CondgenError(f"The fallback is {other!r:.40}, which is no model. Give a folder, a Model or an address.")
+            raise CondgenError(
+                f"The fallback is {other!r:.40}, which is no model. Give a folder, a Model or an address."
+            )
         with at("The fallback"):
             ours, theirs = self.codec(task), other.codec(name)
             if ours.sources.keys() != theirs.sources.keys() or ours.reads_files != theirs.reads_files:
@@ -379,10 +382,14 @@ class Model:
             raise CondgenError("Exact search finds the most probable output, so it takes no length_penalty.")
         if rule is not None and not callable(rule):
             raise CondgenError("rule must be a function of (scores, hypotheses) that returns scores.")
-        for message in set(options.ineffective(changes)) - self._warned:
+        for message in options.ineffective(changes):
+            self._warn_once(message)
+        return Settings(name, self.facts[name], options, rule, self._open_task)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
             self._warned.add(message)
             logger.warning(message)
-        return Settings(name, self.facts[name], options, rule, self._open_task)
 
     def _open_task(self, other: Any, default: str | None) -> Task:
         """The task that a search names: by a folder, by FOLDER:TASK, as a `Model`, or as itself."""

@@ -2,23 +2,26 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from condgen.config.choice import Module
 from condgen.config.resolve import USUAL_METRICS, ConfigSource, load_config
-from condgen.config.schema import Config, TaskConfig
+from condgen.config.schema import Config, LlmTeacher, TaskConfig, TrainingPart, TrainingParts
 from condgen.config.search import folder_and_task
 from condgen.data.examples import RecordText
 from condgen.data.readers.reading import read_examples
+from condgen.data.readers.structured import read_json
+from condgen.data.schemas import SCHEMA_FILE, record_tokenizer, schema_of as schema_of
 from condgen.errors import CondgenError
 from condgen.folder import ModelFolder
-from condgen.interfaces.tokens import Tokenizer
 from condgen.registry import registry
+from condgen.training.llm_teacher import endpoint_of
 
 _LOOKED_AT = 100  # rows
-_SCHEMA = "schema.json"  # among the files of a tokenizer that writes records
 
 
 def load_for_training(
@@ -40,12 +43,10 @@ def load_for_training(
         metrics = registry.find("tokenizer", tokenizer["type"]).load().default_metrics
         if metrics and [metric.type for metric in task.metrics] == USUAL_METRICS:
             changes[f"tasks.{name}.metrics"] = list(metrics)
-    return load_config(config, overrides=changes) if changes else config
-
-
-def record_tokenizer() -> str:
-    """The name of the first tokenizer that writes records."""
-    return next(name for name, tokenizer in registry.loadable("tokenizer") if tokenizer.writes_records)
+    config = load_config(config, overrides=changes) if changes else config
+    return config.model_copy(
+        update={"tasks": {name: _with_llm_defaults(config, t) for name, t in config.tasks.items()}}
+    )
 
 
 def record_metrics() -> list[str]:
@@ -53,33 +54,60 @@ def record_metrics() -> list[str]:
     return list(registry.find("tokenizer", record_tokenizer()).load().default_metrics)
 
 
-def schema_of(tokenizer: Tokenizer) -> dict[str, Any]:
-    """The JSON Schema of a fitted tokenizer that writes records."""
-    return json.loads(tokenizer.save()[_SCHEMA])
+def _with_llm_defaults(config: Config, task: TaskConfig) -> TaskConfig:
+    """The task, with a name for each LLM that it will ask, and the student's schema if the LLM is given none."""
+
+    def completed(part: TrainingPart) -> TrainingPart:
+        if not (isinstance(teacher := part.targets_from, LlmTeacher) and (endpoint := endpoint_of(teacher))):
+            return part
+        if any(config.encoders[name].load("encoder")[0].featurizer.extensions for name in task.encoders.values()):
+            raise CondgenError("An LLM is sent only text, and this task reads files. Name a model as the teacher.")
+        schema = teacher.json_schema or _students_schema(config.decoders[task.decoder])
+        teacher = teacher.model_copy(update={"model": endpoint.named().model, "json_schema": schema})
+        return part.model_copy(update={"targets_from": teacher})
+
+    if not isinstance(task.data.train, TrainingParts):
+        return task
+    train = TrainingParts(parts=list(map(completed, task.data.parts)))
+    return task.model_copy(update={"data": task.data.model_copy(update={"train": train})})
+
+
+def _students_schema(decoder: Module) -> dict[str, Any] | None:
+    if decoder.origin:
+        return _stored_schema(ModelFolder(decoder.origin), lambda _: str(decoder.from_module))
+    schema = ((decoder.model_extra or {}).get("tokenizer") or {}).get("schema")
+    return read_json(Path(schema)) if isinstance(schema, str) else schema
 
 
 def _teachers_schema(task: TaskConfig, name: str) -> dict[str, Any] | None:
     """That of the first model that writes the task's targets, if it writes records. No weights are read."""
     teacher = next((part.targets_from for part in task.data.parts if part.targets_from), None)
-    if teacher is None:
-        return None
+    if teacher is None or isinstance(teacher, LlmTeacher):
+        return teacher and teacher.json_schema
+    path, chosen = folder_and_task(teacher.model[0])
     with suppress(CondgenError):  # it is reported once the teacher is opened in earnest
-        path, chosen = folder_and_task(teacher.model[0])
-        folder = ModelFolder(path)
-        manifest = folder.read_export_manifest() if folder.is_exported else folder.read_manifest()
-        tasks = manifest.config.tasks
-        decoder = (tasks.get(chosen or name) or next(iter(tasks.values()))).decoder
-        module = manifest.config.decoders[decoder]
-        kind = ((module.model_extra or {}).get("tokenizer") or {}).get("type", "subwords")
-        if registry.find("tokenizer", kind).load().writes_records:
-            return json.loads(folder.read_file(manifest, f"decoder.{decoder}.{_SCHEMA}"))
+        return _stored_schema(
+            ModelFolder(path), lambda tasks: (tasks.get(chosen or name) or next(iter(tasks.values()))).decoder
+        )
     return None
 
 
+def _stored_schema(folder: ModelFolder, choose: Callable[[Mapping[str, TaskConfig]], str]) -> dict[str, Any] | None:
+    """That of a stored decoder, if it writes records. `choose` names it, given the model's tasks."""
+    manifest = folder.read_export_manifest() if folder.is_exported else folder.read_manifest()
+    decoder = choose(manifest.config.tasks)
+    kind = ((manifest.config.decoders[decoder].model_extra or {}).get("tokenizer") or {}).get("type", "subwords")
+    if not registry.find("tokenizer", kind).load().writes_records:
+        return None
+    return json.loads(folder.read_file(manifest, f"decoder.{decoder}.{SCHEMA_FILE}"))
+
+
 def _has_objects(task: TaskConfig) -> bool:
+    """What an LLM will write is told by the dev split."""
     for part in task.data.parts:
+        files = task.data.dev if isinstance(part.targets_from, LlmTeacher) else None if part.targets_from else part
         with suppress(CondgenError):  # it is reported once the data is read in earnest
-            for example in () if part.targets_from else islice(read_examples(part, list(task.encoders)), _LOOKED_AT):
+            for example in islice(read_examples(files, list(task.encoders)), _LOOKED_AT) if files else ():
                 if example.references:
                     return isinstance(example.references[0], RecordText)
     return False

@@ -66,7 +66,11 @@ def train(
             group.broadcast_folder(resumed := resumed or folder)
             resolved = as_resumed(resolved, resumed.read_manifest().config)
         display = ProgressDisplay() if progress and group.is_main else None
-        model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, display=display)
+        try:
+            model, corpora = prepare_run(resolved, group.device, folder.path, resumed=resumed, display=display)
+        finally:
+            if display:  # a teacher that fails would leave its bar on the terminal
+                display.on_end()
         run = resumed or folder.staged()
         try:
             trainer = Trainer(model, corpora, run, group)

@@ -14,9 +14,10 @@ from typing import Any
 import filelock
 
 from condgen.atomic import writing
-from condgen.config.schema import TrainingPart
+from condgen.config.schema import LlmTeacher, Teacher, TrainingPart
 from condgen.config.search import folder_and_task, only_these
 from condgen.data.batching import in_chunks
+from condgen.data.cache import CACHE_REMEDY, cache_folder
 from condgen.data.corpus import Skipped
 from condgen.data.examples import Example, as_text, fingerprint, is_blank
 from condgen.data.overlap import HeldOut, Rows
@@ -25,13 +26,11 @@ from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
 from condgen.folder import ModelFolder
 from condgen.inference.model import load
-from condgen.model.frozen import cache_folder
+from condgen.training.llm_teacher import LlmLabeller, Output, Progress
 
 _CHUNK = 512  # inputs between two writes, and so the most that a kill can lose
 _REHEARSED = 8  # inputs that a dry run tries
 _NOT_IN_THE_KEY = {"ensemble", "reverse", "fusion", "batch_size"}  # other models count by their files
-Output = dict[str, Any]  # a line of the cache
-Progress = Callable[[str, int, int], None]  # what is being written, the inputs that are done, and all
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,24 @@ class Labelled:
 
 
 def label_parts(
-    tasks: Mapping[str, Splits], held_out: HeldOut, device: str, progress: Progress, *, dry_run: bool, resumed: bool
+    tasks: Mapping[str, Splits],
+    held_out: HeldOut,
+    device: str,
+    progress: Progress,
+    say: Callable[[str], None] = lambda _: None,
+    *,
+    dry_run: bool,
+    resumed: bool,
 ) -> list[Labelled]:
     """Has each teacher write its part. Raises if one fails on over half of its inputs, unless the run is `resumed`."""
+
+    def open_teacher(part: TrainingPart, task: str) -> _Teacher | LlmLabeller:
+        if isinstance(part.teacher, LlmTeacher):  # new answers would change the data of a resumed run
+            return LlmLabeller(part.teacher, say, may_ask=not resumed)
+        return _Teacher(part, task, tasks[task], device)
+
     jobs = [  # all inputs are read, and all teachers opened, before any long work
-        (task, part, _inputs(part, splits.sources, partial(held_out.holds, task)), _Teacher(part, task, splits, device))
+        (task, part, _inputs(part, splits.sources, partial(held_out.holds, task)), open_teacher(part, task))
         for task, splits in tasks.items()
         for part in splits.data.parts
         if part.teacher
@@ -63,7 +75,7 @@ def label_parts(
         if not (is_enough or resumed):
             raise CondgenError(
                 f"The teacher {teacher.name} fails on over half of its inputs. {' '.join(failed.messages())} "
-                "Raise its max_length, mend the inputs, or choose another teacher."
+                + teacher.remedy
             )
         failed.warn()
         labelled.append(Labelled(task, part, Rereadable(partial(read, Skipped(""))), sum(1 for _ in inputs)))
@@ -79,9 +91,13 @@ def training_rows(task: str, splits: Splits, labelled: Iterable[Labelled]) -> Ro
 
 
 class _Teacher:
+    """A model in a folder."""
+
+    remedy = "Raise its max_length, mend the inputs, or choose another teacher."
+
     def __init__(self, part: TrainingPart, name: str, splits: Splits, device: str) -> None:
         options, default_task = part.teacher, name if part.targets_from else None
-        assert options is not None
+        assert isinstance(options, Teacher)
         self._skips_unreadable = splits.data.skip_unreadable
         folder, task = folder_and_task(options.model[0])
         self.name, self.model = folder.name, load(folder, device="cpu" if ModelFolder(folder).is_exported else device)
@@ -98,7 +114,7 @@ class _Teacher:
         """An output for each input, from the cache. Those that it lacks are written to it first."""
         key, total = self._key(inputs)
         path = cache_folder() / "labels" / f"{self.name}-{key}.jsonl"
-        with writing(path, "Free some space, or set CONDGEN_CACHE to another folder."):
+        with writing(path, CACHE_REMEDY):
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{path}.lock"), path.open("a+b") as file:  # runs may share the cache
                 done = _keep_whole_chunks(file, total)
@@ -175,7 +191,9 @@ def _pairs(
     part: TrainingPart, inputs: Iterable[Example], outputs: Iterable[Output], failed: Skipped
 ) -> Iterator[Example]:
     for example, output in zip(inputs, outputs, strict=False):
-        if output["output"] is None:
+        if fault := output.get("fault"):
+            failed.add(fault, example)
+        elif output["output"] is None:
             failed.add("that the teacher cannot read, being too long or damaged", example)
         elif not output["finished"]:
             failed.add("whose output was cut off at the teacher's max_length", example)
