@@ -118,13 +118,14 @@ def guess_format(path: str | os.PathLike[str], *, by_content: bool = False, enco
 
 def _is_chat_log(path: Path, keys: Mapping[str, Any]) -> bool:
     """Whether a JSON file is one, and does not have the `source` or the `target` that `keys` name."""
+    format, named = guess_format(path), keys.get("source") or keys.get("target")
     with suppress(CondgenError):  # the file's own fault is reported once it is read
-        if (format := guess_format(path)) in ("json", "jsonl") and registry.find("reader", CHAT).load().recognizes(path):
-            reader, named = registry.find("reader", format).load(), keys.get("source") or keys.get("target")
+        if format in ("json", "jsonl") and registry.find("reader", CHAT).load().recognizes(path):
             if not isinstance(named, str):
                 return named is None
+            reader = registry.find("reader", format).load()
             fields = next(reader(reader.Options()).read(path, [])).fields
-            return normalize_name(named.partition(".")[0]) not in {"*", *map(normalize_name, fields)}
+            return named != "*" and normalize_name(named.partition(".")[0]) not in map(normalize_name, fields)
     return False
 
 

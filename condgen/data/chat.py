@@ -10,6 +10,7 @@ from typing import Any
 from condgen.errors import CondgenError
 
 _SYSTEM_ROLES = "system", "developer"
+_ROLES = *_SYSTEM_ROLES, "user", "assistant", "tool", "function"
 _TEXT_PARTS = "text", "input_text", "output_text"
 _REASONING_PARTS = "thinking", "redacted_thinking", "reasoning"
 _THINKING_BEGINS = re.compile(r"\s*<think(ing)?>")
@@ -30,6 +31,8 @@ def read_prompt(messages: Any) -> Prompt:
     """The prompt of a request's `messages`. Raises for a conversation, and for content that is not text."""
     if not isinstance(messages, list) or not all(isinstance(message, Mapping) for message in messages):
         raise CondgenError("'messages' must be a list of objects, each with a 'role' and a 'content'.")
+    if unknown := [message.get("role") for message in messages if message.get("role") not in _ROLES]:
+        raise CondgenError(f"a message has the role {unknown[0]!r:.40}, which is none of: {', '.join(_ROLES)}.")
     turns = [message for message in messages if message.get("role") not in _SYSTEM_ROLES]
     if not any(message.get("role") == "user" for message in turns):
         raise CondgenError("no message has the role 'user', so there is no input.")

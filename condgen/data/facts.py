@@ -4,21 +4,20 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields as dataclass_fields, replace
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import regex
 
-from condgen.config.data_section import CHAT
 from condgen.config.facts import DataFacts
-from condgen.config.schema import DataConfig
+from condgen.config.schema import DataConfig, LlmTeacher, SplitFiles
 from condgen.data.batching import in_chunks
+from condgen.data.chat import as_system_prompt
 from condgen.data.codec import Codec, source_values
 from condgen.data.corpus import Corpus
 from condgen.data.examples import AdaptedExample, Example, is_blank
 from condgen.data.language import SAMPLE, split_sentences
-from condgen.data.readers.logs import ChatReader
+from condgen.data.readers.logs import job_of
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.snapshot import SNAPSHOT
 from condgen.data.splits import Splits
@@ -74,16 +73,24 @@ def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> Dat
 
 
 def _system_prompt(data: DataConfig) -> str | None:
-    prompts: dict[str, Path] = {}
-    for files in data.split_files:
-        if files.path and files.format in (CHAT, SNAPSHOT):
-            is_log, options = files.format == CHAT, files.model_extra or {}
-            prompt = ChatReader(ChatReader.Options(**options)).job(files.path).system if is_log else options.get("system")
-            prompts |= {} if prompt is None else {prompt: files.path}
+    """That of an LLM which teaches the task, or else the one that its logs share."""
+    for part in data.parts:
+        if isinstance(part.teacher, LlmTeacher) and part.teacher.prompt:
+            return as_system_prompt(part.teacher.prompt)
+    prompts = {_prompt_of(files): files.path for files in data.split_files}
+    prompts.pop(None, None)
+    if len(prompts) > 1:
+        prompts.pop("", None)  # as where a file of inputs, or of checked answers, leaves it out
     if len(prompts) > 1:
         first, second, *_ = prompts.values()
-        raise CondgenError(f"{first} and {second} have different system prompts, and a task learns one job. Keep to one.")
+        raise CondgenError(f"{first} and {second} have different system prompts, and a task learns one job. Keep one.")
     return next(iter(prompts), None)
+
+
+def _prompt_of(files: SplitFiles) -> str | None:
+    if files.format == SNAPSHOT:
+        return (files.model_extra or {}).get("system")
+    return job.system if (job := job_of(files)) else None
 
 
 def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:

@@ -17,12 +17,12 @@ import regex
 
 from condgen.config.data_section import CHAT, guess_format
 from condgen.config.resolve import load_config
-from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS, SplitFiles
+from condgen.config.schema import SMALL_DATA, SMALL_DATA_ADVICE, SPLITS
 from condgen.data.examples import Example, as_text, is_blank
 from condgen.data.featurizers import make_tokenizer
 from condgen.data.readers.fields import find_key
 from condgen.data.readers.lines import side_reader
-from condgen.data.readers.logs import ChatReader, holds_batch_outputs
+from condgen.data.readers.logs import holds_batch_outputs, job_of
 from condgen.data.readers.reading import read_examples, read_records
 from condgen.data.splits import NO_EXAMPLES, Rereadable, why_no_pairs
 from condgen.errors import CondgenError, at
@@ -78,6 +78,8 @@ def draft(paths: list[Path], folder: Path, plugins: Sequence[str], keys: dict[st
     if not paths:
         raise CondgenError("Name at least one file.")
     format = keys.get("format") or _record_format(paths, keys.get("encoding", "utf-8")) or "lines"
+    if format == CHAT and "format" not in keys and keys.keys() & {"source", "target"}:
+        format = guess_format(paths[0]) or format  # the user means other fields of its rows
     unused: list[str] = []
     if format == "lines":
         splits: dict[str, Any] = _line_splits(paths)
@@ -99,7 +101,8 @@ def draft(paths: list[Path], folder: Path, plugins: Sequence[str], keys: dict[st
     encoder = "none" if is_plain else guess_encoder([example.source for example in examples])
     has_records, files = not is_plain and are_records([example.references[0] for example in examples]), {}
     if has_records and with_schema:
-        schema = _draft_schema(training, _logged_schema(task.data.parts[0]), has_text=_has_text(encoder))
+        job = job_of(task.data.parts[0])
+        schema = _draft_schema(training, job.schema if job else None, has_text=_has_text(encoder))
         files[_schema_path(folder, keys.get("target"), schema)] = schema
     cut = "{test: 0.05, share_targets: true}" if has_records else "{test: 0.05}"  # many inputs may have one record
     target = as_record(examples[0].references[0]) if has_records else None
@@ -148,11 +151,6 @@ def _record_model(encoder: str, schema: Path | None) -> list[str]:
 
 def _has_text(encoder: str) -> bool:
     return not registry.find("encoder", encoder).load().featurizer.extensions
-
-
-def _logged_schema(files: SplitFiles) -> Mapping[str, Any] | None:
-    is_log = files.path and files.format == CHAT
-    return ChatReader(ChatReader.Options(**files.model_extra or {})).job(files.path).schema if is_log else None
 
 
 def _draft_schema(training: Iterable[Example], logged: Mapping[str, Any] | None, *, has_text: bool) -> bytes:

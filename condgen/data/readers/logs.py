@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,17 +14,20 @@ from typing import Any, TypeVar
 
 from rapidfuzz.distance import Prefix
 
+from condgen.config.data_section import CHAT
+from condgen.config.schema import SplitFiles
 from condgen.data.chat import Prompt, as_system_prompt, read_answer, read_prompt, read_tool_call
 from condgen.data.readers.structured import parse_json, read_json
 from condgen.errors import CondgenError
 from condgen.interfaces.reader import Reader, Record
-from condgen.textfile import extension, read_lines
+from condgen.textfile import open_bytes, read_lines
 
 logger = logging.getLogger("condgen")
 T = TypeVar("T")
 Row = Mapping[str, Any]
 _SURVEYED = 1000  # exchanges at the top of a log, most of which are taken to be of its job
 _SNIFFED = 10  # rows
+_KEYS = re.compile(rb'"(messages|custom_id)"\s*:')  # without one near its top, a large file need not be parsed
 _SKIP_THEM = "To leave out such rows, set 'skip_others: true' (--read skip_others=true)."
 
 
@@ -86,9 +90,9 @@ class ChatReader(Reader):
 
         if not path.is_file():  # a pipe can be read only once
             return False
-        first = _first_character(path, "utf-8")
-        is_json = first == "{" or (first == "[" and extension(path) == "json")
-        return is_json and any(is_chat(row) for _, row in islice(_rows(path, "utf-8"), _SNIFFED))
+        with open_bytes(path) as stream:
+            may_be = _KEYS.search(stream.read(2**20))
+        return bool(may_be) and any(is_chat(row) for _, row in islice(_rows(path, "utf-8"), _SNIFFED))
 
     def read(self, path: Path, wanted: Sequence[str]) -> Iterator[Record]:
         exchanges, left_out = self._exchanges(path), dict[str, list[int]]()
@@ -172,13 +176,20 @@ class ChatReader(Reader):
             raise CondgenError(f"{path} holds only the answers of a batch. Name the file of its requests before it.")
 
 
+def job_of(files: SplitFiles) -> Job | None:
+    """That of a split, if it is a chat log."""
+    if files.format != CHAT or files.path is None:
+        return None
+    return ChatReader(ChatReader.Options.model_validate(files.model_extra)).job(files.path)
+
+
 def holds_batch_outputs(path: Path, encoding: str = "utf-8") -> bool:
     return all(_is_batch_output(row) for _, row in _rows(path, encoding))
 
 
 def _rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     """Each line's JSON, or the error in its place; or the items of a file that is one array."""
-    if _first_character(path, encoding) == "[":
+    if next(filter(None, map(str.strip, read_lines(path, encoding))), "").startswith("["):
         yield from enumerate(read_json(path, encoding), 1)
         return
     for number, line in enumerate(read_lines(path, encoding), 1):
@@ -187,10 +198,6 @@ def _rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
                 yield number, parse_json(line, path, number)
         except CondgenError as error:
             yield number, error
-
-
-def _first_character(path: Path, encoding: str) -> str:
-    return next((line.lstrip()[0] for line in read_lines(path, encoding) if line.strip()), "")
 
 
 def _is_batch_output(row: Any) -> bool:
