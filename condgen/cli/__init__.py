@@ -20,6 +20,7 @@ COMMANDS = {
     "check": "Check a configuration and its data, without training.",
     "train": "Train a model.",
     "distill": "Teach a small, fast model from a large one.",
+    "update": "Teach a model new rows, without its forgetting the old ones.",
     "calibrate": "Give outputs a confidence, and prove a threshold for accepting them.",
     "generate": "Write one output for each input.",
     "score": "Print the log-probability of each source and target pair.",

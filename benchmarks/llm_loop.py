@@ -1,0 +1,187 @@
+"""Stands in for an LLM on SNIPS. The LLM is a local mock that knows the labels. Needs Unix, and $CONDGEN_DATA/snips.
+
+Run: python benchmarks/llm_loop.py {logs,intent,loop} FOLDER
+
+logs    The same pairs as chat logs and as records: both go through `init`, and the logs on to `serve`.
+intent  Trains without one intent, and updates with 50 rows of it.
+loop    Starts from 500 rows, serves the rest of train in four rounds, and updates on the log after each.
+
+A model that FOLDER already holds is not trained again.
+"""
+
+import gzip
+import json
+import os
+import random
+import re
+import resource
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+
+import openai
+
+import condgen
+from processes import run_condgen
+
+Row = dict[str, Any]
+PROMPT = "Give the intent and the slots of the request, as one JSON object."
+INTENT, NEW_ROWS = "GetWeather", 50
+FIRST_ROWS, ROUNDS = 500, 4
+SPLITS = {
+    name: list(map(json.loads, gzip.open(Path(os.environ["CONDGEN_DATA"], f"snips/{name}.jsonl.gz"))))  # noqa: SIM115
+    for name in ("train", "dev", "test")
+}
+
+
+def write(path: str, rows: list[Row]) -> str:
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def request(text: str) -> list[Any]:
+    return [{"role": "system", "content": PROMPT}, {"role": "user", "content": text}]
+
+
+def answer(row: Row) -> Row:
+    return {"role": "assistant", "content": f"```json\n{json.dumps(row['command'], indent=2)}\n```"}
+
+
+def as_log(rows: list[Row]) -> list[Row]:
+    return [{"messages": [*request(row["text"]), answer(row)]} for row in rows]
+
+
+def init(out: str, *files: str) -> str:
+    if not Path(out).exists():
+        run_condgen("init", *files, "--out", out)
+    return out
+
+
+def cpu_seconds(*command: str, out: str) -> float:
+    """Runs a command that trains into `out`, unless it has been run."""
+    if not (record := Path(f"{out}.seconds")).exists():
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        finished = run_condgen(*command, "--out", out)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        Path(f"{out}.txt").write_text(finished.log + finished.output)
+        record.write_text(str(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime))
+    return float(record.read_text())
+
+
+class MockLlm(BaseHTTPRequestHandler):
+    rows = {row["text"]: row for rows in SPLITS.values() for row in rows}
+
+    def do_POST(self) -> None:
+        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
+        choice = {"index": 0, "message": answer(self.rows[messages[-1]["content"]]), "finish_reason": "stop"}
+        body = json.dumps({"object": "chat.completion", "choices": [choice]}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+@contextmanager
+def client_of(model: str, *flags: str) -> Iterator[openai.OpenAI]:
+    command = [sys.executable, "-m", "condgen", "serve", model, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = next(found[1] for line in server.stderr if (found := re.search(r"Serving on .*?:(\d+)/", line)))
+            threading.Thread(target=server.stderr.read, daemon=True).start()
+            yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
+        finally:
+            server.terminate()
+
+
+def ask(client: openai.OpenAI, rows: list[Row]) -> list[tuple[bool, bool]]:
+    """For each row: whether the model answered it, and whether the answer is right."""
+
+    def outcome(row: Row) -> tuple[bool, bool]:
+        response: Any = client.chat.completions.create(model="llm", messages=request(row["text"]))
+        record = json.loads(response.choices[0].message.content.removeprefix("```json").removesuffix("```"))
+        return response.answered_by == "model", record == row["command"]
+
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(outcome, rows))
+
+
+def percent(flags: list[bool]) -> str:
+    return f"{100 * sum(flags) / len(flags):.1f}" if flags else "-"
+
+
+def logs() -> None:
+    found = {}
+    for form, convert in {"records": list, "logs": as_log}.items():
+        Path(form).mkdir(exist_ok=True)
+        config = init(f"{form}/task.yaml", *(write(f"{form}/{name}.jsonl", convert(SPLITS[name])) for name in SPLITS))
+        model = condgen.prepare(config).model
+        found[form] = {
+            "examples": [(row.source, row.references) for split in SPLITS for row in model.examples(split)],
+            "tokenizers": [featurizer.save() for featurizer in model.network.featurizers.values()],
+            "configurations, but for their files": model.config.model_dump(
+                exclude={"tasks": {"main": {"data"}}, "decoders": {"main": {"tokenizer": {"schema"}}}}
+            ),
+        }
+    for name in found["logs"]:
+        print(f"The {name} are {'the same' if found['logs'][name] == found['records'][name] else 'DIFFERENT'}.")
+    seconds = cpu_seconds("train", "logs/task.yaml", out="logs/model")
+    with client_of("logs/model") as client:
+        served = percent([is_right for _, is_right in ask(client, SPLITS["test"])])
+    print(f"Trained in {seconds:.0f} CPU seconds. Exact match on test, by the openai client: {served}")
+
+
+def intent() -> None:
+    files = [write(f"{name}.jsonl", [r for r in SPLITS[name] if r["command"]["intent"] != INTENT]) for name in SPLITS]
+    new = random.Random(0).sample([row for row in SPLITS["train"] if row["command"]["intent"] == INTENT], NEW_ROWS)
+    seconds = {
+        "model": cpu_seconds("train", init("task.yaml", *files), out="model"),
+        "updated": cpu_seconds("update", "model", write("new.jsonl", new), out="updated"),
+    }
+    print(
+        "| model | CPU seconds | new intent named | its exact match | exact match of the others |\n" + "|---" * 5 + "|"
+    )
+    for name in seconds:
+        outputs = condgen.load(name).generate([row["text"] for row in SPLITS["test"]])
+        pairs = [(row["command"], output.record) for row, output in zip(SPLITS["test"], outputs, strict=True)]
+        named = percent([record["intent"] == INTENT for gold, record in pairs if gold["intent"] == INTENT])
+        exact = [percent([g == r for g, r in pairs if (g["intent"] == INTENT) == is_new]) for is_new in (True, False)]
+        print(f"| {name} | {seconds[name]:.0f} | {named} | {' | '.join(exact)} |")
+
+
+def loop() -> None:
+    rows = random.Random(0).sample(SPLITS["train"], len(SPLITS["train"]))
+    seconds = cpu_seconds("train", init("task.yaml", write("first.jsonl", as_log(rows[:FIRST_ROWS]))), out="model-0")
+    ThreadingHTTPServer.request_queue_size = 128
+    llm = ThreadingHTTPServer(("127.0.0.1", 0), MockLlm)
+    threading.Thread(target=llm.serve_forever, daemon=True).start()
+    fallback = ["--fallback", f"http://127.0.0.1:{llm.server_port}/v1", "--fallback-model", "mock"]
+    print("| round | CPU seconds to train | requests | answered locally | right among those | right in all |")
+    print("|---" * 6 + "|")
+    traffic = {str(number + 1): rows[FIRST_ROWS + number :: ROUNDS] for number in range(ROUNDS)}
+    for number, (name, requests) in enumerate((traffic | {"test": SPLITS["test"]}).items()):
+        model, log, saved = f"model-{number}", f"hard-{name}.jsonl", Path(f"outcomes-{name}.json")
+        if not saved.exists():
+            Path(log).unlink(missing_ok=True)
+            with client_of(model, *fallback, "--log", log) as client:
+                saved.write_text(json.dumps(ask(client, requests)))
+        local, right = map(list, zip(*(outcomes := json.loads(saved.read_text())), strict=True))
+        shares = percent(local), percent([is_right for is_local, is_right in outcomes if is_local]), percent(right)
+        print(f"| {name} | {seconds:.0f} | {len(requests):,} | {' | '.join(shares)} |", flush=True)
+        if name in traffic:
+            seconds = cpu_seconds("update", model, log, out=f"model-{number + 1}")
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
+    os.chdir(sys.argv[2])
+    {"logs": logs, "intent": intent, "loop": loop}[sys.argv[1]]()
