@@ -20,15 +20,16 @@ def configure(parser: ArgumentParser) -> None:
         help="the page offers this file's first input, and every client can read it; one for each task",
     )
     flags.add_fallback(parser)
+    parser.add_argument("--log", type=Path, metavar="FILE", help="append what the fallback answers, in format: chat")
     flags.add_device(parser)
     flags.add_overrides(parser)
 
 
 def run(args: Namespace) -> None:
-    model = flags.model(args)
+    fallback, model = flags.fallback(args), flags.model(args)
     examples = dict(_read_example(model, argument) for argument in args.example)
     example = examples if len(model.config.tasks) > 1 else examples.get(model.task_name())
-    condgen.serve(model, host=args.host, port=args.port, example=example, fallback=args.fallback)
+    condgen.serve(model, host=args.host, port=args.port, example=example, fallback=fallback, log=args.log)
 
 
 def _read_example(model: "condgen.Model", argument: str) -> tuple[str, "condgen.Example"]:

@@ -1,42 +1,44 @@
 """The routes of the HTTP API, and the checks on a request's body."""
 
 import asyncio
-import json
-import queue
+import os
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata, resources
-from itertools import islice
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.exceptions import RequestValidationError, StarletteHTTPException
+from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from condgen.config.search import SearchOptions, folder_and_task
+from condgen.config.search import folder_and_task
 from condgen.data.codec import Codec
 from condgen.data.examples import Example
-from condgen.data.facts import check_splittable, pieces_of
 from condgen.data.readers.structured import parse_json
-from condgen.errors import CondgenError
+from condgen.errors import CondgenError, suggest
 from condgen.inference.results import Generation
 from condgen.options import dotted
 from condgen.serving import messages
-from condgen.serving.batcher import MAX_WAITING, Batcher, Job
-from condgen.serving.messages import MAX_BODY, MAX_PIECES, as_examples, as_targets, describe
+from condgen.serving.access import is_openai, refusal
+from condgen.serving.chat import Chat
+from condgen.serving.completions import ChatRequest
+from condgen.serving.fallback import open_fallback
+from condgen.serving.messages import MAX_BODY, as_examples, as_targets, describe
+from condgen.serving.runner import Runner
 
 if TYPE_CHECKING:
     from condgen.inference.model import Model
 
-_FILE_COST = 1000  # a picture is about as much work as a text of so many bytes
+_Result = TypeVar("_Result")
+# A page of another origin may send "text/plain; json" without the browser asking this server first.
+_JSON_TYPE = re.compile(r"application/([\w.-]+\+)?json\s*(;|$)", re.IGNORECASE)
 BODY_PAUSE = 10  # the longest pause within a body, in seconds
 BODY_SECONDS = 120  # for a whole body
 _ERRORS = {
@@ -49,15 +51,17 @@ _ERRORS = {
 _RESPONSES: Any = {status: {"model": messages.Refusal, "description": about} for status, about in _ERRORS.items()}
 
 
-def make_app(model: "Model", example: Any = None, fallback: Any = None) -> FastAPI:
-    """An ASGI application for `model`. `example` and `fallback` are as `serve` takes them."""
-    description = describe(model, example)
+def make_app(
+    model: "Model", example: Any = None, fallback: Any = None, log: str | os.PathLike[str] | None = None
+) -> FastAPI:
+    """An ASGI application for `model`. The other arguments are as `serve` takes them."""
+    description, runner, second = describe(model, example), Runner(model), open_fallback(model, fallback, log)
+    chat = Chat(runner, description.name, second)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.batcher = Batcher()
-        yield
-        app.state.batcher.close()
+        async with runner.running(), second.running() if second else nullcontext():
+            yield
 
     # FastAPI's own documentation pages load scripts from elsewhere, so only /openapi.json is served.
     app = FastAPI(
@@ -65,37 +69,20 @@ def make_app(model: "Model", example: Any = None, fallback: Any = None) -> FastA
     )
     app.router.route_class = _Route
     app.add_middleware(_BodyLimit)
-    for kind in (CondgenError, RequestValidationError):
-        app.add_exception_handler(kind, partial(_refusal, [*model.config.search.other_models, fallback]))
-
-    async def run(job: Job, connection: Request) -> Sequence[Any]:
-        try:
-            result = asyncio.wrap_future(app.state.batcher.submit(job))
-        except queue.Full:
-            message = f"{MAX_WAITING} requests are waiting. Try again shortly."
-            raise HTTPException(503, message, {"Retry-After": "1"}) from None
-        left = asyncio.ensure_future(connection.receive())  # after the body, all that can come is a disconnect
-        try:
-            await asyncio.wait([result, left], return_when=asyncio.FIRST_COMPLETED)
-            if not result.done():
-                raise HTTPException(503, "The client left.")
-            return result.result()
-        finally:
-            result.cancel()
-            left.cancel()
+    for kind in (CondgenError, RequestValidationError, StarletteHTTPException):
+        app.add_exception_handler(kind, partial(_refusal, model.config.search.other_models))
 
     @app.post("/generate", responses=_RESPONSES)
     async def generate(request: messages.GenerateRequest, connection: Request) -> messages.GenerateResponse:
         """One output for each input, as `condgen generate` gives it."""
         task, codec = model.task_name(request.task), model.codec(request.task)
         search = request.search.model_dump(exclude_none=True)
-        seeded = search.get("seed", model.config.search.seed) is not None  # a sample depends on its input's place
-        key = object() if seeded else (task, request.sentences, request.search.model_dump_json())
-        options = model.config.search.changed(search)
-        stream = partial(model.stream, task=task, sentences=request.sentences, fallback=fallback, **search)
+        if second and (search or request.sentences is not None):
+            await run_in_threadpool(second.check, task, sentences=request.sentences, **search)
         with as_examples(codec, request.inputs) as examples:
-            costs = await run_in_threadpool(_search_costs, model, task, examples, request.sentences, options)
-            outputs = await run(Job(key, stream, examples, costs), connection)
+            outputs = await _unless_gone(connection, runner.generate(task, examples, request.sentences, **search))
+            if second:
+                outputs = await _unless_gone(connection, second.complete(task, examples, outputs))
             warnings = await run_in_threadpool(_input_warnings, codec, examples)
         found = [
             asdict(output) | {"warnings": about_input + _output_warnings(output)}
@@ -110,17 +97,27 @@ def make_app(model: "Model", example: Any = None, fallback: Any = None) -> FastA
         inputs, targets = request.inputs, as_targets(codec, request.targets)
         if len(inputs) != len(targets):
             raise CondgenError(f"There are {len(inputs)} inputs but {len(targets)} targets. They must match.")
-
-        def score_pairs(slices: Iterable[list[Any]]) -> Iterator[list[float]]:
-            return (model.score(*zip(*pairs, strict=True), task=task) for pairs in slices)
-
         with as_examples(codec, inputs) as examples:
-            pairs = list(zip(examples, targets, strict=True))
-            costs = [_cost(codec, example, 1 + _bytes(target)) for example, target in pairs]
-            log_probs = await run(Job(task, score_pairs, pairs, costs), connection)
+            log_probs = await _unless_gone(connection, runner.score(task, examples, targets))
             warnings = await run_in_threadpool(_input_warnings, codec, examples)
         placed = [f"input {number}: {text}" for number, texts in enumerate(warnings, 1) for text in texts]
         return messages.ScoreResponse(log_probs=list(log_probs), warnings=placed)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: ChatRequest, connection: Request) -> Response:
+        """As OpenAI's, with `confidence`, `accepted` and `answered_by` beside `choices`."""
+        return await _unless_gone(connection, chat.respond(request))
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        """As OpenAI's: the model's name, or those of its tasks if it has several."""
+        return {"object": "list", "data": list(chat.models.values())}
+
+    @app.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> dict[str, Any]:
+        if name not in chat.models:
+            raise HTTPException(404, f"There is no model {name!r:.80}. {suggest(name[:80], chat.models)}")
+        return chat.models[name]
 
     @app.get("/model")
     async def about() -> messages.ModelInfo:
@@ -134,7 +131,7 @@ def make_app(model: "Model", example: Any = None, fallback: Any = None) -> FastA
             name: {source: info.extensions for source, info in task.sources.items()}
             for name, task in description.tasks.items()
         }
-        return messages.Health(waiting=app.state.batcher.waiting, tasks=tasks)
+        return messages.Health(waiting=runner.batcher.waiting, tasks=tasks)
 
     @app.get("/", include_in_schema=False)
     async def page() -> HTMLResponse:
@@ -143,40 +140,18 @@ def make_app(model: "Model", example: Any = None, fallback: Any = None) -> FastA
     return app
 
 
-def _search_costs(
-    model: "Model", task: str, examples: Sequence[Example], sentences: bool | str | None, options: SearchOptions
-) -> list[float]:
-    """The most work that each input's search may be."""
-    codec, facts, costs = model.codec(task), model.facts[task], []
-    if sentences:
-        check_splittable(codec)
-    hypotheses = max(options.beam, options.n_candidates) * (1 + len(options.require) + len(options.require_fields))
-    forced = len(options.prefix) + sum(map(len, options.require))
-    for example in examples:
-        pieces = sum(1 for _ in islice(pieces_of(example, codec, facts, sentences), MAX_PIECES + 1))
-        if pieces > MAX_PIECES:
-            raise CondgenError(f"{example.place}: it has over {MAX_PIECES} sentences or pieces. Send less at once.")
-        usual_limit = facts.output_limit(_size(codec, example) // max(pieces, 1))
-        length = options.max_length or max(usual_limit + forced, options.min_length)
-        costs.append(_cost(codec, example, pieces * hypotheses * length))
-    return costs
-
-
-def _cost(codec: Codec, example: Example, steps: int) -> float:
-    """The work for an input, in steps. Encoding a byte is about one, and attending to 400 doubles each later one."""
-    files = sum(isinstance(value, Path) for _, value in codec.values(example))
-    size = _size(codec, example) + files * _FILE_COST
-    return size + steps * (1 + size / 400)
-
-
-def _size(codec: Codec, example: Example) -> int:
-    """An estimate of an input's positions that needs no featurizing: the bytes of a text, the kilobytes of a file."""
-    values = (value for _, value in codec.values(example))
-    return sum(value.stat().st_size // 1000 if isinstance(value, Path) else _bytes(str(value)) for value in values)
-
-
-def _bytes(text: str) -> int:
-    return len(text.encode(errors="replace"))
+async def _unless_gone(connection: Request, work: Awaitable[_Result]) -> _Result:
+    """The result of `work`, which is cancelled if the client leaves first."""
+    result = asyncio.ensure_future(work)
+    left = asyncio.ensure_future(connection.receive())  # after the body, all that can come is a disconnect
+    try:
+        await asyncio.wait([result, left], return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise HTTPException(503, "The client left.")
+        return result.result()
+    finally:
+        result.cancel()
+        left.cancel()
 
 
 def _input_warnings(codec: Codec, examples: Sequence[Example]) -> list[list[str]]:
@@ -186,6 +161,8 @@ def _input_warnings(codec: Codec, examples: Sequence[Example]) -> list[list[str]
 
 
 def _output_warnings(output: Generation) -> list[str]:
+    if output.answered_by == "model" and not output.accepted:
+        return ["The fallback gave no usable answer, so this is the model's own, which it does not accept."]
     if output.finished:
         return []
     return ["The output was cut off at the length limit." if output.tokens else "No output keeps the constraints."]
@@ -193,12 +170,14 @@ def _output_warnings(output: Generation) -> list[str]:
 
 def _refusal(other_models: Sequence[Any], request: Request, error: Exception) -> Response:
     """The response to bad input. It calls the `other_models` by their names, and not by their paths."""
+    if isinstance(error, StarletteHTTPException):
+        return refusal(request.scope, error.status_code, error.detail, error.headers)
     faults = error.errors()[:5] if isinstance(error, RequestValidationError) else []
     detail = " ".join(f"{dotted(fault['loc'][1:]) or 'The body'}: {fault['msg']}." for fault in faults) or str(error)
     for other in filter(None, other_models):
         folder, _ = folder_and_task(other)
         detail = detail.replace(str(folder), folder.name)
-    return Response(json.dumps({"detail": detail[:2000]}), 422, media_type="application/json")
+    return refusal(request.scope, 400 if is_openai(request.scope) else 422, detail)
 
 
 class _Request(Request):
@@ -215,26 +194,11 @@ class _Route(APIRoute):
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:
-            if request.method == "POST" and "json" not in request.headers.get("content-type", "").lower():
+            if request.method == "POST" and not _JSON_TYPE.match(request.headers.get("content-type", "")):
                 raise HTTPException(400, "Send JSON, with the header 'Content-Type: application/json'.")
             return await handler(_Request(request.scope, request.receive))
 
         return handle
-
-
-class HostCheck:
-    """Refuses a request that calls the server by another name than one of `hosts`. That stops DNS rebinding."""
-
-    def __init__(self, app: ASGIApp, hosts: Collection[str]) -> None:
-        self.app, self.hosts = app, hosts
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        respond = self.app
-        if scope["type"] == "http":
-            host = re.sub(r":\d+$", "", Request(scope).headers.get("host", "")).lower()
-            if host not in self.hosts:
-                respond = JSONResponse({"detail": f"The Host must be one of {', '.join(sorted(self.hosts))}."}, 400)
-        await respond(scope, receive, send)
 
 
 class _BodyLimit:
@@ -263,4 +227,4 @@ class _BodyLimit:
         except asyncio.CancelledError:  # the server is stopping, and this request has had its time to end
             if scope["type"] != "http":
                 raise
-            await JSONResponse({"detail": "The server is stopping."}, 503)(scope, receive, send)
+            await refusal(scope, 503, "The server is stopping.")(scope, receive, send)

@@ -10,8 +10,10 @@ from condgen.errors import CondgenError
 from condgen.extras import import_extra
 
 if TYPE_CHECKING:
+    from condgen.inference.endpoint import Endpoint
     from condgen.inference.model import Model
 
+_KEY = "CONDGEN_API_KEY"
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _MAX_CONNECTIONS = 512
 _SECONDS_TO_STOP = 3  # for the requests in hand
@@ -23,22 +25,35 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     example: Any = None,
-    fallback: "Model | str | os.PathLike[str] | None" = None,
+    fallback: "Model | Endpoint | str | os.PathLike[str] | None" = None,
+    log: str | os.PathLike[str] | None = None,
 ) -> None:
     """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
 
-    The routes are POST /generate and /score, and GET /model and /health, with a page at /. Port 0 takes a free one.
-    `example` is an input, as `generate` takes it, that the page offers and every client can read. For a model with
-    several tasks, it is a dict of inputs by task. `fallback` is as for `Model.generate`.
+    The routes are POST /generate and /score, GET /model and /health, and OpenAI's POST /v1/chat/completions and
+    GET /v1/models, with a page at /. Port 0 takes a free one. `example` is an input, as `generate` takes it, that the
+    page offers and every client can read. For a model with several tasks, it is a dict of inputs by task. `fallback`
+    is as for `Model.generate`, and `log` a file that its answers are appended to, in `format: chat`.
+
+    If CONDGEN_API_KEY is set, clients must send that key. With a fallback, any `host` but a loopback one needs it.
     """
-    uvicorn, routes = import_extra("uvicorn", "serve"), import_extra("condgen.serving.app", "serve")
-    app = routes.make_app(model, example, fallback)
+    uvicorn, routes, access = (
+        import_extra(name, "serve") for name in ("uvicorn", "condgen.serving.app", "condgen.serving.access")
+    )
     for task in model.config.tasks:
-        model.generate([], task=task, fallback=fallback)  # refuses settings that no request could use
+        model.generate([], task=task)  # refuses settings that no request could use
+    app = routes.make_app(model, example, fallback, log)
+    if key := os.environ.get(_KEY, "").strip():
+        app.add_middleware(access.KeyCheck, key=key)
     with _listen(host.strip("[]"), port) as listener:
         address, port = listener.getsockname()[:2]
         if ipaddress.ip_address(address).is_loopback:
-            app.add_middleware(routes.HostCheck, hosts={*_LOOPBACK_NAMES, _in_url(host.lower()), _in_url(address)})
+            app.add_middleware(access.HostCheck, hosts={*_LOOPBACK_NAMES, _in_url(host.lower()), _in_url(address)})
+        elif fallback is not None and not key:
+            raise CondgenError(
+                f"At {address}, other machines could use the fallback at your cost. "
+                f"Set {_KEY} to a secret that clients must send, or leave out --host."
+            )
         print(f"Serving on http://{_in_url(host)}:{port}/ until Ctrl-C.", file=sys.stderr, flush=True)
         limits = {"limit_concurrency": _MAX_CONNECTIONS, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
         uvicorn.Server(uvicorn.Config(app, log_level="warning", **limits)).run([listener])

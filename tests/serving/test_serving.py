@@ -112,7 +112,7 @@ def test_score_health_and_openapi(client, model):
     answer = client.post("/score", json={"inputs": ["eins", ""], "targets": ["one", "x"]}).json()
     assert answer == {"log_probs": [pytest.approx(model.score(["eins"], ["one"])[0], abs=1e-4), None]}
     assert client.get("/health").json() == {"status": "ok", "waiting": 0, "tasks": {"main": {"": []}}}
-    assert set(client.get("/openapi.json").json()["paths"]) == {"/generate", "/score", "/health", "/model"}
+    assert set(client.get("/openapi.json").json()["paths"]) > {"/generate", "/score", "/health", "/model"}
 
 
 def test_minus_infinity_is_null_whoever_writes_the_json():
@@ -172,7 +172,7 @@ class Gated:
     def __getattr__(self, name):
         return getattr(self.model, name)
 
-    def stream(self, slices, task, sentences, fallback, **search):
+    def stream(self, slices, task, sentences, **search):
         for examples in slices:
             if search:
                 self.began.release()

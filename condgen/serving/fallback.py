@@ -1,0 +1,124 @@
+"""The server's fallback: a model on threads of its own, or an LLM at an address. Neither holds up the first model."""
+
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import Any
+
+import anyio
+
+from condgen.data.examples import Example
+from condgen.errors import CondgenError
+from condgen.inference.endpoint import Endpoint, as_endpoint
+from condgen.inference.endpoint_answers import LlmFallback, as_message
+from condgen.inference.generate import hand_over
+from condgen.inference.model import Model
+from condgen.inference.results import Generation
+from condgen.serving.log import ExchangeLog
+from condgen.serving.relay import Relay
+from condgen.serving.runner import Runner
+
+logger = logging.getLogger("condgen")
+
+
+class Fallback(ABC):
+    """What answers in place of `model`.
+
+    Attributes:
+        prompt: The system prompt that the server's owner gave for the model's job, if any.
+    """
+
+    prompt: str | None = None
+
+    def __init__(self, model: Model, log: ExchangeLog | None) -> None:
+        self.model, self.log = model, log
+        for task in model.config.tasks:
+            self.check(task)
+
+    def check(self, task: str, **search: Any) -> None:
+        """Refuses a search under which the model has no confidence. Any fallback would, so the model stands in."""
+        self.model.generate([], task=task, fallback=self.model, **search)
+
+    @abstractmethod
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """The context in which it can answer."""
+
+    @abstractmethod
+    async def generate(self, task: str, examples: list[Example]) -> Sequence[Generation | None]:
+        """Its outputs for inputs of the first model's `task`; None where it has no usable one."""
+
+    async def complete(self, task: str, examples: list[Example], outputs: Sequence[Generation]) -> list[Generation]:
+        """The first model's `outputs`, with its own in place of those that are not accepted."""
+        unsure = [example for example, output in zip(examples, outputs, strict=True) if not output.accepted]
+        if self.model.codec(task).tokenizer.grammar is None:
+            search = self.model.config.search
+            unsure = [replace(example, prefix=search.prefix, require=tuple(search.require)) for example in unsure]
+        answers = await self.generate(task, unsure) if unsure else []
+        for example, answer in zip(unsure, answers, strict=True):
+            if self.log and answer and answer.finished and answer.text:
+                turns = {"system": self.model.facts[task].system_prompt, "user": as_message(example)}
+                messages = [{"role": role, "content": text} for role, text in turns.items() if text]
+                self.log.add({"messages": messages}, {"role": "assistant", "content": answer.text})
+        return hand_over(examples, outputs, lambda _: answers)
+
+
+class ModelFallback(Fallback):
+    """Another model.
+
+    Attributes:
+        tasks: For each of the first model's tasks, its own that does the same job.
+    """
+
+    def __init__(self, model: Model, log: ExchangeLog | None, name: Any) -> None:
+        super().__init__(model, log)
+        self.tasks = {}
+        for task in model.config.tasks:
+            model.generate([], task=task, fallback=name)  # refuses a model for another job
+            other, its_task = model._open_model(name, task)
+            self.tasks[task] = other.task_name(its_task)
+        self.runner = Runner(other)
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return self.runner.running()
+
+    async def generate(self, task: str, examples: list[Example]) -> Sequence[Generation]:
+        return await self.runner.generate(self.tasks[task], examples)
+
+
+class EndpointFallback(Fallback):
+    """An LLM at an address. Its `relay` takes requests for chat completions as they are."""
+
+    def __init__(self, model: Model, log: ExchangeLog | None, endpoint: Endpoint) -> None:
+        super().__init__(model, log)
+        uncached = replace(endpoint, cache=False)  # only the log may put what clients send on the disk
+        self._ask = {task: LlmFallback(uncached, model.codec(task), facts) for task, facts in model.facts.items()}
+        self.prompt, self.relay = endpoint.prompt, Relay(endpoint)
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return self.relay.running()
+
+    async def generate(self, task: str, examples: list[Example]) -> Sequence[Generation | None]:
+        threads = anyio.CapacityLimiter(1)  # outside the pool that all requests share
+        try:
+            with self.relay.waiting():
+                return await anyio.to_thread.run_sync(
+                    self._ask[task], examples, abandon_on_cancel=True, limiter=threads
+                )
+        except CondgenError as error:  # it names the address, which no client may learn
+            logger.warning(f"The fallback failed: {error}")
+            return [None] * len(examples)
+
+
+def open_fallback(model: Model, name: Any, log: str | os.PathLike[str] | None) -> Fallback | None:
+    """`name` and `log` are as `serve` takes them."""
+    if log is not None and name is None:
+        raise CondgenError("The log holds what a fallback answers, and there is none. Name one with --fallback.")
+    if log is not None and any(model.codec(task).reads_files for task in model.config.tasks):
+        raise CondgenError("The log holds only text, and this model reads files. Leave out --log.")
+    if name is None:
+        return None
+    endpoint, exchanges = as_endpoint(name), None if log is None else ExchangeLog(log)
+    return EndpointFallback(model, exchanges, endpoint) if endpoint else ModelFallback(model, exchanges, name)

@@ -1,0 +1,406 @@
+"""The server as OpenAI's official client sees it: alone, before a mock LLM, and before another model."""
+
+import functools
+import json
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+import uvicorn
+from fastapi.testclient import TestClient
+
+import condgen
+from condgen.inference.endpoint import Endpoint
+from condgen.serving import app, relay
+from toy import STORED, two_tasks, write_lines
+
+EXPORTED = STORED.with_name("exported-2")
+JOB, SURE, UNSURE = "Count the words.", "eins zwei drei", "Wie spät ist es?"
+RECORD = {"count": 3, "first": "eins", "last": "three"}
+THEIRS = '{"count": 4, "first": "Wie\u2028", "last": "one"}'
+OUR_KEY, THEIR_KEY = "key-of-the-server", "key-of-the-llm"
+
+
+class Count(pydantic.BaseModel):
+    last: Literal["one", "two", "three", "four", "five", "six"] = pydantic.Field(description="In English.")
+    first: str
+    count: int
+
+
+class Weather(pydantic.BaseModel):
+    city: str
+
+
+def chat(input=SURE, /, system=JOB, **more):
+    turns = {"system": system, "user": input}
+    return {"model": "llm", "messages": [{"role": r, "content": text} for r, text in turns.items() if text]} | more
+
+
+@functools.cache
+def counter(system=JOB):
+    """The exported record model, as if it had learnt from chat logs, and with a threshold that turns some away."""
+    model = condgen.load(EXPORTED)
+    calibration = model.calibrations["main"]
+    proof = calibration.proof.model_copy(update={"threshold": 0.3})
+    model.calibrations = {"main": calibration.model_copy(update={"proof": proof})}
+    model.facts = {"main": model.facts["main"].model_copy(update={"system_prompt": system})}
+    return model
+
+
+def built(model, **options):
+    """The app that `condgen.serve` would run."""
+    apps = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(uvicorn.Server, "run", lambda server, sockets: apps.append(server.config.app))
+        patch.setenv("CONDGEN_API_KEY", OUR_KEY)
+        condgen.serve(model, port=0, **options)
+    return apps[0]
+
+
+@contextmanager
+def serving(model, **options):
+    server = uvicorn.Server(uvicorn.Config(built(model, **options), port=0, log_level="critical"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    while not server.started and thread.is_alive():
+        time.sleep(0.01)
+    address = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}/v1"
+    http = openai.DefaultHttpxClient(trust_env=False, verify=False)  # no certificates to load
+    try:
+        with openai.OpenAI(base_url=address, api_key=OUR_KEY, max_retries=0, timeout=20, http_client=http) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def generate(client, *inputs):
+    address = str(client.base_url).removesuffix("v1/") + "generate"
+    return client.post(address, body={"inputs": inputs}, cast_to=object)["outputs"]
+
+
+class MockLlm(BaseHTTPRequestHandler):
+    """Records each request. The user's message may name a way to fail; "hang" and a stream wait for `go`."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((body, str(self.headers)))
+        user = body["messages"][-1]["content"]
+        if user == "hang":
+            self.server.hanging.release()
+            self.server.go.wait(20)
+        self.send_response(status := int(user) if str(user).isdigit() else 200)
+        self.send_header("Retry-After", "7")
+        self.end_headers()
+        reason, error = "length" if user == "cut" else "stop", {"message": self.headers["Authorization"], "code": "c"}
+        if status != 200 or user == "garble":
+            self.wfile.write(json.dumps({"error": error} if status != 200 else [1]).encode())
+        elif not body.get("stream"):
+            choice = {"index": 0, "message": {"role": "assistant", "content": THEIRS}, "finish_reason": reason}
+            self.wfile.write(json.dumps({"id": "theirs", "model": "/path/llm", "choices": [choice]}).encode())
+        else:
+            self.send_part(body, THEIRS[:9], None)
+            self.server.go.wait(20)
+            if user == "fail":
+                self.wfile.write(f"data: {json.dumps({'error': error})}\n\n".encode())
+            elif user != "break":
+                self.send_part(body, THEIRS[9:], reason)
+                self.wfile.write(b"data: [DONE]\n\n")
+
+    def send_part(self, body, text, reason):
+        call = {"index": 0, "function": {"arguments": text} | ({} if reason else {"name": "Count"})}
+        delta = {"tool_calls": [call]} if "tools" in body else {"content": text}
+        chunk = {"id": "theirs", "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+        self.wfile.write(f": ping\r\n\r\ndata: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\n".encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with serving(counter()) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def _backed(tmp_path_factory):
+    with ThreadingHTTPServer(("127.0.0.1", 0), MockLlm) as llm, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=llm.serve_forever, args=[0.01], daemon=True).start()
+        patch.setenv("OPENAI_API_KEY", THEIR_KEY)
+        llm.address, llm.log = f"http://127.0.0.1:{llm.server_port}/v1", tmp_path_factory.mktemp("log") / "hard.jsonl"
+        with serving(counter(), fallback=Endpoint(llm.address, "llm"), log=llm.log) as client:
+            yield client, llm
+        llm.shutdown()
+
+
+@pytest.fixture
+def llm(_backed):
+    _, llm = _backed
+    llm.requests, llm.go, llm.hanging = [], threading.Event(), threading.Semaphore(0)
+    llm.log.unlink(missing_ok=True)
+    yield llm
+    llm.go.set()
+
+
+@pytest.fixture
+def backed(_backed, llm):
+    return _backed[0]
+
+
+def logged(path):
+    return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+
+
+def verdict(completion):
+    return completion.accepted, completion.answered_by
+
+
+def test_a_completion_is_the_models_output_with_its_confidence(alone):
+    (output,) = counter().generate([SURE])
+    completion = alone.chat.completions.create(**chat(temperature=0.7, user="u", presence_penalty=0, logit_bias=None))
+    openai.types.chat.ChatCompletion.model_validate(completion.to_dict())
+    assert (completion.choices[0].message.content, completion.choices[0].finish_reason) == (output.text, "stop")
+    assert (completion.confidence, *verdict(completion)) == (pytest.approx(output.confidence), True, "model")
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (4, len(output.tokens))
+    assert [model.id for model in alone.models.list()] == [completion.model] == [alone.models.retrieve("exported-2").id]
+
+
+def test_a_stream_has_the_same_answer_and_usage_only_if_asked(alone):
+    whole = alone.chat.completions.create(**chat())
+    for with_usage in (False, True):
+        chunks = list(alone.chat.completions.create(**chat(stream=True, stream_options={"include_usage": with_usage})))
+        text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+        assert (text, chunks[-1].usage) == (whole.choices[0].message.content, whole.usage if with_usage else None)
+        assert set(map(verdict, chunks)) == {(True, "model")}
+
+
+def test_a_record_is_parsed_as_a_format_and_as_a_tool_call(alone):
+    message = alone.chat.completions.parse(**chat(response_format=Count)).choices[0].message
+    assert (message.parsed, list(json.loads(message.content))) == (Count(**RECORD), list(Count.model_fields))
+    message = alone.chat.completions.create(**chat(response_format={"type": "json_object"})).choices[0].message
+    assert json.loads(message.content) == RECORD
+    tools = list(map(openai.pydantic_function_tool, [Weather, Count]))
+    forced = chat(tools=tools, tool_choice={"type": "function", "function": {"name": "Count"}})
+    with alone.chat.completions.stream(**forced) as stream:
+        for completion in (alone.chat.completions.parse(**forced), stream.get_final_completion()):
+            assert completion.choices[0].message.tool_calls[0].function.parsed_arguments == Count(**RECORD)
+
+
+def test_n_stop_and_max_tokens_are_obeyed(alone):
+    def first(**parameters):
+        completion = alone.chat.completions.create(**chat(**parameters))
+        choice = completion.choices[0]
+        return choice.message.content, choice.finish_reason, completion.accepted, completion.usage.completion_tokens
+
+    whole, _, _, tokens = first()
+    assert first(max_tokens=tokens, stop="\n") == (whole, "stop", True, tokens)
+    assert first(stop=["last", ', "first'])[:2] == ('{"count": 3', "stop")
+    cut, *rest = first(max_completion_tokens=2)
+    assert (whole.startswith(cut), len(cut) < len(whole), rest) == (True, True, ["length", False, 2])
+    several = alone.chat.completions.create(**chat(n=3))
+    best = [output.text for output in counter().generate([SURE], n_best=3)[0].n_best]
+    assert ([choice.message.content for choice in several.choices], several.accepted) == (best, False)
+
+
+TURNS = [{"role": "user", "content": "eins"}, {"role": "assistant", "content": "1"}, {"role": "user", "content": SURE}]
+WEATHER = {"type": "json_schema", "json_schema": {"name": "w", "schema": Weather.model_json_schema()}}
+NOT_ITS_JOB = {
+    "another system prompt": chat(system="Write a poem."),
+    "with a system prompt": chat(system=None),
+    "a conversation": chat(messages=TURNS),
+    "the unknown field 'city'": chat(response_format=WEATHER),
+    "cannot choose a tool": chat(tools=[{"type": "function", "function": {"name": name}} for name in "ab"]),
+    "only text": chat([{"type": "image_url", "image_url": {"url": "data:,"}}]),
+    "is blank": chat(" "),
+    "limit of 10,000": chat("eins " * 3000),
+    "'logprobs'": chat(logprobs=True),
+    "'frequency_penalty'": chat(frequency_penalty=0.5),
+}
+
+
+@pytest.mark.parametrize("cause", NOT_ITS_JOB)
+def test_what_is_not_its_job_is_refused_or_else_passed_on_unchanged(alone, backed, llm, cause):
+    with pytest.raises(openai.BadRequestError) as refused:
+        alone.chat.completions.create(**NOT_ITS_JOB[cause])
+    assert cause in refused.value.body["message"]
+    completion = backed.chat.completions.create(**NOT_ITS_JOB[cause])
+    assert (completion.choices[0].message.content, completion.confidence) == (THEIRS, None)
+    assert [body for body, _ in llm.requests] == [NOT_ITS_JOB[cause]]
+
+
+def test_what_is_not_accepted_is_marked_or_else_passed_on_and_logged(alone, backed, llm):
+    request = chat(UNSURE, response_format={"type": "json_object"}, seed=3)
+    marked, passed = (client.chat.completions.create(**request) for client in (alone, backed))
+    assert (verdict(marked), verdict(passed)) == ((False, "model"), (False, "fallback"))
+    assert (passed.id, passed.model, passed.confidence) == ("theirs", "llm", marked.confidence)
+    assert verdict(backed.chat.completions.create(**chat())) == (True, "model")
+    ((body, headers),) = llm.requests
+    assert (body, THEIR_KEY in headers, OUR_KEY in headers) == (request, True, False)
+    messages = [*request["messages"], {"role": "assistant", "content": THEIRS}]
+    assert logged(llm.log) == [{"messages": messages, "response_format": {"type": "json_object"}}]
+    assert llm.log.stat().st_mode & 0o077 == 0
+
+
+def test_a_client_that_names_the_model_needs_no_system_prompt_and_the_llm_is_told_it(backed, llm):
+    assert verdict(backed.chat.completions.create(**chat(system=None, model="exported-2"))) == (True, "model")
+    backed.chat.completions.create(**chat(UNSURE, system=None, model="exported-2"))
+    assert [body for body, _ in llm.requests] == [chat(UNSURE)]
+
+
+def test_a_model_that_learnt_from_pairs_is_sure_only_under_the_owners_prompt(llm):
+    with serving(counter(None)) as client:
+        assert verdict(client.chat.completions.create(**chat(system=None))) == (True, "model")
+        assert verdict(client.chat.completions.create(**chat(model="exported-2"))) == (False, "model")
+        with pytest.raises(openai.BadRequestError, match="no system prompt"):
+            client.chat.completions.create(**chat())
+    with serving(counter(None), fallback=Endpoint(llm.address, prompt=JOB)) as client:
+        assert verdict(client.chat.completions.create(**chat())) == (True, "model")
+        assert verdict(client.chat.completions.create(**chat(system="Rhyme.", model="x"))) == (False, "fallback")
+        assert llm.requests[0][0]["model"] == "x"
+
+
+@pytest.mark.parametrize("tools", [{}, {"tools": [openai.pydantic_function_tool(Count)]}], ids=["text", "tool"])
+def test_the_llms_stream_is_passed_back_as_it_comes_and_logged_whole(backed, llm, tools):
+    stream = backed.chat.completions.create(**chat(UNSURE, stream=True, **tools))
+    first = next(stream)  # while the LLM holds back the rest
+    llm.go.set()
+    assert [verdict(chunk) for chunk in (first, *stream)] == [(False, "fallback")] * 2
+    answer = logged(llm.log)[0]["messages"][-1]
+    if tools:
+        assert answer["tool_calls"][0]["function"] == {"name": "Count", "arguments": THEIRS}
+    else:
+        assert answer["content"] == THEIRS
+
+
+@pytest.mark.parametrize(("user", "status"), [("429", 429), ("400", 400), ("500", 500), ("401", 502), ("garble", 502)])
+def test_the_llms_error_comes_back_without_its_key_and_is_not_retried(backed, llm, user, status):
+    with pytest.raises(openai.APIStatusError) as failed:
+        backed.chat.completions.create(**chat(user, system="Fail."))
+    response = failed.value.response
+    assert (response.status_code, THEIR_KEY in response.text, len(llm.requests)) == (status, False, 1)
+    assert (response.headers.get("retry-after"), failed.value.code) == (("7", "c") if status != 502 else (None, None))
+    assert not logged(llm.log)
+
+
+def test_an_answer_that_is_cut_or_breaks_off_is_not_logged_and_the_client_can_tell(backed, llm):
+    llm.go.set()
+    assert backed.chat.completions.create(**chat("cut", system="Fail.")).choices[0].finish_reason == "length"
+    list(backed.chat.completions.create(**chat("cut", system="Fail.", stream=True)))
+    for user, message in {"break": "broke off", "fail": "^Bearer OPENAI_API_KEY$"}.items():
+        with pytest.raises(openai.APIError, match=message):
+            list(backed.chat.completions.create(**chat(user, system="Fail.", stream=True)))
+    assert not logged(llm.log)
+
+
+def test_an_llm_that_hangs_holds_up_no_other_request(backed, llm, monkeypatch):
+    monkeypatch.setattr(relay, "MAX_WAITING", 2)
+    with ThreadPoolExecutor() as pool:
+        hung = pool.submit(backed.chat.completions.create, **chat("hang")), pool.submit(generate, backed, SURE, "hang")
+        assert llm.hanging.acquire(timeout=20) and llm.hanging.acquire(timeout=20)
+        assert backed.chat.completions.create(**chat()).accepted and generate(backed, SURE)[0]["accepted"]
+        with pytest.raises(openai.InternalServerError, match="2 requests are waiting for the fallback"):
+            backed.chat.completions.create(**chat(UNSURE))
+        llm.go.set()
+    assert [row["answered_by"] for row in hung[1].result()] == ["model", "fallback"]
+    assert [line["messages"][:2] for line in logged(llm.log)] == [chat("hang")["messages"]] * 2
+
+
+def test_a_dead_or_silent_llm_is_an_error_that_does_not_name_it(llm, monkeypatch):
+    monkeypatch.setattr("condgen.inference.endpoint._RETRIES", 0)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        for address, timeout, status in ((dead, 20, 502), (llm.address, 0.05, 504)):
+            with serving(counter(), fallback=Endpoint(address, "llm", timeout=timeout)) as client:
+                with pytest.raises(openai.InternalServerError) as failed:
+                    client.chat.completions.create(**chat("hang"))
+                (row,) = generate(client, "hang")
+            assert (failed.value.status_code, row["accepted"], row["answered_by"]) == (status, False, "model")
+            assert "no usable answer" in row["warnings"][0] and "127.0.0.1" not in failed.value.message + str(row)
+
+
+def test_a_model_as_the_fallback_takes_what_it_can_on_threads_of_its_own(tmp_path, monkeypatch):
+    teacher, began, go = condgen.load(EXPORTED), threading.Event(), threading.Event()
+    stream = teacher.stream
+    monkeypatch.setattr(teacher, "stream", lambda *a, **k: began.set() or (go.wait(20) and stream(*a, **k)))
+    with serving(counter(), fallback=teacher, log=tmp_path / "log") as client, ThreadPoolExecutor() as pool:
+        slow = pool.submit(client.chat.completions.parse, **chat(UNSURE, response_format=Count))
+        assert began.wait(20) and generate(client, SURE)[0]["accepted"] and not slow.done()
+        go.set()
+        assert verdict(slow.result()) == (False, "fallback")
+        with pytest.raises(openai.BadRequestError, match="another system prompt"):
+            client.chat.completions.create(**chat(system="Write a poem."))
+    (line,) = logged(tmp_path / "log")
+    assert json.loads(line["messages"][-1]["content"]) == teacher.generate([UNSURE])[0].record
+
+
+def test_the_model_or_the_system_prompt_names_the_task():
+    model = condgen.prepare(two_tasks(width=8)).model
+    model.facts = dict(model.facts) | {"first": model.facts["first"].model_copy(update={"system_prompt": JOB})}
+    with serving(model) as client:
+        assert [entry.id for entry in client.models.list()] == ["whole", "first"]
+        for task in ("whole", "first"):
+            completion = client.chat.completions.create(**chat(system=None, model=task))
+            assert completion.choices[0].message.content == model.generate([SURE], task=task)[0].text
+        assert client.chat.completions.create(**chat()).model == "first"
+        with pytest.raises(openai.NotFoundError, match="Did you mean 'whole'"):
+            client.chat.completions.create(**chat(system=None, model="hwole"))
+        with pytest.raises(openai.BadRequestError, match="not JSON"):
+            client.chat.completions.create(**chat(response_format={"type": "json_object"}))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status"),
+    [
+        ("chat/completions", chat(), {"Authorization": "Bearer wrong"}, 401),
+        ("chat/completions", chat(), {"Host": "other.test"}, 400),
+        ("chat/completions", chat(), {"Content-Type": "text/plain; application/json"}, 400),
+        ("chat/completions", "{", {}, 400),
+        ("chat/completions", {"model": "llm"}, {}, 400),
+        ("chat/completions", chat(n="two"), {}, 400),
+        ("chat/completions", chat("eins " * 300), {}, 413),
+        ("embeddings", chat(), {}, 404),
+    ],
+)
+def test_errors_have_openais_shape_and_cost_nothing(backed, llm, monkeypatch, path, body, headers, status):
+    monkeypatch.setattr(app, "MAX_BODY", 1000)
+    content = (body if isinstance(body, str) else json.dumps(body)).encode()
+    with pytest.raises(openai.APIStatusError) as refused:
+        backed.post(path, content=content, options={"headers": headers}, cast_to=object)
+    assert (refused.value.status_code, llm.requests) == (status, [])
+    assert refused.value.response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_only_the_page_needs_no_key_and_no_other_origin_is_allowed():
+    client = TestClient(built(counter()), base_url="http://localhost")
+    paths = {"/": 200, "/model": 401, "/health": 401, "/v1/models": 401, "/openapi.json": 401}
+    assert {path: client.get(path).status_code for path in paths} == paths
+    assert client.post("/generate", json={"inputs": [SURE]}).json()["detail"].startswith("The API key")
+    asking = {"Origin": "http://other.test", "Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in client.options("/v1/chat/completions", headers=asking).headers
+
+
+def test_with_a_fallback_other_machines_need_a_key(cli, monkeypatch):
+    monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)
+    monkeypatch.setenv("CONDGEN_API_KEY", " ")
+    command = "serve", EXPORTED, "--host", "0.0.0.0", "--port", 0
+    cli(*command)
+    assert "Set CONDGEN_API_KEY" in cli(*command, "--fallback", EXPORTED, status=2)
+    monkeypatch.setenv("CONDGEN_API_KEY", OUR_KEY)
+    cli(*command, "--fallback", EXPORTED)
+
+
+def test_a_log_that_cannot_work_is_refused_at_the_start(cli, here):
+    table = write_lines(here / "train.csv", ["source,target"])
+    command = "serve", EXPORTED, "--port", 0, "--log"
+    assert "Name one with --fallback" in cli(*command, "hard.jsonl", status=2)
+    assert "cannot be written" in cli(*command, "no/folder.jsonl", "--fallback", EXPORTED, status=2)
+    assert "something else" in cli(*command, table, "--fallback", EXPORTED, status=2)
