@@ -154,7 +154,7 @@ class _Writer:
             raise CondgenError("it writes text, and not JSON")
         schema = None if wanted.schema is None else await run_in_threadpool(self._same_schema, wanted.schema)
         with as_examples(codec, [question.prompt.user]) as examples:
-            search = {"n_best": wanted.choices} if wanted.choices > 1 else {}
+            search: dict[str, Any] = {"n_best": wanted.choices} if wanted.choices > 1 else {}
             (best,) = await self._runner.generate(self._task, examples, **search)
             read = await run_in_threadpool(_count_tokens, codec, examples[0])
         if not (best.text or best.finished):

@@ -74,7 +74,7 @@ def read_wanted(request: ChatRequest) -> Wanted:
     match request.response_format:
         case None | {"type": "text"}:
             return Wanted(*limits)
-        case {"type": "json_object", **others} if not others:
+        case {"type": "json_object"} if len(request.response_format) == 1:  # llama.cpp takes a schema there
             return Wanted(*limits, is_json=True)
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return Wanted(*limits, is_json=True, schema=schema)
