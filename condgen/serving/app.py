@@ -71,6 +71,7 @@ def make_app(
     app.add_middleware(_BodyLimit)
     for kind in (CondgenError, RequestValidationError, StarletteHTTPException):
         app.add_exception_handler(kind, partial(_refusal, model.config.search.other_models))
+    app.add_exception_handler(500, lambda request, _: refusal(request.scope, 500, "The server failed. See its output."))
 
     @app.post("/generate", responses=_RESPONSES)
     async def generate(request: messages.GenerateRequest, connection: Request) -> messages.GenerateResponse:

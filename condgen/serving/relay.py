@@ -144,7 +144,11 @@ class _Stream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._resources:
-            await super().__call__(scope, receive, send)
+            try:
+                await super().__call__(scope, receive, send)
+            except asyncio.CancelledError:  # the server is stopping, and it is too late for a status
+                event = completions.event(completions.error(503, "The server is stopping."))
+                await send({"type": "http.response.body", "body": event})
 
 
 async def _event_data(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
