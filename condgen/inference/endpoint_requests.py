@@ -57,6 +57,8 @@ def ask(
     patience = min(3 * endpoint.parallel, _PATIENCE)
     for is_retry in (False, True):
         due = [text for text in messages if bool(cache.failure(text)) == is_retry and not cache.answer(text)]
+        if not due:
+            continue
         answered = in_a_row = 0
         with closing(_replies(endpoint, due)) as replies:
             for number, (message, reply, ended_before) in enumerate(replies, 1):

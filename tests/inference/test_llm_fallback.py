@@ -9,7 +9,7 @@ import pytest
 import condgen
 from condgen.inference.endpoint import Endpoint
 from condgen.inference.endpoint_answers import LlmFallback
-from mock_llm import HANG, completion, error, mock_llm
+from mock_llm import completion, error, mock_llm
 from toy import PAIRS, write_lines
 
 STORED = Path(__file__).parents[1] / "format-3/record"
@@ -58,10 +58,10 @@ def test_the_llm_answers_what_is_not_accepted_under_the_models_prompt_and_schema
 
 def test_an_answer_of_no_use_is_never_passed_off_as_good(student, unsure, llm, caplog):
     good = json.dumps(record_of("eins"))
-    replies = [completion(good, "length"), completion(good, refusal="No."), good.replace("six", "7"), error(500), HANG]
+    replies = [completion(good, "length"), completion(good, refusal="No."), good.replace("six", "7"), error(500), "{"]
     llm.answer = dict(zip(unsure, [*replies, good], strict=True)).get
     references = [json.dumps(record_of(source)) for source in SOURCES]
-    result = student.evaluate(SOURCES, references, fallback=Endpoint(llm.address, "mock", timeout=0.5))
+    result = student.evaluate(SOURCES, references, fallback=Endpoint(llm.address, "mock"))
     outputs = dict(zip(SOURCES, result.generations, strict=True))
     for source, alone in zip(unsure[:5], student.generate(unsure), strict=False):
         assert (outputs[source].text, outputs[source].accepted) == (alone.text, False)

@@ -60,15 +60,15 @@ def test_distill_learns_nothing_wrong_and_loses_nothing_from_a_server_that_misbe
         '{"first": "eins", "first": "zwei"}',
         "<think>and never stops",
         error(500, f"the key {KEY} broke me"),
-        HANG,
+        error(400, "too long"),
     ]
-    passing = [[error(429)] * 2, [error(500)] * 6, [HANG], [Raw("<html>")], [Raw({"choices": []})]]
+    passing = [[error(429)] * 2, [error(500)] * 6, [error(503)], [Raw("<html>")], [Raw({"choices": []})]]
     passing += [[completion("{", "error")], [f"<think>Hm.</think>\n```json\n{first_word(SOURCES[16])}\n```"]]
     llm.answer = lambda source: hopeless[n] if (n := SOURCES.index(source)) < len(hopeless) else first_word(source)
     llm.first = dict(zip(SOURCES[10:], passing, strict=False))
     (here / "schema.json").write_text(json.dumps(SCHEMA))
     command = ["distill", llm.address, "inputs.txt", "--prompt", "prompt.txt", "--schema", "schema.json"]
-    command += ["--out", "student", "--timeout", 1, "--request", "max_tokens=9", *SETTINGS]
+    command += ["--out", "student", "--request", "max_tokens=9", *SETTINGS]
 
     assert "dev exact_match (agreement with the teacher)" in cli(*command).replace("\\", "")
     student = condgen.load("student")
@@ -108,6 +108,12 @@ def test_distill_scores_both_on_true_dev_rows_and_keeps_them_out_of_training(llm
     result = condgen.distill(llm.address, "inputs.txt", overrides=TINY | {"metrics": "exact_match"}, **options)
     assert result.comparison[0] == {"model": "teacher", "dev exact_match": 75}
     assert [row.source for row in result.student.examples("train")] == SOURCES[4:]
+
+
+def test_a_request_that_hangs_is_given_up_and_asked_once_more(llm):
+    llm.first = {SOURCES[0]: [HANG], SOURCES[1]: [HANG, HANG]}
+    faults = [answer.fault for answer in label(llm.address, SOURCES[:3], timeout=1)]
+    assert faults == [None, "for which the server gave no answer in 1 seconds", None]
 
 
 def test_a_stopped_run_repeats_only_the_requests_in_flight(llm):
@@ -212,7 +218,9 @@ def test_a_server_with_several_models_needs_a_name(llm):
 
 
 def test_targets_from_an_address_in_yaml_and_the_stored_model_never_calls_it(llm, here, cli):
-    (here / "task.yaml").write_text(json.dumps(taught_by({"address": llm.address, "prompt": "prompt.txt"})))
+    config = taught_by({"address": llm.address, "prompt": "prompt.txt"})
+    config["data"]["dev"] = str(write_lines(here / "dev.tsv", ["source\ttarget", *map("\t".join, PAIRS[:4])]))
+    (here / "task.yaml").write_text(json.dumps(config))
     assert yaml.safe_load(cli("check", "task.yaml"))
     assert len(llm.asked) == 3
     cli("train", "task.yaml", "--out", "student", "--quiet")
