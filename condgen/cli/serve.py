@@ -5,6 +5,7 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
+from condgen.config.address import is_address, read_prompt_file
 from condgen.errors import CondgenError
 
 
@@ -26,10 +27,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    prompt = None
+    if args.prompt and not is_address(args.fallback):  # an LLM's prompt serves the same end
+        prompt, args.prompt = read_prompt_file(args.prompt), None
     fallback, model = flags.fallback(args), flags.model(args)
     examples = dict(_read_example(model, argument) for argument in args.example)
     example = examples if len(model.config.tasks) > 1 else examples.get(model.task_name())
-    condgen.serve(model, host=args.host, port=args.port, example=example, fallback=fallback, log=args.log)
+    condgen.serve(
+        model, host=args.host, port=args.port, example=example, fallback=fallback, log=args.log, prompt=prompt
+    )
 
 
 def _read_example(model: "condgen.Model", argument: str) -> tuple[str, "condgen.Example"]:

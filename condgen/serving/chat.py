@@ -76,13 +76,14 @@ class Chat:
         try:
             question = self._question(request)
             answer = await self._first_answer(request, question)
+        except _UnknownModel as error:
+            refusal: Exception = HTTPException(404, str(error))
         except CondgenError as error:
-            cause = error
+            refusal = CondgenError(f"The model cannot answer: {str(error).rstrip('.')}.")
         if not (answer and answer.accepted) and (response := await self._hand_over(request, question, answer)):
             return response
         if not (question and answer):
-            status = 404 if isinstance(cause, _UnknownModel) else 400
-            raise HTTPException(status, f"The model cannot answer this request: {str(cause).rstrip('.')}.")
+            raise refusal
         verdict = {"confidence": answer.confidence, "accepted": answer.accepted, "answered_by": "model"}
         return _response(request, answer, {"model": self._names[question.task], **verdict})
 
@@ -92,7 +93,9 @@ class Chat:
         prompted = [task for task in self._names if prompt.system and prompt.system in self._prompts(task)]
         tasks = named or prompted or list(self._names)
         if len(tasks) != 1:
-            raise _UnknownModel(f"it has no task {request.model!r:.80}. {suggest(request.model[:80], self.models)}")
+            raise _UnknownModel(
+                f"The model has no task {request.model!r:.80}. {suggest(request.model[:80], self.models)}"
+            )
         is_known = prompt.system in self._prompts(tasks[0]) or bool(named and not prompt.system)
         return _Question(tasks[0], prompt, read_wanted(request), is_known)
 
@@ -108,6 +111,10 @@ class Chat:
         # A model that learnt from pairs cannot tell what a prompt asks for, but a client that names it has chosen it.
         if remembered is None and self._fallback is None and request.model in self.models:
             return replace(await writer.answer(question), confidence=None, accepted=False)
+        if remembered is None:
+            raise CondgenError(
+                "it knows no system prompt. If this one asks for its job, give it to the server as --prompt"
+            )
         trained = "another" if remembered and question.prompt.system else "a" if remembered else "no"
         raise CondgenError(f"it was trained with {trained} system prompt")
 
@@ -115,22 +122,25 @@ class Chat:
         self, request: ChatRequest, question: _Question | None, answer: _Answer | None
     ) -> Response | None:
         """The fallback's response; or None if there is no fallback, or it is a model that cannot answer."""
-        fallback, body = self._fallback, request.model_dump(exclude_unset=True)
+        if (fallback := self._fallback) is None:
+            return None
+        body = request.model_dump(exclude_unset=True)
+        lacks_prompt = question and question.is_known and not question.prompt.system
+        if (
+            question and lacks_prompt and (system := fallback.system_prompt(question.task))
+        ):  # an LLM must be told the job
+            body["messages"] = [{"role": "system", "content": system}, *request.messages]
         verdict = {"confidence": answer and answer.confidence, "accepted": False, "answered_by": "fallback"}
         fields = {"model": request.model, **verdict}  # the fallback's own name may be a path
-        keep = partial(fallback.log.add, body) if fallback and fallback.log else lambda message: None
+        record = partial(fallback.record, body)
         if isinstance(fallback, EndpointFallback):
-            system = question and (fallback.prompt or self._model.facts[question.task].system_prompt)
-            if system and question and question.is_known and not question.prompt.system:  # the LLM must be told the job
-                body = body | {"messages": [{"role": "system", "content": system}, *request.messages]}
-            return await fallback.relay.pass_on(body, fields, keep)
-        if fallback and question:
+            return await fallback.relay.pass_on(body, fields, record)
+        if question:
             writer = self._second_writers[question.task]
             if question.is_known or question.prompt.system == writer.system_prompt:
                 with suppress(CondgenError):
                     second = await writer.answer(question)
-                    if second.choices[0]["finish_reason"] != "length":
-                        keep(second.choices[0]["message"])
+                    record(second.choices[0])
                     return _response(request, second, fields)
         return None
 
@@ -170,7 +180,7 @@ class _Writer:
     def _same_schema(self, given: Any) -> schemas.Schema:
         schema = schemas.read_schema(given)
         if difference := schemas.difference(self._schema, schema):
-            raise CondgenError(f"its schema is not the model's, for it has {difference}")
+            raise CondgenError(f"the request's schema is another than its own, and has {difference}")
         return schema
 
 

@@ -64,10 +64,10 @@ def read_wanted(request: ChatRequest) -> Wanted:
     """Raises a `CondgenError` for a parameter that no model here obeys."""
     for name, value in (request.model_extra or {}).items():
         if name not in _HARMLESS and value not in (None, _OFF.get(name)):
-            raise CondgenError(f"the model does not obey the parameter {name!r:.40}")
+            raise CondgenError(f"it does not obey the parameter {name!r:.40}")
     stops = [stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop or []) if stop]
     if (request.n or 1) > MAX_CHOICES or len(stops) > MAX_CHOICES:
-        raise CondgenError(f"the model takes up to {MAX_CHOICES} for 'n', and as many sequences in 'stop'")
+        raise CondgenError(f"it takes up to {MAX_CHOICES} for 'n', and as many sequences in 'stop'")
     limits = request.n or 1, min(filter(None, [request.max_tokens, request.max_completion_tokens]), default=None), stops
     if function := _function_to_call(request):
         return Wanted(*limits, is_json=True, schema=function.get("parameters") or {}, tool=function["name"])
@@ -78,7 +78,7 @@ def read_wanted(request: ChatRequest) -> Wanted:
             return Wanted(*limits, is_json=True)
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return Wanted(*limits, is_json=True, schema=schema)
-    raise CondgenError("its 'response_format' is none of text, json_object, and json_schema with a schema")
+    raise CondgenError("it takes as 'response_format' only text, json_object, or json_schema with a schema")
 
 
 def _function_to_call(request: ChatRequest) -> dict[str, Any] | None:
@@ -98,7 +98,7 @@ def _function_to_call(request: ChatRequest) -> dict[str, Any] | None:
     match tools:
         case [{"type": "function", "function": {"name": str()} as function}]:
             return dict(function)
-    raise CondgenError("the model cannot choose a tool, and 'tools' and 'tool_choice' do not leave it just one")
+    raise CondgenError("it cannot choose a tool, and 'tools' and 'tool_choice' do not leave it just one")
 
 
 def choice(text: str, tool: str | None, *, finished: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from condgen.inference.endpoint_answers import LlmFallback, as_message
 from condgen.inference.generate import hand_over
 from condgen.inference.model import Model
 from condgen.inference.results import Generation
+from condgen.serving import completions
 from condgen.serving.log import ExchangeLog
 from condgen.serving.relay import Relay
 from condgen.serving.runner import Runner
@@ -42,6 +43,16 @@ class Fallback(ABC):
         """Refuses a search under which the model has no confidence. Any fallback would, so the model stands in."""
         self.model.generate([], task=task, fallback=self.model, **search)
 
+    def system_prompt(self, task: str) -> str | None:
+        return self.prompt or self.model.facts[task].system_prompt
+
+    def record(self, request: Mapping[str, Any], choice: Mapping[str, Any]) -> None:
+        """Logs an exchange, unless its answer was cut, filtered or refused, which nothing should learn from."""
+        message, has_ended = choice["message"], choice.get("finish_reason") in ("stop", "tool_calls")
+        has_answer = (message.get("content") or message.get("tool_calls")) and not message.get("refusal")
+        if self.log and has_ended and has_answer:
+            self.log.add(request, message)
+
     @abstractmethod
     def running(self) -> AbstractAsyncContextManager[None]:
         """The context in which it can answer."""
@@ -58,10 +69,10 @@ class Fallback(ABC):
             unsure = [replace(example, prefix=search.prefix, require=tuple(search.require)) for example in unsure]
         answers = await self.generate(task, unsure) if unsure else []
         for example, answer in zip(unsure, answers, strict=True):
-            if self.log and answer and answer.finished and answer.text:
-                turns = {"system": self.model.facts[task].system_prompt, "user": as_message(example)}
+            if self.log and answer:
+                turns = {"system": self.system_prompt(task), "user": as_message(example)}
                 messages = [{"role": role, "content": text} for role, text in turns.items() if text]
-                self.log.add({"messages": messages}, {"role": "assistant", "content": answer.text})
+                self.record({"messages": messages}, completions.choice(answer.text, None, finished=answer.finished))
         return hand_over(examples, outputs, lambda _: answers)
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger("condgen")
 MAX_WAITING = 256  # half of the server's connections, so that a fallback that hangs leaves the others to the model
 _RETRY_HEADERS = "retry-after", "retry-after-ms", "x-should-retry"
 _LINE_END = re.compile(rb"\r\n|\r|\n")
-Keep = Callable[[Mapping[str, Any]], None]  # takes an assistant's message
+_Recorder = Callable[[Mapping[str, Any]], None]
 
 
 class Relay:
@@ -48,8 +48,8 @@ class Relay:
         finally:
             self._waiting -= 1
 
-    async def pass_on(self, body: Mapping[str, Any], fields: Mapping[str, Any], keep: Keep) -> Response:
-        """The LLM's response to `body`, with `fields` set in it. `keep` gets its message, if that is whole."""
+    async def pass_on(self, body: Mapping[str, Any], fields: Mapping[str, Any], record: _Recorder) -> Response:
+        """The LLM's response to `body`, with `fields` set in it. `record` gets its first choice at the end."""
         body = {key: value for key, value in self.endpoint.request.items() if value is not None} | dict(body)
         body |= {"model": self.endpoint.model} if self.endpoint.model else {}
         create = self._client.chat.completions.with_streaming_response.create
@@ -59,19 +59,17 @@ class Relay:
                 async with asyncio.timeout(self.endpoint.timeout):
                     answer = await stack.enter_async_context(create(messages=[], model="", extra_body=body))
                     if body.get("stream"):
-                        return _Stream(self._events(answer.iter_bytes(), fields, keep), stack.pop_all())
+                        return _Stream(self._events(answer.iter_bytes(), fields, record), stack.pop_all())
                     completion = json.loads(await answer.read())
                 if completion.get("error"):
                     return Response(json.dumps(self._their_error(502, completion)), 502, None, "application/json")
-                first = completion["choices"][0]
-                if _is_whole(first["message"], first.get("finish_reason")):
-                    keep(first["message"])
+                record(completion["choices"][0])
             except Exception as error:  # of the connection, or from a body of any shape
                 return self._failure(error)
         return Response(json.dumps(completion | fields), media_type="application/json")
 
     async def _events(
-        self, stream: AsyncIterator[bytes], fields: Mapping[str, Any], keep: Keep
+        self, stream: AsyncIterator[bytes], fields: Mapping[str, Any], record: _Recorder
     ) -> AsyncIterator[bytes]:
         """The LLM's events. One that breaks off ends in an error, so that a client does not take it as whole."""
         message, reason = _Deltas(), None
@@ -95,8 +93,7 @@ class Relay:
         if reason is None:
             yield completions.event(completions.error(502, "The fallback's answer broke off. Try again."))
             return
-        if _is_whole(message.joined(), reason):
-            keep(message.joined())
+        record({"message": message.joined(), "finish_reason": reason})
         yield completions.DONE
 
     def _failure(self, error: Exception) -> Response:
@@ -181,9 +178,3 @@ class _Deltas:
     def joined(self) -> dict[str, Any]:
         message = {"role": "assistant", "content": None} | {name: "".join(parts) for name, parts in self._texts.items()}
         return message | ({"tool_calls": list(self._calls.values())} if self._calls else {})
-
-
-def _is_whole(message: Mapping[str, Any], finish_reason: str | None) -> bool:
-    """False for an answer that was cut, filtered or refused, which nothing should learn from."""
-    has_answer = message.get("content") or message.get("tool_calls")
-    return finish_reason in ("stop", "tool_calls") and bool(has_answer) and not message.get("refusal")

@@ -52,7 +52,7 @@ def read_schema(root: Any) -> Schema:
 
     def forms(schema: Any) -> Iterator[Form]:
         if next(parts) > _MOST_PARTS:
-            raise CondgenError("its schema is too large")
+            raise CondgenError("the request's schema is too large")
         schema = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
         if "const" in schema:
             schema["enum"] = [schema.pop("const")]
@@ -62,7 +62,7 @@ def read_schema(root: Any) -> Schema:
         elif keywords == {"anyOf"} and "$ref" not in schema:
             yield from (form for choice in schema["anyOf"] for form in forms(choice))
         elif unknown := (keywords - _STRUCTURE - _CONSTRAINTS.keys()) | (schema.keys() & {"$ref", "$dynamicRef"}):
-            raise CondgenError(f"its schema has the keyword {min(unknown)!r:.40}, which the model cannot keep to")
+            raise CondgenError(f"it cannot keep to the keyword {min(unknown)!r:.40} of the request's schema")
         else:
             yield from (form(name, schema) for name in _types(schema))
 
@@ -86,7 +86,7 @@ def read_schema(root: Any) -> Schema:
     try:
         return list(forms(root))
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):  # malformed, or it holds itself
-        raise CondgenError("its schema is not the model's") from None
+        raise CondgenError("the request's schema is another than its own") from None
 
 
 def _follow(root: Any, reference: str) -> Any:
@@ -145,7 +145,7 @@ def fit(value: Any, schema: Schema) -> Any:
                 if form.type == "object":
                     return _fit_object(value, form)
                 return [fit(item, form.items) for item in value] if form.type == "array" else value
-    raise CondgenError("the model's answer does not fit its schema")
+    raise CondgenError("its answer does not fit the request's schema")
 
 
 def _fit_object(record: Mapping[str, Any], form: Form) -> dict[str, Any]:

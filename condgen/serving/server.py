@@ -1,11 +1,13 @@
 """Runs the HTTP server. Imports the `serve` extra only when it is called."""
 
+import copy
 import ipaddress
 import os
 import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
+from condgen.data.chat import as_system_prompt
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
 
@@ -27,13 +29,15 @@ def serve(
     example: Any = None,
     fallback: "Model | Endpoint | str | os.PathLike[str] | None" = None,
     log: str | os.PathLike[str] | None = None,
+    prompt: str | None = None,
 ) -> None:
     """Serves `model` over HTTP, and blocks until it is stopped. Needs the `serve` extra.
 
     The routes are POST /generate and /score, GET /model and /health, and OpenAI's POST /v1/chat/completions and
     GET /v1/models, with a page at /. Port 0 takes a free one. `example` is an input, as `generate` takes it, that the
     page offers and every client can read. For a model with several tasks, it is a dict of inputs by task. `fallback`
-    is as for `Model.generate`, and `log` a file that its answers are appended to, in `format: chat`.
+    is as for `Model.generate`, and `log` a file that its answers are appended to, in `format: chat`. `prompt` is
+    the system prompt with which clients ask for the model's job, if the model does not remember it.
 
     If CONDGEN_API_KEY is set, clients must send that key. With a fallback, any `host` but a loopback one needs it.
     """
@@ -42,6 +46,9 @@ def serve(
     )
     for task in model.config.tasks:
         model.generate([], task=task)  # refuses settings that no request could use
+    if prompt is not None:
+        model, remembered = copy.copy(model), {"system_prompt": as_system_prompt(prompt)}
+        model.facts = {task: facts.model_copy(update=remembered) for task, facts in model.facts.items()}
     app = routes.make_app(model, example, fallback, log)
     if key := os.environ.get(_KEY, "").strip():
         app.add_middleware(access.KeyCheck, key=key)

@@ -18,7 +18,7 @@ from fastapi.testclient import TestClient
 
 import condgen
 from condgen.inference.endpoint import Endpoint
-from condgen.serving import app, relay
+from condgen.serving import relay
 from toy import STORED, two_tasks, write_lines
 
 EXPORTED = STORED.with_name("exported-2")
@@ -133,6 +133,7 @@ def alone():
 @pytest.fixture(scope="module")
 def _backed(tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), MockLlm) as llm, pytest.MonkeyPatch.context() as patch:
+        llm.handle_error = lambda *_: None  # a client that timed out has closed its connection
         threading.Thread(target=llm.serve_forever, args=[0.01], daemon=True).start()
         patch.setenv("OPENAI_API_KEY", THEIR_KEY)
         llm.address, llm.log = f"http://127.0.0.1:{llm.server_port}/v1", tmp_path_factory.mktemp("log") / "hard.jsonl"
@@ -259,7 +260,7 @@ def test_a_model_that_learnt_from_pairs_is_sure_only_under_the_owners_prompt(llm
     with serving(counter(None)) as client:
         assert verdict(client.chat.completions.create(**chat(system=None))) == (True, "model")
         assert verdict(client.chat.completions.create(**chat(model="exported-2"))) == (False, "model")
-        with pytest.raises(openai.BadRequestError, match="no system prompt"):
+        with pytest.raises(openai.BadRequestError, match="as --prompt"):
             client.chat.completions.create(**chat())
     with serving(counter(None), fallback=Endpoint(llm.address, prompt=JOB)) as client:
         assert verdict(client.chat.completions.create(**chat())) == (True, "model")
@@ -366,12 +367,11 @@ def test_the_model_or_the_system_prompt_names_the_task():
         ("chat/completions", "{", {}, 400),
         ("chat/completions", {"model": "llm"}, {}, 400),
         ("chat/completions", chat(n="two"), {}, 400),
-        ("chat/completions", chat("eins " * 300), {}, 413),
+        ("chat/completions", chat("eins " * 2_000_000), {}, 413),
         ("embeddings", chat(), {}, 404),
     ],
 )
-def test_errors_have_openais_shape_and_cost_nothing(backed, llm, monkeypatch, path, body, headers, status):
-    monkeypatch.setattr(app, "MAX_BODY", 1000)
+def test_errors_have_openais_shape_and_cost_nothing(backed, llm, path, body, headers, status):
     content = (body if isinstance(body, str) else json.dumps(body)).encode()
     with pytest.raises(openai.APIStatusError) as refused:
         backed.post(path, content=content, options={"headers": headers}, cast_to=object)
@@ -388,19 +388,26 @@ def test_only_the_page_needs_no_key_and_no_other_origin_is_allowed():
     assert "access-control-allow-origin" not in client.options("/v1/chat/completions", headers=asking).headers
 
 
-def test_with_a_fallback_other_machines_need_a_key(cli, monkeypatch):
+def test_with_a_fallback_other_machines_need_a_key(monkeypatch):
     monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)
     monkeypatch.setenv("CONDGEN_API_KEY", " ")
-    command = "serve", EXPORTED, "--host", "0.0.0.0", "--port", 0
-    cli(*command)
-    assert "Set CONDGEN_API_KEY" in cli(*command, "--fallback", EXPORTED, status=2)
-    monkeypatch.setenv("CONDGEN_API_KEY", OUR_KEY)
-    cli(*command, "--fallback", EXPORTED)
+    condgen.serve(counter(), host="0.0.0.0", port=0)
+    with pytest.raises(condgen.CondgenError, match="Set CONDGEN_API_KEY"):
+        condgen.serve(counter(), host="0.0.0.0", port=0, fallback=counter())
+    built(counter(), host="0.0.0.0", fallback=counter())
+
+
+def test_the_command_takes_the_jobs_prompt_with_no_llm(cli, here, monkeypatch):
+    apps = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda server, sockets: apps.append(server.config.app))
+    cli("serve", EXPORTED, "--port", 0, "--prompt", write_lines(here / "prompt.txt", [JOB]))
+    with TestClient(apps[0], base_url="http://localhost") as client:
+        assert client.post("/v1/chat/completions", json=chat()).json()["accepted"]
 
 
 def test_a_log_that_cannot_work_is_refused_at_the_start(cli, here):
     table = write_lines(here / "train.csv", ["source,target"])
-    command = "serve", EXPORTED, "--port", 0, "--log"
-    assert "Name one with --fallback" in cli(*command, "hard.jsonl", status=2)
-    assert "cannot be written" in cli(*command, "no/folder.jsonl", "--fallback", EXPORTED, status=2)
-    assert "something else" in cli(*command, table, "--fallback", EXPORTED, status=2)
+    assert "Name one with --fallback" in cli("serve", EXPORTED, "--port", 0, "--log", "hard.jsonl", status=2)
+    for log, cause in {"no/folder.jsonl": "cannot be written", table: "something else"}.items():
+        with pytest.raises(condgen.CondgenError, match=cause):
+            built(counter(), fallback=counter(), log=log)

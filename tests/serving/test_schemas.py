@@ -126,4 +126,4 @@ def test_a_schema_that_cannot_be_checked_is_not_the_models(theirs):
     try:
         assert difference(read_schema(OURS), read_schema(theirs))
     except CondgenError as error:
-        assert "its schema" in str(error)
+        assert "the request's schema" in str(error)
