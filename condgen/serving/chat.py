@@ -180,7 +180,7 @@ class _Writer:
     def _same_schema(self, given: Any) -> schemas.Schema:
         schema = schemas.read_schema(given)
         if difference := schemas.difference(self._schema, schema):
-            raise CondgenError(f"the request's schema is another than its own, and has {difference}")
+            raise CondgenError(f"the request's schema differs from its own, with {difference}")
         return schema
 
 

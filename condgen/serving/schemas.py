@@ -86,7 +86,7 @@ def read_schema(root: Any) -> Schema:
     try:
         return list(forms(root))
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError):  # malformed, or it holds itself
-        raise CondgenError("the request's schema is another than its own") from None
+        raise CondgenError("the request's schema differs from its own") from None
 
 
 def _follow(root: Any, reference: str) -> Any:
