@@ -97,21 +97,27 @@ def update(
     listed = [new] if isinstance(new, str | os.PathLike) else list(as_rows(new))
 
     data = {other: _old_data(old, other) for other in old.config.tasks}
-    lesson = _with_new_rows(
-        old, name, data[name], read_new_rows(old, name, listed, system, schema, reading), calibrate_on
-    )
+    rows = read_new_rows(old, name, listed, system, schema, reading)
+    plan = _with_new_rows(old, name, data[name], rows, calibrate_on)
     if progress:
-        print(lesson.summary, file=sys.stderr)
+        print(plan.summary, file=sys.stderr)
     folder = ModelFolder(Path(out).absolute())
     try:
         with folder.locked():
-            config = _write_config(old, name, data | {name: lesson.data}, schema, folder.path)
-        run = {"resume": not overwrite, "overwrite": overwrite, "overrides": on_training, "progress": progress}
-        updated = train(config, out, calibrate=False, **run)
+            config = _write_config(old, name, data | {name: plan.data}, schema, folder.path)
+        updated = train(
+            config,
+            out,
+            resume=not overwrite,
+            overwrite=overwrite,
+            overrides=on_training,
+            progress=progress,
+            calibrate=False,
+        )
     finally:
         _remove_unused_rows(folder)
     _calibrate(updated, old, progress)
-    return UpdateResult(model=updated, comparison=[_compare(updated, name, *test) for test in lesson.tests.items()])
+    return UpdateResult(model=updated, comparison=[_compare(updated, name, *test) for test in plan.tests.items()])
 
 
 @dataclass(frozen=True)
@@ -125,7 +131,7 @@ class _Data:
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class _Plan:
     """The updated task's data, what became of its new rows, and the rows to compare on with the old model's scores."""
 
     data: _Data
@@ -157,11 +163,10 @@ def _old_data(model: Model, task: str) -> _Data:
 
 def _with_new_rows(
     model: Model, task: str, data: _Data, new: NewRows, calibrate_on: str | os.PathLike[str] | None
-) -> _Lesson:
+) -> _Plan:
     """A row whose source is known stays in that source's split, so that no update is tested on what it learnt."""
     trained = {source_key(row) for _, row in data.old}
-    traffic = _traffic(model, task, calibrate_on, trained)
-    held_out = {**data.held_out, "traffic": traffic or []}
+    held_out = {**data.held_out, "traffic": _traffic(model, task, calibrate_on, trained)}
     may_clash = (row for _, row in data.old) if trained & new.examples.keys() else ()
     known, changed = compare_with_old(new.examples, chain(may_clash, *held_out.values()))
     unseen = {key: row for key, row in new.examples.items() if key not in known}
@@ -175,7 +180,8 @@ def _with_new_rows(
 
     tests = {"old dev": (dev, _evaluate(model, task, dev))}
     accepted = _accepted(_evaluate(model, task, traffic) if traffic else tests["old dev"][1])
-    chosen = hold_out(unseen, accepted, are_logged=new.are_logged)
+    has_threshold = task in model.calibrations and model.calibrations[task].proof.threshold is not None
+    chosen = hold_out(unseen, accepted, are_all_traffic=new.are_logged and not has_threshold)
     fresh = [unseen.pop(key) for key in chosen if _can_read(model, task, unseen[key])]
     learnt = [*unseen.values(), *(row for key, row in changed.items() if key in trained)]
     if tested := fresh or [row for row in learnt[:_MOST_TESTED] if _can_read(model, task, row)]:
@@ -192,14 +198,14 @@ def _with_new_rows(
         f"training rows, {len(changed.keys() - trained):,} that correct dev or test rows, "
         f"and {len(known) - len(changed):,} already known."
     )
-    return _Lesson(_Data(old, held_out, new.system_prompt, learnt), summary, tests)
+    return _Plan(_Data(old, held_out, new.system_prompt, learnt), summary, tests)
 
 
-def _traffic(model: Model, task: str, file: str | os.PathLike[str] | None, trained: set[int]) -> list[Example] | None:
+def _traffic(model: Model, task: str, file: str | os.PathLike[str] | None, trained: set[int]) -> list[Example]:
     """The rows to calibrate on, if they are not dev: those of `file`, or those that the model was calibrated on."""
     earlier = model.calibrations[task].path if task in model.calibrations else None
     if not (path := file or (earlier if earlier and earlier.exists() else None)):
-        return None
+        return []
     rows = group_by_source(model.read(path, references=True, task=task))
     if not (unseen := [row for row in rows if source_key(row) not in trained]):
         raise CondgenError(f"{path} has no row that the model was not trained on. Calibrate on others.")

@@ -74,9 +74,9 @@ def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> Dat
 
 def _system_prompt(data: DataConfig) -> str | None:
     """That of an LLM which teaches the task, or else the one that its logs share."""
-    for part in data.parts:
-        if isinstance(part.teacher, LlmTeacher) and part.teacher.prompt:
-            return as_system_prompt(part.teacher.prompt)
+    llms = [part.teacher for part in data.parts if isinstance(part.teacher, LlmTeacher)]
+    if taught := next((llm.prompt for llm in llms if llm.prompt), None):
+        return as_system_prompt(taught)
     prompts = {_prompt_of(files): files.path for files in data.split_files}
     prompts.pop(None, None)
     if len(prompts) > 1:
@@ -84,7 +84,7 @@ def _system_prompt(data: DataConfig) -> str | None:
     if len(prompts) > 1:
         first, second, *_ = prompts.values()
         raise CondgenError(f"{first} and {second} have different system prompts, and a task learns one job. Keep one.")
-    return next(iter(prompts), None)
+    return next(iter(prompts), "" if llms else None)
 
 
 def _prompt_of(files: SplitFiles) -> str | None:

@@ -163,16 +163,16 @@ def _plain(reference: str) -> str:
     return reference.strip() if record is None else as_target(record)
 
 
-def hold_out(keys: Iterable[int], dev_accepted: Sequence[bool], *, are_logged: bool) -> list[int]:
+def hold_out(keys: Iterable[int], dev_accepted: Sequence[bool], *, are_all_traffic: bool) -> list[int]:
     """The keys of the unseen new rows that are not trained on. `dev_accepted` is the old model's verdict on dev.
 
-    A model that accepted nothing has handed over its whole traffic, so its log can fill up a small dev split.
+    The log of a model that accepts nothing is all of its traffic, and so can fill up a small dev split.
     """
     keys = sorted(keys)
     count = min(len(keys) // _HELD_OUT, _MOST_HELD_OUT) if len(keys) >= _FEWEST_TO_HOLD_OUT else 0
     if any(dev_accepted):
         count = min(count, max(dev_accepted.count(False) // 2, len(dev_accepted) // 20))  # they replace hard dev rows
-    elif are_logged and len(keys) >= _LARGE_LOG:
+    elif are_all_traffic and len(keys) >= _LARGE_LOG:
         count = max(count, min(_FULL_DEV - len(dev_accepted), len(keys) // 3))
     return random.Random(0).sample(keys, count)
 

@@ -102,6 +102,7 @@ class RecordTokenizer(condgen.Tokenizer):
     default_metrics = "exact_match", "field_f1"
     lossless = True
     inner: condgen.Tokenizer
+    _marks: list[Mark]  # in the order of their ids
 
     def __init__(self, options: Any) -> None:
         super().__init__(options)

@@ -111,6 +111,11 @@ def test_row_of_another_job_is_refused_or_on_request_counted(here, caplog, row, 
     assert "log.jsonl:1: left out 1 row with" in caplog.text
 
 
+def test_job_of_free_text_keeps_its_answers_as_they_are_and_has_no_request_for_json(here):
+    rows = [chat(), chat(answer=call()), chat(response_format={"type": "json_object"})]
+    assert read(rows, fields=[], skip_others=True) == [("some soup", SOUP)]
+
+
 def test_bad_answers_are_counted_and_not_learnt_but_their_inputs_stay_inputs(here, caplog, cli):
     bad = [
         {"request": {"messages": ask()}, "response": response(reason="length")},

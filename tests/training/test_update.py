@@ -156,11 +156,11 @@ def test_hard_rows_replace_the_hard_ones_of_dev_so_that_its_mix_stays():
 
 
 @pytest.mark.parametrize(
-    ("rows", "accepts", "are_logged", "count"),
+    ("rows", "accepts", "are_all_traffic", "count"),
     [(29, False, True, 0), (3000, False, True, 1000), (3000, False, False, 300), (3000, True, True, 10)],
 )
-def test_only_a_log_of_the_whole_traffic_fills_up_dev(rows, accepts, are_logged, count):
-    assert len(hold_out(range(rows), [accepts] * 200, are_logged=are_logged)) == count
+def test_only_a_log_of_the_whole_traffic_fills_up_dev(rows, accepts, are_all_traffic, count):
+    assert len(hold_out(range(rows), [accepts] * 200, are_all_traffic=are_all_traffic)) == count
 
 
 def test_update_finds_moved_data_and_the_new_model_reads_files_as_the_old(here, cli):

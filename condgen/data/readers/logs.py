@@ -38,9 +38,10 @@ class _Exchange:
     row: Row
     prompt: Prompt
     schema: Row | None
-    tool: str | None = None
-    answer: str = ""
-    fault: str = ""
+    wants_json: bool
+    tool: str | None
+    answer: str
+    fault: str
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class ChatReader(Reader):
         system: str | None = None
         """The job's system prompt. By default the most common one."""
         fields: list[str] | None = None
-        """Those that the job's schema has at least. By default those of the most common schema, and no others."""
+        """Those that the job's schema has at least, or [] for a job of free text. By default just those of the most
+        common schema."""
         responses: str | None = None
         """The output file of a batch, relative to the file of its requests."""
 
@@ -125,16 +127,19 @@ class ChatReader(Reader):
         fields = frozenset(asked or ())
         found = [row for row in found if self._has_schema_of(fields, row)]
         answers = [row.answer for row in found if not row.fault]
+        is_mostly_json = sum(_as_record(answer) is not None for answer in answers) > len(answers) / 2
         return Job(
             system=system,
             schema=next((row.schema for row in reversed(found) if row.schema), None),  # a later one may have grown
             fields=fields,
             tool=_most_common(row.tool for row in found),
-            has_records=bool(fields) or sum(_as_record(answer) is not None for answer in answers) > len(answers) / 2,
+            has_records=bool(fields) or (options.fields is None and is_mostly_json),
             prompts=frozenset(prompts),
         )
 
     def _has_schema_of(self, fields: frozenset[str], exchange: _Exchange) -> bool:
+        if self.options.fields == []:
+            return not exchange.wants_json
         asked = _fields(exchange.schema)
         return asked is None or asked == fields or (bool(self.options.fields) and asked > fields)
 
@@ -233,7 +238,8 @@ def _read_exchange(row: Any) -> _Exchange:
         fault = "whose answer was cut off or filtered"
     elif not (answer or fault) or message.get("weight") == 0:
         fault = "without an answer"
-    return _Exchange(row, prompt, _schema(request, tool), tool, answer, fault)
+    wants_json = bool(tool) or _as_object(request.get("response_format")).get("type", "text") != "text"
+    return _Exchange(row, prompt, _schema(request, tool), wants_json, tool, answer, fault)
 
 
 def _schema(request: Row, tool: str | None) -> Row | None:
