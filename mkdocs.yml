@@ -49,6 +49,7 @@ nav:
   - Use a model:
       - search.md
       - confidence.md
+      - llm.md
       - metrics.md
       - experiments.md
       - commands.md

@@ -63,3 +63,4 @@ from .training.callbacks import (
 )
 from .training.objectives import Objective as Objective
 from .training.run import Workbench as Workbench, check as check, prepare as prepare, train as train
+from .updating import UpdateResult as UpdateResult, update as update

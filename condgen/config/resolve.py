@@ -326,7 +326,10 @@ def _check_inherited(document: Document, kind: Kind, module: Module, path: KeyPa
     assert module.origin is not None
     saved = getattr(ModelFolder(module.origin).read_manifest().config, f"{kind}s")[module.from_module]
     for key, value in {"type": saved.type, **saved.model_extra}.items():
-        if key != "dropout" and module.model_dump().get(key) != value:
+        given = module.model_dump().get(key)
+        if key == "tokenizer" and isinstance(given, dict) and isinstance(value, dict):  # it checks a new schema itself
+            given, value = (options | {"schema": None} for options in (given, value))
+        if key != "dropout" and given != value:
             raise CondgenError(
                 f"{document.describe((*path, key))} is {value} in {module.origin}. A module that starts from a "
                 "saved one may change only its dropout."

@@ -173,6 +173,10 @@ class Tokenizer(ABC):
     def extend(self, texts: Iterable[str]) -> None:
         """Adds to the end of a loaded vocabulary what new training texts need; by default nothing."""
 
+    def extend_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """As `extend`, under `writes_records`, with the pairs of `fit_pairs`."""
+        self.extend(target for _, target in pairs)
+
     def normalize(self, text: str) -> str:
         """The text in NFC, and lowercased if the options say so."""
         return unicodedata.normalize("NFC", text.lower() if self.options.lowercase else text)
