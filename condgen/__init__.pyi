@@ -20,6 +20,7 @@ from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
 from .exporting.run import export as export
 from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
 from .inference.calibration import calibrate as calibrate
+from .inference.endpoint import Endpoint as Endpoint
 from .inference.model import Model as Model, load as load
 from .inference.results import (
     Evaluation as Evaluation,

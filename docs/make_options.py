@@ -6,7 +6,7 @@ from pathlib import Path
 
 from condgen.cli.plugins import describe_options
 from condgen.config.choice import Module
-from condgen.config.schema import Cut, DataConfig, SplitFiles, TaskConfig, TrainingPart, TrainOptions
+from condgen.config.schema import Cut, DataConfig, LlmTeacher, SplitFiles, TaskConfig, TrainingPart, TrainOptions
 from condgen.config.search import SearchOptions
 from condgen.interfaces.tokens import TokenizerOptions
 from condgen.options import Options
@@ -19,6 +19,7 @@ SECTIONS: dict[str, type[Options]] = {
     "`data`": DataConfig,
     "A split, or all splits": SplitFiles,
     "A part of the training data, besides": TrainingPart,
+    "`targets_from`, for an LLM": LlmTeacher,
     "`data.split`": Cut,
     "`train`": TrainOptions,
     "`search`": SearchOptions,

@@ -12,7 +12,7 @@ import regex
 
 from condgen.config.data_section import CHAT
 from condgen.config.facts import DataFacts
-from condgen.config.schema import DataConfig
+from condgen.config.schema import DataConfig, LlmTeacher
 from condgen.data.batching import in_chunks
 from condgen.data.codec import Codec, source_values
 from condgen.data.corpus import Corpus
@@ -74,7 +74,8 @@ def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> Dat
 
 
 def _system_prompt(data: DataConfig) -> str | None:
-    prompts: dict[str, Path] = {}
+    llms = [part.teacher for part in data.parts if isinstance(part.teacher, LlmTeacher)]
+    prompts: dict[str, object] = {llm.prompt or "": f"The teacher {llm.model}" for llm in llms}
     for files in data.split_files:
         if files.path and files.format in (CHAT, SNAPSHOT):
             is_log, options = files.format == CHAT, files.model_extra or {}

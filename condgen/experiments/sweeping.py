@@ -15,7 +15,7 @@ from typing import Any
 
 from condgen.atomic import write_atomically
 from condgen.config.resolve import ConfigSource, load_config
-from condgen.config.schema import Config, Module
+from condgen.config.schema import Config, Module, Teacher
 from condgen.config.search import folder_and_task
 from condgen.data.examples import as_rows, fingerprint
 from condgen.errors import CondgenError, Diverged, suggest
@@ -128,9 +128,8 @@ def _folder_name(point: Mapping[str, Any], config: Config) -> str:
         starts = (*(ModelFolder(module.origin).weight_files() if module.origin else ()), module.vectors)
         digest.update(_digest([*filter(None, starts), *_tokenizer_files(module)]).encode())
     for task in config.tasks.values():
-        teachers = [
-            folder_and_task(model)[0] for part in task.data.parts if part.teacher for model in part.teacher.model
-        ]
+        models = [part.teacher.model for part in task.data.parts if isinstance(part.teacher, Teacher)]
+        teachers = [folder_and_task(model)[0] for ensemble in models for model in ensemble]
         weights = [path for teacher in teachers for path in ModelFolder(teacher).weight_files()]
         digest.update(_digest([*task.data.files(), *weights]).encode())
         for files in task.data.split_files:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -55,12 +55,13 @@ def ask(
     failures gather in flight while the other requests come and go.
     """
     patience = min(3 * endpoint.parallel, _PATIENCE)
+    gently = replace(endpoint, parallel=max(endpoint.parallel // 4, 1))  # the load itself may have made them fail
     for is_retry in (False, True):
         due = [text for text in messages if bool(cache.failure(text)) == is_retry and not cache.answer(text)]
         if not due:
             continue
         answered = in_a_row = 0
-        with closing(_replies(endpoint, due)) as replies:
+        with closing(_replies(gently if is_retry else endpoint, due)) as replies:
             for number, (message, reply, ended_before) in enumerate(replies, 1):
                 if reply.choice:
                     cache.add_answer(message, reply.choice)

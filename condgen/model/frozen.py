@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import zipfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,14 +11,10 @@ import numpy as np
 import torch
 
 from condgen.atomic import writing
+from condgen.data.cache import cache_folder
 from condgen.interfaces.encoder import Encoder
 from condgen.interfaces.featurizer import Arrays, Featurizer
 from condgen.interfaces.language_model import map_tensors
-
-
-def cache_folder() -> Path:
-    general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("CONDGEN_CACHE") or general / "condgen")
 
 
 class FrozenStage:

@@ -107,6 +107,8 @@ class _Tally:
     def close(self) -> None:
         tokens = f", for which it read {self._read:,} tokens and wrote {self._written:,}" * bool(self._read)
         self._say(f"The teacher gave {self._answers:,} answers{tokens}.")
+        if failed := self._missing - self._answers:
+            self._say(f"Requests that failed: {failed:,}. To make them again, run this again with --overwrite.")
 
 
 def _shown(text: str) -> str:

@@ -60,10 +60,11 @@ def prepare_run(
     """
     progress = display.on_preparing if display else lambda _: None
     labelling = display.on_labelling if display else lambda *_: None
+    say = display.console.print if display else lambda _: None
 
     given = {name: _open_splits(config, name, resumed, progress) for name in config.tasks}
     held_out = HeldOut(given)
-    labelled = label_parts(given, held_out, str(device), labelling, dry_run=dry_run, resumed=bool(resumed))
+    labelled = label_parts(given, held_out, str(device), labelling, say, dry_run=dry_run, resumed=bool(resumed))
     rows = without_leaks(given, {name: training_rows(name, given[name], labelled) for name in given}, held_out)
     splits = {name: TrainingSplits(given[name], rows[name]) for name in given}
 
