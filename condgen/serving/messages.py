@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from condgen.config.facts import DataFacts
 from condgen.data.codec import Codec, source_values
 from condgen.data.examples import Example, as_target
+from condgen.data.facts import check_splittable
 from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
-from condgen.folder import ModelFolder
 from condgen.interfaces.featurizer import Featurizer
 from condgen.options import Options
 
@@ -25,11 +26,13 @@ if TYPE_CHECKING:
     from condgen.inference.model import Model
 
 MAX_BODY = 10_000_000
+MAX_BODY_WITH_FILES = 32_000_000  # a minute of stereo at 48 kHz and 32 bits, in base64
 MAX_INPUTS = 64
 MAX_TEXT = 10_000
 MAX_TARGET = MAX_TEXT // 4
 MAX_PIECES = 200  # of an input that the model splits
 _MAX_FIELDS = 40  # more make no usable form
+_SETTINGS_ON_PAGE = "method", "beam", "n_best", "temperature", "require"
 
 Phrase = Annotated[str, Field(max_length=200)]
 Phrases = Annotated[list[Phrase], Field(max_length=8)]
@@ -122,16 +125,23 @@ class SourceInfo(BaseModel):
 class TaskInfo(BaseModel):
     sources: dict[str, SourceInfo]
     writes_records: bool
+    reads_lines: bool
+    """Whether a line of text is a whole input, as for a translator, and not part of one, as for a summarizer."""
+    can_split: bool
+    """Whether a request may set `sentences` to true."""
+    search: dict[str, Any]
+    """The server's own values of the main settings, without those that a request cannot change."""
+    is_calibrated: bool
+    weights: str
+    """A digest, which tells one model from another of the same name."""
 
 
 class ModelInfo(BaseModel):
     name: str
     tasks: dict[str, TaskInfo]
-    beam: int
-    is_exported: bool
-    """An exported model can neither sample nor require words."""
     max_inputs: int = MAX_INPUTS
-    max_body: int = MAX_BODY
+    max_body: int
+    """In bytes."""
 
 
 class Health(BaseModel):
@@ -205,7 +215,7 @@ def _check_size(value: Any) -> None:
         parse_json(text, "its JSON")  # refuses deep nesting
 
 
-def describe(model: "Model", example: Any) -> ModelInfo:
+def describe(model: "Model", example: Any, *, has_fallback: bool) -> ModelInfo:
     """What any client may know of the model. It reads none of the model's data; `example` is as `serve` takes it."""
     names = list(model.config.tasks)
     examples = {names[0]: example} if len(names) == 1 else example or {}
@@ -213,13 +223,13 @@ def describe(model: "Model", example: Any) -> ModelInfo:
         raise CondgenError(f"This model has several tasks. Give each example under one's name: {', '.join(names)}.")
     return ModelInfo(
         name=model.folder.name if model.folder else "model",
-        tasks={name: _describe_task(model.codec(name), examples.get(name)) for name in names},
-        beam=model.config.search.beam,
-        is_exported=model.folder is not None and ModelFolder(model.folder).is_exported,
+        tasks={name: _describe_task(model, name, examples.get(name), has_fallback) for name in names},
+        max_body=MAX_BODY_WITH_FILES if any(model.codec(name).reads_files for name in names) else MAX_BODY,
     )
 
 
-def _describe_task(codec: Codec, example: Any) -> TaskInfo:
+def _describe_task(model: "Model", task: str, example: Any, has_fallback: bool) -> TaskInfo:
+    codec = model.codec(task)
     values = [None] * len(codec.sources)
     with at("The example"):
         if example is not None:
@@ -228,7 +238,35 @@ def _describe_task(codec: Codec, example: Any) -> TaskInfo:
             values = [value for _, value in codec.values(example)]
         pairs = zip(codec.sources.items(), values, strict=True)
         sources = {name: _describe_source(source.featurizer, value) for (name, source), value in pairs}
-    return TaskInfo(sources=sources, writes_records=codec.tokenizer.writes_records)
+    # A fallback needs the confidence, which holds only for the server's own search.
+    return TaskInfo(
+        sources=sources,
+        writes_records=codec.tokenizer.writes_records,
+        reads_lines=len(sources) == 1 and _reads_lines(model.facts[task]),
+        can_split=not has_fallback and _can_split(codec),
+        search={} if has_fallback else _changeable_settings(model, codec),
+        is_calibrated=task in model.calibrations,
+        weights=model.setup(task=task).weights,
+    )
+
+
+def _reads_lines(facts: DataFacts) -> bool:
+    """A model that did not store its longest source did not count its sources' sentences either."""
+    return facts.piecewise or (facts.sentences == 1 and facts.longest_source is not None)
+
+
+def _can_split(codec: Codec) -> bool:
+    try:
+        check_splittable(codec)
+    except CondgenError:
+        return False
+    return True
+
+
+def _changeable_settings(model: "Model", codec: Codec) -> dict[str, Any]:
+    followed = model.backend.follows
+    names = {name for name in _SETTINGS_ON_PAGE if followed is None or name in followed}
+    return model.config.search.model_dump(include=names if codec.tokenizer.grammar is None else names - {"require"})
 
 
 def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
@@ -242,7 +280,7 @@ def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
     elif isinstance(example, dict) and not featurizer.reads_files:
         fields = list(example) if all(isinstance(cell, str | int | float) for cell in example.values()) else []
     fields = fields if len(fields) <= _MAX_FIELDS else []
-    return SourceInfo(extensions=list(featurizer.extensions), fields=fields, example=example)
+    return SourceInfo(extensions=list(featurizer.readable_extensions()), fields=fields, example=example)
 
 
 def _as_input(featurizer: Featurizer, value: Any) -> Any:

@@ -1,162 +1,446 @@
-"""The server's page, in a browser."""
+"""The server's page, in a browser as narrow as a phone's. The tests share one tab, and the servers."""
 
-import os
-from contextlib import contextmanager
-from functools import partial
+import json
+import threading
+import time
+from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import pytest
+import soundfile
+import uvicorn
 from PIL import Image
 from playwright.sync_api import expect
 
 import condgen
+from condgen.serving.access import KeyCheck
 from condgen.serving.app import make_app
-from toy import ATTACK, PAIRS, STORED, served, tiny_config, tone, two_tasks
+from tiny_models import untuned
+from toy import ATTACK, PAIRS, STORED, tiny_config, tone, two_tasks
+
+RECORDS = STORED.parent / "format-3" / "record"
+WIDTH, HEIGHT = 390, 640
+
+
+@contextmanager
+def running(app, port=0):
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="critical"))
+    thread = threading.Thread(target=server.run)
+    thread.start()
+    while not server.started and thread.is_alive():
+        time.sleep(0.01)
+    try:
+        yield server.servers[0].sockets[0].getsockname()[1]
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def serve():
+    """Gives the port of a server for a model. It starts at the first call, and runs until the last test."""
+    ports = {}
+
+    def port_for(model, **arguments):
+        if model not in ports:
+            ports[model] = servers.enter_context(running(make_app(model, **arguments)))
+        return ports[model]
+
+    with ExitStack() as servers:
+        yield port_for
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    permissions = ["clipboard-read", "clipboard-write"]
+    with browser.new_page(viewport={"width": WIDTH, "height": HEIGHT}, permissions=permissions) as tab:
+        tab.set_default_timeout(20_000)
+        expect.set_options(timeout=20_000)
+        yield tab
 
 
 @pytest.fixture
-def opened(browser, monkeypatch):
-    @contextmanager
-    def open_page(model, example=None):
-        monkeypatch.setattr("condgen.serving.app.make_app", partial(make_app, example=example))
-        with served(model) as client, browser.new_page(viewport={"width": 500, "height": 900}) as page:
-            page.set_default_timeout(20_000)
-            page.goto(str(client.base_url))
-            page.wait_for_selector("form")
-            yield page
-            assert page.evaluate("window.attacked") is None
-            assert page.evaluate("document.documentElement.scrollWidth") <= 500
+def page(tab):
+    """The tab. Afterwards it checks what holds for every use of the page."""
+    requests, errors = [], []
+    listeners = {"request": lambda request: requests.append(request), "pageerror": lambda error: errors.append(error)}
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.unroute_all()
+    width, attacked = tab.evaluate("sessionStorage.clear(), [document.documentElement.scrollWidth, window.attacked]")
+    assert (width, attacked, errors) == (WIDTH, None, [])
+    assert all(request.url.removeprefix("blob:").startswith("http://127.0.0.1:") for request in requests)
+    calls = [request for request in requests if request.resource_type == "fetch"]
+    assert {call.headers["content-type"] for call in calls} == {"application/json"}
 
-    return open_page
+
+@pytest.fixture(scope="module")
+def table():
+    return condgen.load(STORED / "table")
 
 
-def generate(page, kind="text"):
-    page.click("#generate")
-    page.wait_for_selector("output p")
-    return page.locator(f"output .{kind}").all_inner_texts()
+@pytest.fixture(scope="module")
+def records():
+    return condgen.load(RECORDS)
+
+
+@pytest.fixture(scope="module")
+def tasks():
+    """An untrained model. Its task `whole` translates sentences, and `first` sums up stories."""
+    config = two_tasks(width=8)
+    stories = [(f"{source.capitalize()}. Eins zwei! Drei vier.", target.split()[0]) for source, target in PAIRS[:30]]
+    config["tasks"]["first"]["data"] = {"train": stories[2:], "dev": stories[:2]}
+    config["tasks"]["whole"]["data"] = {"train": PAIRS[2:30], "dev": PAIRS[:2]}
+    return condgen.prepare(config).model
+
+
+def visit(page, port):
+    page.goto(f"http://127.0.0.1:{port}/")
+    page.wait_for_selector("#form")
+
+
+def generate(page, selector=".text"):
+    """Submits the form, and gives the texts of what `selector` then matches."""
+    page.press("#generate", "Enter")
+    expect(page.locator("#cancel")).to_be_hidden()
+    return page.locator(selector).all_inner_texts()
+
+
+def refusal(page):
+    return generate(page, "#refusal")[0]
+
+
+def paste(page, selector, text):
+    page.focus(selector)
+    page.evaluate("text => navigator.clipboard.writeText(text)", text)
+    page.keyboard.press("ControlOrMeta+V")
+
+
+def values(page, selector):
+    return page.eval_on_selector_all(selector, "boxes => boxes.map(box => box.value)")
+
+
+def offered(page):
+    return page.eval_on_selector_all("#settings label:not([hidden]) [id]", "all => all.map(control => control.id)")
+
+
+def focused(page):
+    return page.evaluate("document.activeElement.id || document.activeElement.value")
 
 
 def texts(model, inputs, **search):
-    return [each.text for each in model.generate(inputs, **search)]
+    return [output.text for output in model.generate(inputs, **search)]
 
 
-def test_page_names_the_model_and_gives_each_line_and_sentence_an_output(opened, model):
-    with opened(model, PAIRS[0][0]) as page:
-        assert page.inner_text("h1") == "model"
-        page.click("#example")
-        assert (page.input_value("textarea"), generate(page)) == (PAIRS[0][0], texts(model, [PAIRS[0][0]]))
-        page.fill("textarea", "eins zwei\n\ndrei vier! fünf sechs")
-        first, *sentences = texts(model, ["eins zwei", "drei vier!", "fünf sechs"])
-        assert generate(page) == [first, " ".join(sentences)]
-        page.select_option("#sentences", "never")
-        assert generate(page) == texts(model, ["eins zwei", "drei vier! fünf sechs"], sentences=False)
-        page.select_option("#sentences", "always")
-        page.fill("#language", "?")
-        assert "no language's code" in generate(page, "refused")[0]
+def n_best(model, source, **search):
+    return [output.text for output in model.generate([source], **search)[0].n_best]
 
 
-def test_controls_reach_the_search(opened, model):
-    with opened(model) as page:
-        page.fill("textarea", "eins zwei")
-        page.fill("#count", "7")
-        assert generate(page) == [each.text for each in model.generate(["eins zwei"], beam=7, n_best=7)[0].n_best]
-        page.fill("#count", "1")
-        page.fill("#require", "six, five")
-        assert {"six", "five"} <= set(generate(page)[0].split())
-        page.check("#sample")
-        assert "turn sampling off" in generate(page, "refused")[0]
-        page.fill("#require", "")
-        page.fill("#count", "20")
-        page.fill("#temperature", "5")
-        assert len(set(generate(page))) > 5
+def answer_with(page, **output):
+    """Makes the server seem to give this output for every input."""
+    record = output.get("record")
+    usual = {"text": json.dumps(record), "finished": True, "confidence": None, "n_best": [], "warnings": []}
+    page.route("**/generate", lambda route: route.fulfill(json={"outputs": [usual | output]}))
 
 
-def test_page_is_busy_clears_a_stale_answer_and_says_what_is_wrong(opened, model):
-    with opened(model) as page:
-        expect(page.locator("#example")).to_be_hidden()
-        assert generate(page, "refused") == ["Type an input first."]
-        page.fill("textarea", "eins zwei")
+def marks(page):
+    return page.eval_on_selector_all("mark", "all => all.map(mark => [mark.textContent, mark.dataset.field])")
+
+
+def test_each_line_is_an_input_unless_all_are_one_json_text(page, serve, model):
+    visit(page, serve(model))
+    assert (page.inner_text("h1"), refusal(page)) == ("model", "Type an input first.")
+    page.fill("textarea", "{eins} zwei\n\ndrei vier! fünf sechs")
+    assert generate(page) == texts(model, ["{eins} zwei", "drei vier! fünf sechs"])
+    page.fill("textarea", '{"eins":\n"zwei"}')
+    assert len(generate(page)) == 1
+    page.fill("textarea", "eins\n" * 65)
+    assert refusal(page) == "That is 65 inputs. Give up to 64 at once."
+
+
+def test_a_story_is_one_input_for_a_summarizer_and_each_task_answers_in_its_way(page, serve, tasks):
+    visit(page, serve(tasks, example={"whole": "vier"}))
+    page.fill("textarea", story := "Eins zwei. Drei vier.\n\nFünf sechs.")
+    assert generate(page) == texts(tasks, story.split("\n\n"), task="whole")
+    page.select_option("#task", "first")
+    assert (page.inner_text("#results"), page.is_visible("#example")) == ("", False)
+    assert generate(page) == texts(tasks, [story], task="first")
+    page.check("#lines")
+    assert len(generate(page)) == 2
+
+
+def test_typed_text_outlasts_the_example_another_task_a_reload_and_going_back(page, serve, tasks):
+    visit(page, serve(tasks, example={"whole": "vier"}))
+    page.fill("textarea", "eins zwei")
+    page.click("#example")
+    page.select_option("#task", "first")
+    page.click("summary")
+    page.fill("#require", "one")
+    for leave in (page.reload, lambda: (page.goto("about:blank"), page.go_back())):
+        leave()
+        expect(page.locator("#require")).to_be_visible()
+        assert values(page, "#task, textarea") == ["first", "eins zwei", "vier", "one"]
+
+
+def test_the_servers_settings_are_shown_and_only_changes_are_sent(page, serve, trained):
+    model = condgen.load(trained, overrides={"search.beam": 3, "search.n_best": 2, "search.require": ["six"]})
+    visit(page, serve(model))
+    assert values(page, "#count, #beam, #require") == ["2", "3", "six"]
+    page.fill("textarea", "eins zwei")
+    with page.expect_request("**/generate") as sent:
+        assert generate(page) == n_best(model, "eins zwei")
+    assert sent.value.post_data_json == {"task": "main", "inputs": ["eins zwei"]}
+    page.click("summary")
+    page.fill("#require", "")
+    page.fill("#count", "4")
+    assert generate(page) == n_best(model, "eins zwei", beam=4, n_best=4, require=[])
+
+
+def test_a_server_that_samples_shows_its_temperature_and_can_be_told_not_to(page, serve, trained, model):
+    sampler = condgen.load(trained, overrides={"search.method": "sample", "search.temperature": 4})
+    visit(page, serve(sampler))
+    page.click("summary")
+    assert (page.is_checked("#sample"), page.input_value("#temperature")) == (True, "4")
+    page.fill("textarea", "eins zwei")
+    page.fill("#count", "20")
+    assert len(set(generate(page))) > 5
+    page.fill("#count", "2")
+    page.uncheck("#sample")
+    assert generate(page) == n_best(model, "eins zwei", n_best=2)
+
+
+def test_splitting_goes_with_several_outputs_and_a_required_phrase(page, serve, model):
+    visit(page, serve(model))
+    page.fill("textarea", source := "eins zwei! drei vier")
+    page.click("summary")
+    page.select_option("#sentences", "never")
+    assert generate(page) == texts(model, [source], sentences=False) != texts(model, [source])
+    page.select_option("#sentences", "always")
+    page.fill("#count", "3")
+    page.fill("#require", "six")
+    shown = generate(page)
+    assert shown == n_best(model, source, sentences=True, n_best=3, require=["six"])
+    assert ["six" in text for text in shown] == [True] * 3
+    page.fill("#language", "?")
+    assert "no language's code" in generate(page, ".result .refused")[0]
+
+
+def test_a_bad_setting_gets_plain_words_and_the_focus_and_a_phrase_keeps_its_commas(page, serve, model):
+    visit(page, serve(model))
+    page.fill("textarea", "eins zwei")
+    page.click("summary")
+    page.fill("#count", "2.5")
+    page.click("summary")
+    assert (refusal(page), focused(page)) == ("Outputs for each input must be a whole number from 1 to 20.", "count")
+    page.fill("#count", "1")
+    page.fill("#require", "a" * 201)
+    assert refusal(page) == "Give up to 8 phrases, each of up to 200 characters."
+    page.fill("#require", "1,000\n six \n")
+    with page.expect_request("**/generate") as sent:
         generate(page)
-        page.fill("textarea", "drei")
-        assert page.inner_text("output") == ""
-        held = []
-        page.route("**/generate", lambda route: held.append(route))
-        with page.expect_request("**/generate"):
-            page.click("#generate")
-        expect(page.locator("#busy")).to_be_visible()
-        expect(page.locator("#generate")).to_be_disabled()
-        held[0].abort("connectionrefused")
-        expect(page.locator(".refused")).to_contain_text("The server does not answer")
-        expect(page.locator("#busy")).to_be_hidden()
-        page.route("**/generate", lambda route: route.fulfill(status=500, body="Internal Server Error"))
-        assert "The server failed (500)" in generate(page, "refused")[0]
+    assert sent.value.post_data_json["search"] == {"require": ["1,000", "six"]}
+    page.check("#sample")
+    assert "turn sampling off" in refusal(page)
 
 
-def test_cut_off_output_is_marked_and_long_or_right_to_left_text_lays_out(opened, trained):
-    with opened(condgen.load(trained, overrides={"search.max_length": 1})) as page:
-        page.fill("textarea", f"שלום eins zwei\n{'x' * 500} eins zwei")
-        assert generate(page, "warning") == ["The output was cut off at the length limit."] * 2
-        assert page.locator(".cut").count() == 2
-        assert page.eval_on_selector_all(".from", "all => all.map(p => p.matches(':dir(rtl)'))") == [True, False]
+def test_a_request_can_be_cancelled_a_failure_is_named_and_the_focus_stays(page, serve, model):
+    visit(page, serve(model))
+    page.fill("textarea", "eins zwei")
+    page.route("**/generate", lambda route: None)  # never answered
+    with page.expect_request("**/generate"):
+        page.press("textarea", "Control+Enter")
+    with page.expect_event("requestfailed"):
+        page.press("#cancel", "Enter")
+    assert (page.inner_text("#progress"), page.inner_text("#refusal"), focused(page)) == ("Cancelled.", "", "generate")
+    page.route("**/generate", lambda route: route.abort("connectionrefused"))
+    assert refusal(page).startswith("The server does not answer")
+    page.route("**/generate", lambda route: route.fulfill(status=500, body="Internal Server Error"))
+    assert (refusal(page), focused(page)) == ("The server failed (500). Its log says why.", "generate")
 
 
-def test_table_has_a_form_and_rows_and_a_mistyped_field_is_named(opened):
-    model = condgen.load(STORED / "table")
-    with opened(model) as page:
-        page.fill("[name=name]", ATTACK)
-        page.fill("[name=rating]", "3")
-        page.click("#add")
-        page.fill(".row:last-child [name=name]", "Zed")
-        page.fill(".row:last-child [name=rating]", "4")
-        shown = generate(page)
-        assert (shown, "<script>" in shown[0]) == (
-            texts(model, [{"name": ATTACK, "rating": "3"}, {"name": "Zed", "rating": "4"}]),
-            True,
-        )
-        page.click("summary")
-        page.fill("textarea", '{"name": "Al", "rating": 3,\n "ratin": 3}')
-        assert "'ratin' is ignored" in generate(page, "warning")[0]
-        page.fill("textarea", '[{"name": "Al", "rating": 1},\n {"name": "Bo", "rating": 2}]')
-        assert generate(page)[1:3] == texts(model, [{"name": "Al", "rating": 1}, {"name": "Bo", "rating": 2}])
+def test_another_model_of_the_same_name_is_noticed_and_the_text_is_kept(page):
+    first, second = (condgen.prepare(tiny_config(width=width)).model for width in (8, 16))
+    with running(make_app(first)) as port:
+        visit(page, port)
+        page.fill("textarea", "eins zwei")
+        assert generate(page, "#notice") == [""]
+    with running(make_app(second), port):
+        assert generate(page) == texts(second, ["eins zwei"])
+        assert ("another model" in page.inner_text("#notice"), focused(page)) == (True, "generate")
 
 
-def test_pictures_are_uploaded_and_fit_and_bad_ones_are_named(opened, here):
+def test_a_cut_off_output_is_marked_and_long_or_right_to_left_text_lays_out(page, serve, trained):
+    visit(page, serve(condgen.load(trained, overrides={"search.max_length": 1})))
+    page.fill("textarea", f"שלום eins zwei\n{'x' * 500} eins zwei")
+    assert generate(page, ".cut + .warning") == ["The output was cut off at the length limit."] * 2
+    assert page.eval_on_selector_all(".input p", "all => all.map(p => p.matches(':dir(rtl)'))") == [True, False]
+
+
+def test_a_tables_form_starts_empty_and_its_rows_can_be_added_and_removed(page, serve, table):
+    visit(page, serve(table, example={"name": "Zed", "rating": 4}))
+    assert (page.locator("[placeholder]").count(), refusal(page)) == (0, "Type an input first.")
+    page.fill("[name=name]", ATTACK)
+    page.fill("[name=rating]", "3")
+    page.press("#add", "Enter")
+    page.keyboard.type("Wrong")
+    page.click("#example")
+    page.press(".row:nth-child(2) .remove", "Enter")
+    assert focused(page) == "Zed"
+    shown = generate(page)
+    assert shown == texts(table, [{"name": ATTACK, "rating": "3"}, {"name": "Zed", "rating": "4"}])
+    assert "<script>" in shown[0]
+
+
+def test_rows_that_are_pasted_into_the_form_fill_it(page, serve, table):
+    visit(page, serve(table, example={"name": "Zed", "rating": 4}))
+    paste(page, "[name=rating]", 'Rating\tName\tNote\r\n3.50\t"Al ""A""\nLee"\tx\r\n\t\t\r\n4\tBo\t\r\n')
+    assert page.inner_text("#notice") == "Left out, since the model has no such field: note."
+    paste(page, "[name=name] >> nth=0", '"Cy, Jr.",1\nDi,2')
+    assert "no header" in page.inner_text("#notice")
+    paste(page, "[name=name] >> nth=0", "Ed\t1\t2")
+    assert page.inner_text("#refusal").startswith("Pasted row 1 has 3 cells, for 2 columns.")
+    page.click("#add")
+    paste(page, "[name=name] >> nth=-1", "Fay, Sr.")
+    assert values(page, ".cells input") == ['Al "A" Lee', "3.50", "Bo", "4", "Cy, Jr.", "1", "Di", "2", "Fay, Sr.", ""]
+
+
+def test_rows_in_any_form_reach_the_model_as_they_were_typed(page, serve, table):
+    visit(page, serve(table, example={"name": "Zed", "rating": 4}))
+    page.click(".table summary")
+    expected = texts(table, [{"name": "Al", "rating": "101.0"}, {"name": "Bo", "rating": "2"}])
+    assert "101.0" in expected[0]
+    for rows in [
+        '[{"name": "Al", "rating": 101.0},\n {"name": "Bo", "rating": 2}]',
+        '{"name": "Al", "rating": 101.0}\n{"name": "Bo", "rating": 2}',
+        "name[Al], rating[101.0]\nname[Bo], rating[2]",
+        "rating;name\n101.0;Al\n2;Bo\n",
+    ]:
+        page.fill("textarea", rows)
+        assert generate(page) == expected, rows
+    page.fill("textarea", '{"name": "Al", "rating": 3,\n "ratin": 3}')
+    assert "'ratin' is ignored" in generate(page, ".result .warning")[0]
+    page.fill("textarea", "Al, 3")
+    assert refusal(page) == "The pasted rows need a first line that names their columns, from: name, rating."
+
+
+def test_a_bad_file_fails_alone_and_captions_come_into_view_beside_their_pictures(page, serve, here):
     Image.new("RGB", (4000, 100), "red").save("wide.png")
-    for name, data in {"notes.txt": b"a", "fake.png": b"a", "huge.png": os.urandom(8_000_000)}.items():
-        (here / name).write_bytes(data)
-    with opened(condgen.load(STORED / "image")) as page:
-        assert generate(page, "refused") == ["Choose a file first."]
-        for name, cause in {
-            "notes.txt": "is not a file that",
-            "fake.png": "cannot be read",
-            "huge.png": "is too",
-        }.items():
-            page.set_input_files("[type=file]", name)
-            assert generate(page, "refused")[0].startswith(f"{name} {cause}")
-        page.set_input_files("[type=file]", ["wide.png", STORED / "red.png"])
-        assert (generate(page), page.locator(".from").all_inner_texts()) == (
-            ["a red wall"] * 2,
-            ["wide.png", "red.png"],
-        )
-        expect(page.locator(".preview img")).to_have_count(2)
+    for name, size in {"notes.txt": 1, "damaged.png": 1, "huge.png": 25_000_000}.items():
+        with open(name, "wb") as file:
+            file.truncate(size)
+    visit(page, serve(condgen.load(STORED / "image")))
+    assert refusal(page) == "Choose a file first."
+    page.set_input_files("[type=file]", ["wide.png", "damaged.png", STORED / "red.png", "notes.txt", "huge.png"])
+    assert generate(page) == ["a red wall"] * 2
+    expect(page.locator(".result .refused")).to_contain_text(
+        ["damaged.png cannot be read", "notes.txt is not a file that", "huge.png is too large"]
+    )
+    assert page.locator(".result figcaption").all_inner_texts()[:3] == ["wide.png", "damaged.png", "red.png"]
+    picture, caption = (page.locator(f".result {part}").first.bounding_box() for part in ("img", ".text"))
+    assert picture["x"] + picture["width"] <= caption["x"]
+    assert 0 <= picture["y"] <= caption["y"] < picture["y"] + picture["height"] < HEIGHT / 2
 
 
-def test_each_task_has_its_own_form(opened):
-    model = condgen.prepare(two_tasks()).model
-    with opened(model) as page:
-        for task in ("first", "whole"):
-            page.select_option("#task", task)
-            assert page.inner_text("output") == ""
-            page.fill("textarea", "eins zwei")
-            assert generate(page) == texts(model, ["eins zwei"], task=task)
-
-
-def test_several_sources_of_which_one_is_a_sound(opened, here):
+def test_several_sources_of_which_one_is_a_long_stereo_recording(page, serve, here):
     rows = [{"hint": source, "clip": str(tone(here / "a.wav")), "target": target} for source, target in PAIRS[:4]]
     encoder = {"sources": {"hint": {"type": "text", "hidden": 8}, "clip": {"type": "audio", "hidden": 8}}}
-    model = condgen.prepare(tiny_config(data={"train": rows[1:], "dev": rows[:1]}) | {"encoder": encoder}).model
-    with opened(model, rows[0]) as page:
-        page.fill("[name=hint]", "eins")
-        assert "1 for hint and 0 for clip" in generate(page, "refused")[0]
-        page.click("#example")
-        assert generate(page) == texts(model, rows[:1])
-        assert page.eval_on_selector(".preview video", "async v => (v.muted = true, await v.play(), v.duration)") == 0.5
+    config = tiny_config(data={"train": rows[1:], "dev": rows[:1]}) | {"encoder": encoder, "search": {"max_length": 3}}
+    model = condgen.prepare(config).model
+    visit(page, serve(model, example=rows[0]))
+    assert page.get_attribute("[type=file]", "accept") == ".wav,.flac,.ogg,.opus,.mp3,.aif,.aiff"
+    page.click("#example")
+    assert generate(page) == texts(model, rows[:1])
+    assert page.locator(".result audio").evaluate("async sound => (await sound.play(), sound.duration)") == 0.5
+    page.click("#add")
+    page.keyboard.type("eins")
+    assert refusal(page) == "Choose a file for clip."
+    soundfile.write("long.wav", 0.5 * np.sin(np.arange(45 * 44_100 * 2) / 30).reshape(-1, 2), 44_100)
+    page.set_input_files("[type=file] >> nth=1", "long.wav")
+    assert generate(page) == texts(model, [rows[0], {"hint": "eins", "clip": "long.wav"}])
+
+
+def test_a_pretrained_model_answers(page, serve):
+    model = untuned("t5")
+    visit(page, serve(model))
+    page.fill("textarea", "eins zwei\ndrei")
+    generate(page)
+    assert page.locator(".text").all_text_contents() == texts(model, ["eins zwei", "drei"])
+
+
+def test_an_exported_model_answers_and_is_offered_only_what_it_can_do(page, serve):
+    model = condgen.load(STORED.parent / "exported-1")
+    visit(page, serve(model))
+    assert offered(page) == ["count", "beam", "sentences"]
+    page.fill("textarea", "eins zwei")
+    page.click("summary")
+    page.fill("#count", "2")
+    assert generate(page) == n_best(model, "eins zwei", n_best=2)
+
+
+def test_a_record_is_shown_as_fields_with_its_span_and_its_confidence(page, serve, records):
+    (output,) = records.generate(["Eins zwei drei"])
+    visit(page, serve(records))
+    assert offered(page) == ["count", "beam", "sample"]
+    page.fill("textarea", "Eins zwei drei")
+    assert generate(page, "dt, dd") == ["count", "3", "first", "Eins", "last", "three"]
+    assert (marks(page), page.text_content(".json")) == ([["Eins", "first"]], output.text)
+    verdict = f"Answered by the model, with a confidence of {int(100 * output.confidence)}%: accepted."
+    assert page.inner_text(".verdict") == verdict
+    page.click("#settings summary")
+    page.fill("#count", "2")
+    assert (len(generate(page, ".record")), page.locator(".verdict").count()) == (2, 0)
+    assert "calibrated for other settings" in page.inner_text("#notice")
+
+
+def test_values_are_marked_as_whole_words_and_never_twice_in_one_place(page, serve, records):
+    stops = [{"city": "York", "nights": 2}, {"city": "New York", "nights": 2}, {"city": "서울"}]
+    record = {"action": "book", "stops": stops, "note": ATTACK, "pets": [], "late": None}
+    answer_with(page, record=record, confidence=0.999, accepted=False)
+    visit(page, serve(records))
+    page.fill("textarea", source := f"booking 2.5 days: New York 2, 서울에서, York 2 {ATTACK}")
+    assert generate(page, "dd") == ["book", "York", "2", "New York", "2", "서울", ATTACK, "[]", "null"]
+    assert marks(page) == [
+        ["New York", "stops[1].city"],
+        ["2", "stops[0].nights"],
+        ["서울", "stops[2].city"],
+        ["York", "stops[0].city"],
+        ["2", "stops[1].nights"],
+        [ATTACK, "note"],
+    ]
+    assert page.text_content(".input") == source
+    assert page.inner_text(".verdict") == "Answered by the model, with a confidence of 99%: not accepted."
+
+
+def test_the_page_says_who_answered_and_offers_no_setting_beside_a_fallback(page, serve, model):
+    strict, sources = condgen.load(RECORDS), ["eins zwei drei", "sechs vier"]
+    low, high = sorted(strict.generate(sources), key=lambda output: output.confidence)
+    calibration = strict.calibrations["main"]
+    proof = calibration.proof.model_copy(update={"threshold": (low.confidence + high.confidence) / 2})
+    strict.calibrations = {"main": calibration.model_copy(update={"proof": proof})}
+    expected = strict.generate(sources, fallback=model)
+    visit(page, serve(strict, fallback=model))
+    page.fill("textarea", "\n".join(sources))
+    expect(page.locator("#settings")).to_be_hidden()
+    assert generate(page) == [output.text for output in expected if output.answered_by == "fallback"] != []
+    expect(page.locator(".verdict")).to_contain_text([f"Answered by the {output.answered_by}" for output in expected])
+
+
+def test_the_key_is_asked_for_until_it_is_right_and_is_kept_only_in_the_tab(page, model):
+    app = make_app(model)
+    app.add_middleware(KeyCheck, key="open sesame")
+    with running(app) as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        for why, key in {"This server needs its key.": "wrong", "The server did not take that key.": "open sesame"}.items():
+            expect(page.locator("dialog[open] #why")).to_have_text(why)
+            page.keyboard.type(f"{key}\n")
+        page.fill("#inputs textarea", "eins zwei")
+        visit(page, port)
+        assert generate(page) == texts(model, ["eins zwei"])
+        assert page.context.storage_state() == {"cookies": [], "origins": []}
+        page.evaluate("sessionStorage.clear()")
+        page.reload()
+        page.press("dialog[open] #key", "Escape")
+        expect(page.locator("#refusal")).to_contain_text("needs its key")
