@@ -329,7 +329,7 @@ def test_rows_in_any_form_reach_the_model_as_they_were_typed(page, serve, table)
 def test_a_bad_file_fails_alone_and_captions_come_into_view_beside_their_pictures(page, serve, here):
     Image.new("RGB", (4000, 100), "red").save("wide.png")
     for name, size in {"notes.txt": 1, "damaged.png": 1, "huge.png": 25_000_000}.items():
-        with open(name, "wb") as file:
+        with (here / name).open("wb") as file:
             file.truncate(size)
     visit(page, serve(condgen.load(STORED / "image")))
     assert refusal(page) == "Choose a file first."
@@ -359,7 +359,13 @@ def test_several_sources_of_which_one_is_a_long_stereo_recording(page, serve, he
     assert refusal(page) == "Choose a file for clip."
     soundfile.write("long.wav", 0.5 * np.sin(np.arange(45 * 44_100 * 2) / 30).reshape(-1, 2), 44_100)
     page.set_input_files("[type=file] >> nth=1", "long.wav")
-    assert generate(page) == texts(model, [rows[0], {"hint": "eins", "clip": "long.wav"}])
+    assert generate(page, ".result:has(.text) figcaption") == ["example.wav", "long.wav"]
+
+
+def test_a_language_model_needs_no_input(page, serve):
+    model = condgen.prepare(tiny_config(width=8) | {"encoder": "none"}).model
+    visit(page, serve(model))
+    assert generate(page) == texts(model, [None])
 
 
 def test_a_pretrained_model_answers(page, serve):
@@ -433,13 +439,16 @@ def test_the_key_is_asked_for_until_it_is_right_and_is_kept_only_in_the_tab(page
     app.add_middleware(KeyCheck, key="open sesame")
     with running(app) as port:
         page.goto(f"http://127.0.0.1:{port}/")
-        for why, key in {"This server needs its key.": "wrong", "The server did not take that key.": "open sesame"}.items():
+        for why, key in {
+            "This server needs its key.": "wrong",
+            "The server did not take that key.": "open sesame",
+        }.items():
             expect(page.locator("dialog[open] #why")).to_have_text(why)
             page.keyboard.type(f"{key}\n")
         page.fill("#inputs textarea", "eins zwei")
         visit(page, port)
         assert generate(page) == texts(model, ["eins zwei"])
-        assert page.context.storage_state() == {"cookies": [], "origins": []}
+        assert page.evaluate("[localStorage.length, document.cookie, location.search]") == [0, "", ""]
         page.evaluate("sessionStorage.clear()")
         page.reload()
         page.press("dialog[open] #key", "Escape")

@@ -67,7 +67,9 @@ export class Inputs {
 
   /** The inputs for a task's sources. Tasks that take the same kind of input share them, and so keep what was typed. */
   static of(sources) {
-    const shape = JSON.stringify(Object.entries(sources).map(([name, { extensions, fields }]) => [name, extensions, fields]));
+    const shape = JSON.stringify(
+      Object.entries(sources).map(([name, { extensions, fields }]) => [name, extensions, fields]),
+    );
     if (!this.#byShape.has(shape)) this.#byShape.set(shape, new Inputs(sources, shape));
     return this.#byShape.get(shape);
   }
@@ -106,7 +108,9 @@ export class Inputs {
     const sources = Object.values(this.#sources);
     const inputs = sources.length ? this.#rows.flatMap((row) => this.#readRow(row, byLine)) : [{}];
     if (inputs.length) return inputs;
-    throw new Error(sources.some((source) => source.extensions.length) ? "Choose a file first." : "Type an input first.");
+    throw new Error(
+      sources.some((source) => source.extensions.length) ? "Choose a file first." : "Type an input first.",
+    );
   }
 
   /** The Nth value of each source goes with the Nth of the others, and a single value with all. */
@@ -115,9 +119,11 @@ export class Inputs {
     const count = Math.max(...columns.map(([, values]) => values.length));
     for (const [name, { length }] of count ? columns : []) {
       if (!length && this.#sources[name].extensions.length) throw new Error(`Choose a file for ${name}.`);
-      if (length > 1 && length < count) throw new Error(`There are ${length} values for ${name}. Give one, or ${count}.`);
+      if (length > 1 && length < count)
+        throw new Error(`There are ${length} values for ${name}. Give one, or ${count}.`);
     }
-    const inputAt = (index) => columns.map(([name, values]) => [name, values.length > 1 ? values[index] : (values[0] ?? "")]);
+    const inputAt = (index) =>
+      columns.map(([name, values]) => [name, values.length > 1 ? values[index] : (values[0] ?? "")]);
     return Array.from({ length: count }, (_, index) => Object.fromEntries(inputAt(index)));
   }
 
@@ -141,6 +147,9 @@ export class Inputs {
   }
 
   #save() {
-    remember(this.#shape, this.#rows.map((row) => textBoxesIn(row.view).map((box) => box.value)));
+    remember(
+      this.#shape,
+      this.#rows.map((row) => textBoxesIn(row.view).map((box) => box.value)),
+    );
   }
 }

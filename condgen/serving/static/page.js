@@ -17,10 +17,13 @@ const currentTask = () => model.tasks[ui.task.value];
 async function connect(signal) {
   const served = await describeModel(signal);
   if (JSON.stringify(served) === JSON.stringify(model)) return;
-  if (model) ui.notice.textContent = `The server was started again, with another model or other settings: ${served.name}.`;
+  if (model)
+    ui.notice.textContent = `The server was started again, with another model or other settings: ${served.name}.`;
   model = served;
   document.title = ui.name.textContent = model.name;
-  ui.task.replaceChildren(...Object.keys(model.tasks).map((name) => new Option(name, name, false, name === recall("task"))));
+  ui.task.replaceChildren(
+    ...Object.keys(model.tasks).map((name) => new Option(name, name, false, name === recall("task"))),
+  );
   offer(ui.task, ui.task.length > 1);
   showTask();
   ui.form.hidden = ui.generate.hidden = false;
@@ -129,8 +132,10 @@ function pasteRows(event) {
     checkCount(table.rows);
     for (const row of table.rows) inputs.put({ [name]: row });
     const unknown = new Set(table.rows.flatMap(Object.keys).filter((column) => !fields.includes(column)));
-    if (unknown.size) ui.notice.textContent = `Left out, since the model has no such field: ${[...unknown].join(", ")}.`;
-    if (!table.hasHeader) ui.notice.textContent = "The rows had no header, so their cells went into the fields in order.";
+    if (unknown.size)
+      ui.notice.textContent = `Left out, since the model has no such field: ${[...unknown].join(", ")}.`;
+    if (!table.hasHeader)
+      ui.notice.textContent = "The rows had no header, so their cells went into the fields in order.";
   } catch (error) {
     refuse(error);
     ui.refusal.scrollIntoView({ block: "nearest" });

@@ -44,7 +44,10 @@ export function parseDelimited(text, fields) {
 }
 
 function splitCells(text, delimiter) {
-  const cell = new RegExp(`(?: *"(?<quoted>[^"]*(?:""[^"]*)*)" *|(?<plain>[^${delimiter}\n]*))(?<end>[${delimiter}\n])`, "g");
+  const cell = new RegExp(
+    `(?: *"(?<quoted>[^"]*(?:""[^"]*)*)" *|(?<plain>[^${delimiter}\n]*))(?<end>[${delimiter}\n])`,
+    "g",
+  );
   const grid = [[]];
   for (const { groups } of `${text}\n`.replace(/\r\n?/g, "\n").matchAll(cell)) {
     grid.at(-1).push((groups.plain ?? groups.quoted.replaceAll('""', '"')).trim());
@@ -54,7 +57,11 @@ function splitCells(text, delimiter) {
 }
 
 /** A column's name as the model spells its fields. */
-const fieldName = (cell) => cell.normalize().toLowerCase().replace(/[\s_]+/g, " ");
+const fieldName = (cell) =>
+  cell
+    .normalize()
+    .toLowerCase()
+    .replace(/[\s_]+/g, " ");
 
 function isHeader(cells, fields) {
   const known = cells.filter((cell) => fields.includes(fieldName(cell)));
@@ -71,6 +78,8 @@ function asObjects(grid, names) {
           "Copy the header too, and put double quotes around a cell that holds a comma.",
       );
     }
-    return Object.fromEntries(names.map((name, column) => [name, cells[column]]).filter(([name, cell]) => name && cell));
+    return Object.fromEntries(
+      names.map((name, column) => [name, cells[column]]).filter(([name, cell]) => name && cell),
+    );
   });
 }

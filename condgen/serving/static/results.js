@@ -20,7 +20,8 @@ export function resultOf(input, output) {
 /** The item for an input that got no output. */
 export const failureOf = (input, message) => item(inputView(input, []), [line("refused", message)]);
 
-const item = (input, parts) => element("li", { className: "result" }, input, element("div", { className: "output" }, ...parts));
+const item = (input, parts) =>
+  element("li", { className: "result" }, input, element("div", { className: "output" }, ...parts));
 
 function outputView(output) {
   if (!output.record) return line(output.finished ? "text" : "text cut", output.text);
@@ -28,7 +29,9 @@ function outputView(output) {
     element("dt", {}, path),
     element("dd", {}, element("bdi", {}, shown(value))),
   ]);
-  return entries.length ? element("dl", { className: "record" }, ...entries) : line("hint", "(a record with no fields)");
+  return entries.length
+    ? element("dl", { className: "record" }, ...entries)
+    : line("hint", "(a record with no fields)");
 }
 
 function verdictOf({ confidence, accepted, answered_by: answerer }) {

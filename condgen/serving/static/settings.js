@@ -78,7 +78,10 @@ function readNumber(box) {
 }
 
 function readPhrases(box) {
-  const phrases = box.value.split("\n").map((line) => line.trim()).filter(Boolean);
+  const phrases = box.value
+    .split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
   if (phrases.length <= MAX_PHRASES && phrases.every((phrase) => phrase.length <= MAX_PHRASE_LENGTH)) return phrases;
   throw new SettingError(box, `Give up to ${MAX_PHRASES} phrases, each of up to ${MAX_PHRASE_LENGTH} characters.`);
 }
