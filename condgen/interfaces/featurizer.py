@@ -129,6 +129,10 @@ class Featurizer(ABC):
         """If a value is a dict of plain values, its keys. The server's page then offers a form."""
         return ()
 
+    def readable_extensions(self) -> Sequence[str]:
+        """`extensions`, without any that are listed only to be refused with advice. The server's page offers these."""
+        return self.extensions
+
     def texts(self, value: Any) -> Sequence[str]:
         """What each position of the memory would be as text, for a decoder to copy; by default nothing.
 

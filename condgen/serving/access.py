@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from condgen.serving import completions
+from condgen.serving import completions, page
 
 _CODES = {401: "invalid_api_key"}
 
@@ -47,7 +47,7 @@ class KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         respond = self.app
-        if scope["type"] == "http" and scope["path"] != "/":
+        if scope["type"] == "http" and scope["path"] not in page.PATHS:
             scheme, _, key = Request(scope).headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode("latin-1"), self.key):
                 message = "The API key is missing or wrong. Send this server's, as 'Authorization: Bearer KEY'."

@@ -8,13 +8,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
-from importlib import metadata, resources
+from importlib import metadata
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError, StarletteHTTPException
-from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -25,12 +24,12 @@ from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, suggest
 from condgen.inference.results import Generation
 from condgen.options import dotted
-from condgen.serving import messages
+from condgen.serving import messages, page
 from condgen.serving.access import is_openai, refusal
 from condgen.serving.chat import Chat
 from condgen.serving.completions import ChatRequest
 from condgen.serving.fallback import open_fallback
-from condgen.serving.messages import MAX_BODY, as_examples, as_targets, describe
+from condgen.serving.messages import as_examples, as_targets, describe
 from condgen.serving.runner import Runner
 
 if TYPE_CHECKING:
@@ -55,7 +54,8 @@ def make_app(
     model: "Model", example: Any = None, fallback: Any = None, log: str | os.PathLike[str] | None = None
 ) -> FastAPI:
     """An ASGI application for `model`. The other arguments are as `serve` takes them."""
-    description, runner, second = describe(model, example), Runner(model), open_fallback(model, fallback, log)
+    description = describe(model, example, has_fallback=fallback is not None)
+    runner, second = Runner(model), open_fallback(model, fallback, log)
     chat = Chat(runner, description.name, second)
 
     @asynccontextmanager
@@ -68,7 +68,7 @@ def make_app(
         title="condgen", version=metadata.version("condgen"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.router.route_class = _Route
-    app.add_middleware(_BodyLimit)
+    app.add_middleware(_BodyLimit, limit=description.max_body)
     for kind in (CondgenError, RequestValidationError, StarletteHTTPException):
         app.add_exception_handler(kind, partial(_refusal, model.config.search.other_models))
     app.add_exception_handler(500, lambda request, _: refusal(request.scope, 500, "The server failed. See its output."))
@@ -134,10 +134,7 @@ def make_app(
         }
         return messages.Health(waiting=runner.batcher.waiting, tasks=tasks)
 
-    @app.get("/", include_in_schema=False)
-    async def page() -> HTMLResponse:
-        return HTMLResponse(resources.files(__package__).joinpath("page.html").read_bytes())
-
+    app.include_router(page.router)
     return app
 
 
@@ -205,8 +202,8 @@ class _Route(APIRoute):
 class _BodyLimit:
     """Limits the body's time, and its size by counting bytes as they arrive, since it need not declare its length."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
+    def __init__(self, app: ASGIApp, limit: int) -> None:
+        self.app, self.limit = app, limit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         size, is_arriving, deadline = 0, scope["type"] == "http", time.monotonic() + BODY_SECONDS
@@ -219,8 +216,8 @@ class _BodyLimit:
             except TimeoutError:
                 raise HTTPException(408, "The body stalled. Send it again.", {"Connection": "close"}) from None
             size, is_arriving = size + len(message.get("body", b"")), message.get("more_body", False)
-            if size > MAX_BODY:
-                raise HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes. Send less at once.")
+            if size > self.limit:
+                raise HTTPException(413, f"The body is over the limit of {self.limit:,} bytes. Send less at once.")
             return message
 
         try:

@@ -17,6 +17,7 @@ from condgen_audio.sound import MAX_SECONDS, RATE, Samples, library, read_blocks
 WINDOW, HOP = 400, 160  # samples: 25 ms, every 10 ms
 Frames = NDArray[np.float32]  # [frames, bands]
 MAX_SPLIT_SECONDS = 6 * 3600
+_DECODED = ".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"
 _GAPS = "gaps"  # an empty file, for `keeps_gaps`
 _USUAL_CLIP, _USUAL_PAUSE = 12 * RATE, RATE // 4  # for a model that does not know its training clips' length
 
@@ -29,12 +30,14 @@ class AudioFeaturizer(condgen.Featurizer):
         """In training, stretch each clip in time and pitch, and mask parts of it (SpecAugment)."""
 
     requirements = ("soundfile", "soxr")
-    # The last five cannot be decoded. They are listed so that they get a message that says so.
-    extensions = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".m4a", ".aac", ".wma", ".webm", ".amr")
+    extensions = (*_DECODED, ".m4a", ".aac", ".wma", ".webm", ".amr")  # the others get a message that says to convert
     bands = 40
     stride = 4  # frames for each position of the memory
     max_seconds = MAX_SECONDS
     keeps_gaps = False  # whether digital silence within a clip means something, as in Morse code
+
+    def readable_extensions(self) -> tuple[str, ...]:
+        return _DECODED
 
     def fit(self, values: Iterable[Any]) -> None:
         has_gaps = []

@@ -39,6 +39,9 @@ class PictureFeaturizer(condgen.Featurizer):
         ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif", *_HEIC,
     )  # fmt: skip
 
+    def readable_extensions(self) -> list[str]:
+        return [extension for extension in self.extensions if extension not in _HEIC or "HEIF" in _formats()]
+
     def featurize(self, value: Any) -> condgen.Arrays:
         return {"pixels": self._pixels(value, self.options.side)}
 

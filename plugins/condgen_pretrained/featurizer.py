@@ -90,6 +90,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def input_warnings(self, value: Any) -> Sequence[str]:
         return self.inner.input_warnings(value)
 
+    def readable_extensions(self) -> Sequence[str]:
+        return self.inner.readable_extensions()
+
     def texts(self, value: Any) -> Sequence[str]:
         return self.inner.texts(value)
 

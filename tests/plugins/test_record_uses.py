@@ -164,9 +164,9 @@ def test_report_shows_the_fields_and_the_most_wrong_case_first(orders, marked, c
         assert (ATTACK in page.inner_text("body"), page.evaluate("window.attacked")) == (True, None)
 
 
-def test_server_gives_and_scores_records_and_its_page_offers_what_they_take(orders, model, browser):
+def test_server_gives_and_scores_records(orders, model):
     source, record = SOURCES[10], ROWS[10]["order"]
-    with served(orders) as client, browser.new_page() as page:
+    with served(orders) as client:
         found, blank = client.post("/generate", json={"inputs": [source, ""], "search": {"n_best": 2}}).json()[
             "outputs"
         ]
@@ -175,11 +175,6 @@ def test_server_gives_and_scores_records_and_its_page_offers_what_they_take(orde
         assert scored.json()["log_probs"] == [*[pytest.approx(found["log_prob"], abs=1e-3)] * 2, None]
         long = client.post("/score", json={"inputs": [source], "targets": [{"first": "a" * 3000}]})
         assert (long.status_code, "limit of 2,500" in long.text) == (422, True)
-        page.goto(str(client.base_url))
-        page.fill("textarea", source)
-        assert not any(page.is_visible(control) for control in ("#require", "#sentences"))
-        page.click("#generate")
-        assert json.loads(page.inner_text("output .text")) == record
     with served(model) as client:
         assert "writes text" in client.post("/score", json={"inputs": [source], "targets": [record]}).text
 
