@@ -23,6 +23,20 @@ from toy import PAIRS, STORED, write_lines
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 TABLE = "mr,ref\n" + "".join(f'"name[N{n}], food[Thai]",N{n} has Thai food\n' for n in range(20))
+PUBLISHED = {  # synthetic, in the formats of SNIPS and ViGGO
+    "train/seq.in": "play  low tide by zoë \nplay one or two\nrate it\nstop\n",
+    "train/seq.out": "O B-track I-track O B-artist \nO B-track O B-track\nO O\nO\n",
+    "train/label": "Play\nPlay\nRate\nStop\n",
+    "dev/seq.in": "rate  it\nplay six or ten\n",
+    "dev/seq.out": "O O\nO B-track O B-track\n",
+    "dev/label": "Rate\nPlay\n",
+    "test/seq.in": "stop\n",
+    "test/seq.out": "O\n",
+    "test/label": "Stop\n",
+    "train.csv": '\ufeffmr,ref\n"inform(name[A, B (2)], release_year[1999], platforms[Xbox, PC], on_steam[no])",Hi\n',
+    "valid.csv": "mr,ref\nrequest_attribute(genres[]),Which?\n",
+    "test.csv": 'mr,ref\nconfirm(name[2048]),"So, 2048?"\n',
+}
 
 
 class Host(http.server.SimpleHTTPRequestHandler):
@@ -51,6 +65,9 @@ def mirror(here, monkeypatch):
         for name, file in files.items():
             archive.writestr(file.member + "a/b.wav" * (name == "wav"), name)
             files[name] = file.model_copy(update={"sha256": None})
+    for name, text in PUBLISHED.items():
+        (here / "site" / name).parent.mkdir(exist_ok=True)
+        (here / "site" / name).write_text(text, encoding="utf-8")
     monkeypatch.setattr("time.sleep", lambda _: None)  # between retries
     monkeypatch.setattr(corpora, "list_corpora", lambda: known)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -75,6 +92,41 @@ def test_corpus_arrives_with_a_recipe_that_is_ready(mirror, here, cli, local):
     assert gzip.decompress((here / "data/tatoeba/fra.txt.gz").read_bytes()) == b"Hi\tfra\n"
     cli("data", "get", "an4", "--from", source)
     assert (here / "data/an4/wav/a/b.wav").read_text() == "wav"
+    assert condgen.load_config("data/an4-record.yaml").tasks["main"].data.split_files[0].format == "counted_words"
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_snips_and_viggo_are_made_into_records(mirror, here, cli, local):
+    def rows(file):
+        return [tuple(json.loads(line).values()) for line in gzip.decompress((here / file).read_bytes()).splitlines()]
+
+    for name in ("snips", "viggo"):
+        assert f"train data/{name}.yaml" in cli("data", "get", name, "--from", "site" if local else mirror)
+        cli("data", "get", name, "--from", "data", "--out", "copy")
+        assert rows(f"copy/{name}/test.jsonl.gz") == rows(f"data/{name}/test.jsonl.gz")
+    command = {"intent": "Play", "track": "low tide", "artist": "zoë"}
+    assert rows("data/snips/train.jsonl.gz") == [("play low tide by zoë", command)]
+    assert rows("data/snips/dev.jsonl.gz")[1] == ("play six or ten", {"intent": "Play", "track": "six"})
+    game = {"name": "A, B (2)", "release_year": 1999, "platforms": ["PC", "Xbox"], "on_steam": False}
+    assert [rows(f"data/viggo/{split}.jsonl.gz") for split in ("train", "dev", "test")] == [
+        [("Hi", {"act": "inform", **game})],
+        [("Which?", {"act": "request_attribute", "genres": None})],
+        [("So, 2048?", {"act": "confirm", "name": "2048"})],
+    ]
+
+
+@pytest.mark.parametrize(("name", "file"), [("snips", "train/label"), ("viggo", "train.csv")])
+def test_file_that_is_not_as_published_is_not_converted(mirror, here, cli, name, file):
+    (here / "site" / file).write_text("<html>\nNot found\n")
+    assert "not as published" in cli("data", "get", name, "--from", "site", status=2)
+    assert not (here / "data").exists()
+
+
+def test_recipe_for_several_corpora_comes_with_the_last_of_them(mirror, here, cli):
+    assert "multitask" not in cli("data", "get", "e2e", "--from", "site")
+    for name in ("multi30k", "reuters", "flickr8k"):
+        (here / "data" / name).mkdir()
+    assert "train data/multitask.yaml" in cli("data", "get", "e2e", "--from", "site")
 
 
 def test_changed_or_missing_download_is_refused_and_an_edited_recipe_is_kept(mirror, here, cli):
@@ -99,9 +151,12 @@ def test_download_to_a_full_disk_names_the_folder(mirror, cli, monkeypatch):
 def test_list_and_corpora_that_cannot_be_fetched(here, cli):
     assert "Licence: CC BY-SA 4.0" in cli("data", "list")
     assert "subfolder images" in cli("data", "get", "flickr8k", "--out", "data", status=2)
-    assert all(
-        (CONFIGS / f"{recipe}.yaml").exists() for corpus in condgen.list_corpora().values() for recipe in corpus.recipes
-    )
+
+
+def test_each_corpus_lists_every_recipe_that_reads_it():
+    recipes = {path.stem: path.read_text(encoding="utf-8") for path in CONFIGS.glob("*.yaml")}
+    for name, corpus in condgen.list_corpora().items():
+        assert set(corpus.recipes) == {stem for stem, text in recipes.items() if f"DATA}}/{name}/" in text}
 
 
 @pytest.mark.parametrize(
