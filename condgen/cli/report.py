@@ -11,7 +11,9 @@ from condgen.cli import flags
 def configure(parser: ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_data(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="by default MODEL/report.html")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="by default MODEL/report.html, or MODEL.html beside an export"
+    )
     parser.add_argument("--shown", type=int, default=5, metavar="N", help="worst and best outputs; by default 5")
     flags.add_reading(parser)
     flags.add_search(parser, best_only=True)
@@ -21,7 +23,9 @@ def run(args: Namespace) -> None:
     flags.check_data(args)
     from condgen.folder import ModelFolder
 
-    model, out = flags.model(args), args.out or ModelFolder(args.model).report_path
+    model, folder = flags.model(args), ModelFolder(args.model)
+    # An export is made to be passed on, and a report holds data.
+    out = args.out or (Path(f"{folder.path.resolve()}.html") if folder.is_exported else folder.report_path)
     examples = flags.examples(model, model.task_name(args.task), args) if args.data or args.target else None
     if examples is None:
         flags.refuse_reading(args)

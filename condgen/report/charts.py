@@ -18,11 +18,11 @@ Point = tuple[float, float]
 @dataclass(frozen=True)
 class Chart:
     title: str
-    points: list[Point]  # in pixels
+    curve: Sequence[Point]  # steps and values
+    points: list[Point]  # the same in pixels
     kept: float | None  # the x of the saved weights
     steps: float  # at the right edge
-    low: float
-    high: float
+    ticks: list[float]  # the values at the top, the middle and the bottom
 
 
 def read_log(log: Path, task: str) -> tuple[list[Chart], int | None]:
@@ -33,7 +33,8 @@ def read_log(log: Path, task: str) -> tuple[list[Chart], int | None]:
         try:
             event = json.loads(line)
             if event["event"] == "train":
-                values = {"training loss": event["loss"], **event["auxiliary"]} if event["task"] == task else {}
+                losses = {"training": event["loss"], **event["auxiliary"]} if event["task"] == task else {}
+                values = {f"{name} loss": value for name, value in losses.items()}
             else:
                 values = {f"dev {metric}": value for metric, value in event["scores"][task].items()}
                 kept = int(event["step"]) if event["best"] else kept
@@ -46,14 +47,19 @@ def read_log(log: Path, task: str) -> tuple[list[Chart], int | None]:
 
 
 def _line_chart(title: str, curve: Sequence[Point], kept: int | None) -> Chart:
-    steps, values = zip(*curve, strict=True)
-    last, high = max(*steps, kept or 0, 1), max(values)
-    low = min(*values, high - (_LEAST_RANGE * abs(high) or 1))
-    if low < 0 <= min(values):
+    """Perplexity gets a logarithmic axis, on which a doubling is as large late in the run as early."""
+    steps, values = np.array(curve).T
+    is_logarithmic = title == "dev perplexity"
+    heights = np.log(values.clip(1)) if is_logarithmic else values
+    last, high = max(steps.max(), kept or 0, 1), heights.max()
+    low = min(heights.min(), high - (_LEAST_RANGE * (1 if is_logarithmic else abs(high)) or 1))
+    if low < 0 <= heights.min():
         low, high = 0, high - low
-    points = [(WIDTH * step / last, HEIGHT * (high - value) / (high - low)) for step, value in curve]
-    rounded = [(round(x, 1), round(y, 1)) for x, y in points]
-    return Chart(title, rounded, None if kept is None else round(WIDTH * kept / last, 1), last, low, high)
+    points = np.c_[WIDTH * steps / last, HEIGHT * (high - heights) / (high - low)].round(1).tolist()
+    ticks = np.linspace(high, low, 3)
+    ticks = np.exp(ticks) if is_logarithmic else ticks.round(3 - math.ceil(math.log10(high - low)))
+    at = None if kept is None else round(WIDTH * kept / last, 1)
+    return Chart(title, curve, points, at, last, ticks.tolist())
 
 
 @dataclass(frozen=True)

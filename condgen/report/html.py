@@ -2,8 +2,9 @@
 
 import base64
 import io
-import json
 import os
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,43 +16,22 @@ from PIL import Image
 
 from condgen.atomic import write_atomically
 from condgen.config.calibration import Calibration
+from condgen.data.codec import Codec
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
-from condgen.evaluation.fields import as_record, values_by_path, wrong_fields
 from condgen.evaluation.resampling import Statistics, interval, mean_score
-from condgen.evaluation.scores import make_metrics, statistics
+from condgen.evaluation.scores import MetricSpec, make_metrics, statistics
 from condgen.folder import ModelFolder
 from condgen.inference.calibration import Criterion
 from condgen.inference.model import Model
-from condgen.inference.results import Evaluation, TokenDetail
-from condgen.interfaces.metric import FieldScore, Metric, Sample
-from condgen.model.task import Task
+from condgen.inference.results import Evaluation
+from condgen.interfaces.metric import FieldScore, Metric
 from condgen.report import charts
+from condgen.report.cases import Ranking, rank
 from condgen.report.charts import Reliability
-from condgen.report.views import View, views_of, words_of
 
 _LENGTH_GROUPS = 5
-_LengthGroup = tuple[int, int, int, float]  # least and most positions, examples, the first metric
-
-
-@dataclass(frozen=True)
-class _Field:
-    """One field of a case. Its values are JSON, or empty where a record lacks it."""
-
-    path: str
-    output: str
-    reference: str
-    is_wrong: bool
-
-
-@dataclass(frozen=True)
-class _Case:
-    score: float
-    views: list[View]
-    words: list[TokenDetail]
-    finished: bool
-    references: Sequence[str]
-    fields: list[_Field]
+_LengthGroup = tuple[float, float, int, float]  # the least and the greatest length, examples, the first metric
 
 
 @dataclass(frozen=True)
@@ -59,14 +39,16 @@ class _Section:
     task: str
     measured: Mapping[str, str]  # the model, the data and the search
     charts: list[charts.Chart]
+    kept: int | None  # the step of the saved weights
     scores: list[tuple[str, float, float, float, str]]  # a name, a score, its interval, its signature
     groups: Mapping[str, Mapping[str, float]]
     fields: Mapping[str, FieldScore]
     ranked_by: str  # the metric of the cases
     calibration: Calibration | None = None
     reliability: Reliability | None = None  # if the calibration holds for this search
+    length_unit: str = ""
     by_length: list[_LengthGroup] = field(default_factory=list)
-    cases: Mapping[str, list[_Case]] = field(default_factory=dict)
+    ranking: Ranking | None = None
 
 
 def write_report(
@@ -82,7 +64,7 @@ def write_report(
     """Writes a self-contained HTML report to `out`: learning curves, metrics, and the `shown` worst and best outputs.
 
     It scores `examples`, or else the `split`: by default test, or dev where there is none. It covers `task`, or else
-    every task. `search` options are as for `Model.generate`.
+    every task. `search` options are as for `Model.generate`. An exported model's has no probabilities or attention.
     """
     if Path(out).suffix.lower() not in (".html", ".htm") or shown < 0:
         raise CondgenError(f"A report needs a name that ends in .html, not {out}, and 0 or more examples to show.")
@@ -94,9 +76,9 @@ def write_report(
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    pages.filters |= {"jpeg": _as_jpeg, "address": _as_address, "weights": _scaled}
+    pages.filters |= {"jpeg": _as_jpeg, "address": _as_address, "weights": _scaled, "direction": _direction}
     page = pages.get_template("report.html").render(
-        name=model.folder and model.folder.name,
+        name=_folder_name(model.folder) if model.folder else "Model",
         sections=sections,
         width=charts.WIDTH,
         height=charts.HEIGHT,
@@ -106,34 +88,42 @@ def write_report(
 
 
 def _section(
-    model: Model, name: str, examples: list[Example], split: str, shown: int, search: Mapping[str, Any]
+    model: Model, task: str, examples: list[Example], split: str, shown: int, search: Mapping[str, Any]
 ) -> _Section:
-    task, specs = model.task(name), model.config.tasks[name].metrics
-    tokenizer = task.codec.tokenizer
+    codec, specs = model.codec(task), _metrics(model, task)
+    tokenizer = codec.tokenizer
     ranked_by = tokenizer.default_metrics[-1] if tokenizer.writes_records and tokenizer.default_metrics else "chrf"
-    result = model.evaluate(examples, metrics=[*specs, ranked_by] if task.encoders else specs, task=name, **search)
+    result = model.evaluate(examples, metrics=[*specs, ranked_by] if codec.sources else specs, task=task, **search)
     metrics = make_metrics(specs)
     tables = {label: statistics(metric, result.samples)[None] for label, metric in metrics.items()}
     scores = [
         (label, result.scores[label], *interval(metric, tables[label]), metric.signature())
         for label, metric in metrics.items()
     ]
-    curves, kept = charts.read_log(ModelFolder(model.folder).log_path, name) if model.folder else ([], None)
+    curves, kept = charts.read_log(ModelFolder(model.folder).log_path, task) if model.folder else ([], None)
     measured = {"Model": _describe_model(model, task, kept), "Data": _describe_data(examples, split)}
     measured |= {"Search": _describe_search(model, search)} if result.generations else {}
-    section = _Section(name, measured, curves, scores, result.scores.groups, result.scores.fields, ranked_by)
-    if not task.encoders:  # without inputs, no output is better than another
+    section = _Section(task, measured, curves, kept, scores, result.scores.groups, result.scores.fields, ranked_by)
+    if not codec.sources:  # without inputs, no output is better than another
         return section
-    filled, first = [i for i, example in enumerate(examples) if not task.codec.is_blank(example)], next(iter(metrics))
+    scored, first = [index for index, example in enumerate(examples) if any(example.references)], next(iter(metrics))
+    lengths, units = zip(*(_length(codec, examples[index]) for index in scored), strict=True)
     return replace(
         section,
-        calibration=model.calibrations.get(name),
-        reliability=_reliability(model, name, result),
-        by_length=_by_length(task, [examples[index] for index in filled], metrics[first], tables[first][:, filled]),
-        cases=_worst_and_best(
-            model, task, examples, result, filled, make_metrics([ranked_by])[ranked_by], shown, search
-        ),
+        calibration=model.calibrations.get(task),
+        reliability=_reliability(model, task, result),
+        length_unit=next(filter(None, units), "positions"),
+        by_length=_by_length(np.array(lengths), metrics[first], tables[first][:, scored]),
+        ranking=rank(model, task, examples, result, ranked_by, shown, search),
     )
+
+
+def _metrics(model: Model, task: str) -> Sequence[MetricSpec]:
+    """The task's own; of an exported model, those that need only its outputs."""
+    specs = model.config.tasks[task].metrics
+    if hasattr(model, "network"):
+        return specs
+    return [spec for spec in specs if not spec.load("metric")[0].needs_model] or ["chrf"]
 
 
 def _reliability(model: Model, task: str, result: Evaluation) -> Reliability | None:
@@ -147,14 +137,18 @@ def _reliability(model: Model, task: str, result: Evaluation) -> Reliability | N
     return charts.reliability([output.confidence or 0.0 for output in outputs], right, accepted, calibration.accuracy)
 
 
-def _describe_model(model: Model, task: Task, kept: int | None) -> str:
-    config, settings = model.config, model.config.tasks[task.name]
-    encoders, decoder = (
-        [config.encoders[name] for name in settings.encoders.values()],
-        config.decoders[settings.decoder],
-    )
-    *names, last = (str((module.model_extra or {}).get("model") or module.type) for module in (*encoders, decoder))
-    size = f"{sum(weight.numel() for weight in task.parameters()):,} parameters"
+def _folder_name(folder: Path) -> str:
+    """So many folders are called "model" that the one around it is named too, unless that is the user's home."""
+    return f"{folder.parent.name}/model" if folder.name == "model" and folder.parent != Path.home() else folder.name
+
+
+def _describe_model(model: Model, task: str, kept: int | None) -> str:
+    config, settings = model.config, model.config.tasks[task]
+    modules = [*(config.encoders[name] for name in settings.encoders.values()), config.decoders[settings.decoder]]
+    *names, last = (Path((module.model_extra or {}).get("model") or module.type).name for module in modules)
+    size = model.backend.describe()
+    if hasattr(model, "network"):
+        size = f"{sum(weight.numel() for weight in model.task(task).parameters()):,} parameters"
     return f"{' + '.join(names) or 'no encoder'} → {last}, {size}" + (f", as at step {kept:,}" if kept else "")
 
 
@@ -164,71 +158,47 @@ def _describe_data(examples: Sequence[Example], split: str) -> str:
 
 
 def _describe_search(model: Model, search: Mapping[str, Any]) -> str:
-    """The method, and every setting that is not the default."""
+    """The method, and every setting that is not the default. A report is passed on, so it gives no model's path."""
     settings = model.config.search.model_dump(exclude_defaults=True) | dict(search)
     method, beam = settings.pop("method", None) or "beam", settings.pop("beam", None) or model.config.search.beam
-    others = (f"{key} {value!s:.80}" for key, value in settings.items() if value is not None)
-    return ", ".join([f"beam {beam}" if method == "beam" else method, *others])
+    for key in ("ensemble", "fusion", "reverse"):
+        others = given if isinstance(given := settings.get(key), list | tuple) else [given]
+        settings[key] = " + ".join(_name_of(other) for other in others if other is not None) or None
+    shown = (f"{key} {getattr(value, '__name__', value)!s:.80}" for key, value in settings.items() if value is not None)
+    return ", ".join([f"beam {beam}" if method == "beam" else method, *shown])
 
 
-def _by_length(task: Task, examples: Sequence[Example], metric: Metric, table: Statistics) -> list[_LengthGroup]:
-    lengths = np.array([task.codec.lengths(task.codec.encode([example])[0])[0] for example in examples], int)
+def _name_of(model: Any) -> str:
+    folder = model if isinstance(model, str | os.PathLike) else getattr(model, "folder", None)
+    return _folder_name(Path(folder).absolute()) if folder else "a model"
+
+
+def _length(codec: Codec, example: Example) -> tuple[float, str | None]:
+    """An input's length, and its unit."""
+    if codec.is_blank(example):
+        return 0, None
+    values = codec.values(example)
+    if all(durations := [featurizer.duration(value) or 0 for featurizer, value in values]):
+        return round(sum(durations), 1), "seconds"
+    labels = [featurizer.labels(value) for featurizer, value in values]
+    if all(parts := [sum(bool(label.box) for label in source) for source in labels]):
+        return sum(parts), "parts"
+    return sum(map(len, labels)) if all(labels) else codec.lengths(codec.encode([example])[0])[0], "positions"
+
+
+def _by_length(lengths: np.ndarray, metric: Metric, table: Statistics) -> list[_LengthGroup]:
     ranks = np.searchsorted(np.sort(lengths), lengths)  # equal lengths share a rank, and so a group
-    groups = ranks * _LENGTH_GROUPS // max(len(lengths), 1)
+    groups = ranks * _LENGTH_GROUPS // len(lengths)
     return [
         (lengths[mask].min(), lengths[mask].max(), mask.sum(), mean_score(metric, table[:, mask].sum(1)))
         for mask in (groups == group for group in np.unique(groups))
     ]
 
 
-def _worst_and_best(
-    model: Model,
-    task: Task,
-    examples: Sequence[Example],
-    result: Evaluation,
-    filled: list[int],
-    metric: Metric,
-    shown: int,
-    search: Mapping[str, Any],
-) -> dict[str, list[_Case]]:
-    """The worst come from the lower half, and the best are better than all of those.
-
-    Of records, the worst are those with a wrong field. Among equal scores, a longer one is more wrong or more right.
-    """
-    samples, has_records = result.samples, task.codec.tokenizer.writes_records
-    scores = list(map(metric.score, statistics(metric, samples).tolist()))
-    if has_records:
-        scored = [index for index in filled if any(samples[index].references)]
-        longest_first = sorted(scored, key=lambda index: -len(values_by_path(result.generations[index].record)))
-        ranked = sorted(longest_first, key=scores.__getitem__)
-        worst = [index for index in ranked[:shown] if wrong_fields([metric], samples[index])]
-        best = [
-            index for index in sorted(longest_first, key=lambda index: -scores[index])[:shown] if index not in worst
-        ]
-    else:
-        ranked = sorted(filled, key=scores.__getitem__)
-        worst = ranked[: min(shown, -(-len(ranked) // 2))]
-        best = [index for index in ranked[::-1][:shown] if scores[index] > scores[worst[-1]]]
-    combined = {key: search[key] for key in ("ensemble", "fusion", "fusion_weight") if key in search}
-
-    def case(index: int) -> _Case:
-        output = model.explain(examples[index], result.generations[index], task=task.name, **combined)
-        weights, pieces = output.details[0].attention, model.pieces(examples[index], output, task=task.name)
-        views = views_of(task.codec, pieces, len(weights) if weights else None)
-        words, fields = words_of(output.details), _fields(metric, samples[index]) if has_records else []
-        return _Case(scores[index], views, words, output.finished, examples[index].references, fields)
-
-    return {"Worst": list(map(case, worst)), "Best": list(map(case, best))}
-
-
-def _fields(metric: Metric, sample: Sample) -> list[_Field]:
-    """The output's fields beside those of the reference that it agrees with best."""
-    alone = (replace(sample, references=(reference,)) for reference in sample.references)
-    nearest = min(alone, key=lambda sample: len(wrong_fields([metric], sample)))
-    wrong = wrong_fields([metric], nearest)
-    sides = [values_by_path(as_record(text)) for text in (nearest.output, *nearest.references)]
-    output, reference = ({path: json.dumps(side[path], ensure_ascii=False) for path in side} for side in sides)
-    return [_Field(path, output.get(path, ""), reference.get(path, ""), path in wrong) for path in output | reference]
+def _direction(text: str) -> str:
+    """That of most of its letters. A browser goes by the first, which may be a foreign name's."""
+    kinds = Counter(map(unicodedata.bidirectional, text))
+    return "rtl" if kinds["R"] + kinds["AL"] > kinds["L"] else "ltr"
 
 
 def _scaled(weights: Sequence[float] | None) -> str:

@@ -63,8 +63,8 @@ def plot_attention(
         raise CondgenError("There is no attention to draw: the input is blank or absent, or the decoder reports none.")
     details = words_of(output.details)
     weights, words = np.array([word.attention for word in details]), [*(w.text.strip() for w in details[:-1]), "(end)"]
-    views = views_of(model.codec(task), model.pieces(example, output, task=task), weights.shape[1])
-    labels = (" ".join([*(label.cell or ()), label.text]) for view in views for label in view.labels.values())
+    views = views_of(model.codec(task), example, model.pieces(example, output, task=task), weights.shape[1])
+    labels = (" ".join([*(label.cell or ()), label.text]) for view in views for _, label in view.labels)
     fonts, missing = _fonts_for("".join([*words, *labels]))
     if missing and Path(out or "").suffix.lower() != ".svg":
         logger.warning(
@@ -109,7 +109,7 @@ def _render(figure: "Figure", format: str) -> bytes:
 
 
 def _draw_heatmap(figure: Any, views: list[View], words: list[str], weights: np.ndarray, style: dict[str, Any]) -> None:
-    labels = [(positions, label) for view in views for positions, label in view.labels.items()]
+    labels = [(positions, label) for view in views for positions, label in view.labels if positions]
     weights = np.stack([weights[:, positions].sum(1) for positions, _ in labels], 1)
     shown = np.sort(np.argsort(-weights.max(0))[:_MAX_LABELS])
     names = [" ".join([*(labels[n][1].cell or ()), labels[n][1].text]).strip() or "(end)" for n in shown]
@@ -123,14 +123,17 @@ def _draw_heatmap(figure: Any, views: list[View], words: list[str], weights: np.
 def _draw_on_picture(
     figure: Any, views: list[View], words: list[str], weights: np.ndarray, style: dict[str, Any]
 ) -> None:
-    (view,), rows = views, -(-len(words) // _PICTURES_IN_A_ROW)
-    figure.set_size_inches(1.8 * _PICTURES_IN_A_ROW, 2 * rows)
+    (view,), columns = views, 1 if views[0].duration else _PICTURES_IN_A_ROW
+    rows, boxes = -(-len(words) // columns), [(positions, label.box) for positions, label in view.labels if label.box]
+    figure.set_size_inches(9, (1.1 if view.duration else 2) * rows)
+    height, width, _ = np.shape(np.asarray(view.picture))
     for index, (word, row) in enumerate(zip(words, weights, strict=True), 1):
-        axes = figure.add_subplot(rows, _PICTURES_IN_A_ROW, index, xticks=[], yticks=[])
+        axes = figure.add_subplot(rows, columns, index, yticks=[], **({} if view.duration else {"xticks": []}))
         axes.set_title(word, **style)
-        axes.imshow(view.picture, extent=(0, 1, 1, 0))
-        for positions, label in view.labels.items():
-            if label.box:
-                left, top, right, bottom = label.box
-                shade = 0.8 * (1 - row[positions[-1]] / row.max())
-                axes.fill_between([left, right], top, bottom, color="black", alpha=shade, linewidth=0)
+        across = view.duration or width / height
+        axes.imshow(view.picture, extent=(0, across, 1, 0), aspect="auto" if view.duration else "equal")
+        for positions, (left, top, right, bottom) in boxes:
+            share, box = row[positions[-1]] / row.max(), ([across * left, across * right], top, bottom)
+            axes.fill_between(*box, color="orange", alpha=0.6 * share**2, linewidth=0)
+            for colour, thickness in (("black", 3), ("white", 1)) if share == 1 else ():  # one of them shows anywhere
+                axes.fill_between(*box, facecolor="none", edgecolor=colour, linewidth=thickness, zorder=3)

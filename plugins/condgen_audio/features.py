@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import condgen
-from condgen_audio.pauses import Clip, cut_at_pauses, digital_silence, strip_silence
+from condgen_audio.pauses import Clip, cut_at_pauses, digital_silence
 from condgen_audio.sound import MAX_SECONDS, RATE, Samples, library, read_blocks, read_sound
 
 WINDOW, HOP = 400, 160  # samples: 25 ms, every 10 ms
 Frames = NDArray[np.float32]  # [frames, bands]
 MAX_SPLIT_SECONDS = 6 * 3600
+_PICTURE_FRAMES = 30_000  # the most in a spectrogram: five minutes at full detail
 _GAPS = "gaps"  # an empty file, for `keeps_gaps`
 _USUAL_CLIP, _USUAL_PAUSE = 12 * RATE, RATE // 4  # for a model that does not know its training clips' length
 
@@ -40,7 +41,7 @@ class AudioFeaturizer(condgen.Featurizer):
         has_gaps = []
         for value in islice(values, 100):
             with suppress(condgen.CondgenError):  # reported with its place when it is featurized
-                has_gaps.append(bool(digital_silence(strip_silence(read_sound(value))).any()))
+                has_gaps.append(bool(digital_silence(Clip(read_sound(value)).stripped().samples).any()))
         self.keeps_gaps = sum(has_gaps) > len(has_gaps) / 10
 
     def save(self) -> Mapping[str, bytes]:
@@ -56,10 +57,16 @@ class AudioFeaturizer(condgen.Featurizer):
         return {"mel": mel - (mel[is_sound] if is_sound.any() else mel).mean(0)}
 
     def read(self, value: Any) -> Samples:
-        """The samples that the model hears. Digital silence is left out, unless it is a gap like those in training."""
-        samples = strip_silence(samples_of(value, self.max_seconds))
-        is_silent = digital_silence(samples)
-        return samples if self.keeps_gaps or is_silent.all() else samples[~is_silent]
+        """The samples that the model hears."""
+        samples = clip_of(value, self.max_seconds).samples
+        return samples[self.heard(samples)]
+
+    def heard(self, samples: Samples) -> NDArray[np.bool_]:
+        """False at digital silence, unless it is a gap like those in training."""
+        clip, is_heard = Clip(samples).stripped(), np.zeros(len(samples), bool)
+        is_silent = digital_silence(clip.samples)
+        is_heard[clip.start : clip.start + len(clip)] = self.keeps_gaps or is_silent.all() or ~is_silent
+        return is_heard
 
     def split(self, value: Any, longest: int | None) -> Iterator[Any]:
         """The value itself, if it is about as long as a training clip or shorter; or else clips, cut at pauses.
@@ -95,27 +102,37 @@ class AudioFeaturizer(condgen.Featurizer):
         return -(-len(arrays["mel"]) // self.stride)
 
     def labels(self, value: Any) -> list[condgen.Label]:
-        count = -(-(len(self.read(value)) // HOP + 1) // self.stride)
-        return [condgen.Label(box=(index / count, 0, (index + 1) / count, 1)) for index in range(count)]
+        clip, step = clip_of(value, self.max_seconds), self.stride * HOP
+        times = (clip.start + np.flatnonzero(self.heard(clip.samples))) / RATE
+        firsts = np.arange(0, len(times) + 1, step)
+        starts, ends = (times.take(firsts + offset, mode="clip").tolist() for offset in (0, step - 1))
+        return [condgen.Label(seconds=seconds) for seconds in zip(starts, ends, strict=True)]
+
+    def duration(self, value: Any) -> float:
+        return sum(map(len, read_blocks(value, MAX_SPLIT_SECONDS))) / RATE
 
     def picture(self, value: Any) -> NDArray[np.uint8]:
-        mel = log_mel(self.read(value), 80, decades=6).T[::-1]  # low pitches at the bottom
-        loudness = (mel - mel.min()) / max(np.ptp(mel), 1e-6)  # blue on white, which shows where it is dimmed
-        return (255 - loudness[..., None] * [255, 215, 120]).astype(np.uint8).repeat(2, 0).repeat(2, 1)
+        samples = read_sound(value, MAX_SPLIT_SECONDS)
+        hop = max(HOP, len(samples) // _PICTURE_FRAMES)
+        mel = log_mel(samples, 80, decades=6, hop=hop).T[::-1]  # low pitches at the bottom
+        loudness = (mel - mel.min()) / max(np.ptp(mel), 1e-6)  # blue on white, against which attention stands out
+        return (255 - loudness[..., None] * [255, 215, 120]).astype(np.uint8)
 
     def playable_file(self, value: Any) -> tuple[str, bytes]:
-        library("soundfile").write(file := io.BytesIO(), self.read(value).clip(-1, 1), RATE, format="FLAC")
+        with library("soundfile").SoundFile(file := io.BytesIO(), "w", RATE, 1, format="FLAC") as sound:
+            for block in read_blocks(value, MAX_SPLIT_SECONDS):
+                sound.write(block.clip(-1, 1))
         return "audio/flac", file.getvalue()
 
 
-def samples_of(value: Any, max_seconds: float) -> Samples:
-    """The samples of a file, or of a piece that `split` gave."""
-    return value.samples if isinstance(value, Clip) else read_sound(value, max_seconds)
+def clip_of(value: Any, max_seconds: float) -> Clip:
+    """A whole file, or else a piece that `split` gave."""
+    return value if isinstance(value, Clip) else Clip(read_sound(value, max_seconds))
 
 
-def log_mel(samples: Samples, bands: int, decades: float) -> Frames:
+def log_mel(samples: Samples, bands: int, decades: float, hop: int = HOP) -> Frames:
     """log₁₀ of the power in mel bands, floored at `decades` under the loudest."""
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, WINDOW // 2, "reflect"), WINDOW)[::HOP]
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, WINDOW // 2, "reflect"), WINDOW)[::hop]
     power = np.abs(np.fft.rfft(windows * np.hanning(WINDOW + 1)[:-1])) ** 2
     mel = np.log10(np.maximum(power @ _mel_filters(bands), 1e-10))
     return np.maximum(mel, mel.max() - decades).astype(np.float32)

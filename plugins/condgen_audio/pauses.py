@@ -7,6 +7,7 @@ so that quiet speech is kept, while hiss and hum are pauses however loud they ar
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -31,15 +32,24 @@ _BUFFER = 30 * RATE
 
 @dataclass(frozen=True)
 class Clip:
-    """A stretch of a recording."""
+    """A stretch of a recording, from its sample `start` on."""
 
     samples: Samples
+    start: int = 0
 
     def __repr__(self) -> str:
         return f"<{len(self.samples) / RATE:.2f} seconds of sound>"
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def part(self, start: int, end: int) -> "Clip":
+        return Clip(self.samples[start:end], self.start + start)
+
+    def stripped(self) -> "Clip":
+        """Without the digital silence at each end, unless that is all there is."""
+        is_silent = digital_silence(self.samples)
+        return self.part(int(is_silent.argmin()), len(self) - int(is_silent[::-1].argmin()))
 
     def has_sound(self) -> bool:
         """Whether there is more than silence, steady hiss or hum."""
@@ -51,11 +61,11 @@ class Clip:
     def trimmed(self, margin: int) -> "Clip":
         """With at most `margin` samples of background, and no digital silence, at each end."""
         loud = np.flatnonzero(self._is_loud) * _HOP
-        start, end = max(loud[0] - margin, 0), loud[-1] + _HOP + margin
+        start, end = max(int(loud[0]) - margin, 0), int(loud[-1]) + _HOP + margin
         # A quiet voice is background beside a loud one that never pauses, so each end is also judged alone.
         start = 0 if Clip(self.samples[:start]).has_sound() else start
         end = len(self) if Clip(self.samples[end:]).has_sound() else end
-        return Clip(strip_silence(self.samples[start:end]))
+        return self.part(start, end).stripped()
 
     def pauses(self, at_ends: bool = False) -> list[tuple[int, int]]:
         """The length and the middle of each pause between two sounds, and with `at_ends` of the first and last too."""
@@ -113,27 +123,27 @@ class Clip:
 
 def cut_at_pauses(blocks: Iterable[Samples], longest: int, long_pause: int) -> Iterator[Clip]:
     """Clips of at most `longest` samples, which hold all the sound of `blocks` and no pause of `long_pause` samples."""
-    buffer, size = np.zeros(0, np.float32), max(longest, _BUFFER)
+    buffer, size = Clip(np.zeros(0, np.float32)), max(longest, _BUFFER)
     for block in blocks:
-        buffer = np.concatenate([buffer, block])
+        buffer = Clip(np.concatenate([buffer.samples, block]), buffer.start)
         while len(buffer) > size:
-            cut = size * 2 // 3 + Clip(buffer[size * 2 // 3 : size]).best_cut(at_ends=True)
-            yield from _cut(buffer[:cut], longest, long_pause)
-            buffer = buffer[cut:]
+            cut = size * 2 // 3 + buffer.part(size * 2 // 3, size).best_cut(at_ends=True)
+            yield from _cut(buffer.part(0, cut), longest, long_pause)
+            buffer = buffer.part(cut, len(buffer))
     yield from _cut(buffer, longest, long_pause)
 
 
-def _cut(samples: Samples, longest: int, long_pause: int) -> Iterator[Clip]:
+def _cut(clip: Clip, longest: int, long_pause: int) -> Iterator[Clip]:
     """Cuts at the long pauses, and then in two until the parts fit. Each part is judged against its own background."""
-    if not (clip := Clip(strip_silence(samples))).has_sound():
+    if not (clip := clip.stripped()).has_sound():
         return
     clip = clip.trimmed(min(longest // 20, long_pause // 2, _MAX_MARGIN))
     cuts = [middle for length, middle in clip.pauses() if length >= long_pause]
     if not cuts and len(clip) <= longest:
-        yield Clip(clip.samples.copy())  # a view would keep the whole buffer alive
+        yield Clip(clip.samples.copy(), clip.start)  # a view would keep the whole buffer alive
         return
-    for part in np.split(clip.samples, cuts or [clip.best_cut()]):
-        yield from _cut(part, longest, long_pause)
+    for start, end in pairwise([0, *(cuts or [clip.best_cut()]), len(clip)]):
+        yield from _cut(clip.part(start, end), longest, long_pause)
 
 
 def digital_silence(samples: Samples) -> NDArray[np.bool_]:
@@ -144,12 +154,6 @@ def digital_silence(samples: Samples) -> NDArray[np.bool_]:
     for start, end in runs[runs[:, 1] - runs[:, 0] >= _MIN_SILENCE]:
         is_silent[max(start - 1, 0) : end] = True
     return is_silent
-
-
-def strip_silence(samples: Samples) -> Samples:
-    """Without the digital silence at each end, unless that is all there is."""
-    is_silent = digital_silence(samples)
-    return samples[is_silent.argmin() : len(samples) - is_silent[::-1].argmin()]
 
 
 def _runs(flags: NDArray[np.bool_]) -> NDArray[np.intp]:

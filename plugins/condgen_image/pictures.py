@@ -11,7 +11,7 @@ from pydantic import Field
 import condgen
 
 MAX_PIXELS = 80_000_000
-_REPORT_SIDE = 224
+_REPORT_WIDTH, _REPORT_HEIGHT = 480, 224  # at most
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF"]  # not EPS, for which Pillow runs a program
 _HEIC = ".heic", ".heif"
 
@@ -40,26 +40,29 @@ class PictureFeaturizer(condgen.Featurizer):
     )  # fmt: skip
 
     def featurize(self, value: Any) -> condgen.Arrays:
-        return {"pixels": self._pixels(value, self.options.side)}
+        return {"pixels": _resized(self._read(value, self.options.side), self.options.side, self.options.side)}
 
     def picture(self, value: Any) -> np.ndarray[Any, Any]:
-        return self._pixels(value, _REPORT_SIDE)
+        image = self._read(value, _REPORT_HEIGHT)
+        scale = min(_REPORT_WIDTH / image.width, _REPORT_HEIGHT / image.height)
+        return _resized(image, *(max(round(scale * side), 1) for side in image.size))
 
     def labels(self, value: Any) -> list[condgen.Label]:
         count = self.options.grid
         places = [(column / count, row / count) for row in range(count) for column in range(count)]
         return [condgen.Label(box=(left, top, left + 1 / count, top + 1 / count)) for left, top in places]
 
-    def _pixels(self, value: Any, side: int) -> np.ndarray[Any, Any]:
+    def _read(self, value: Any, side: int) -> Image.Image:
+        """In RGB. A large one may come smaller, though not under `side`."""
         name = value if isinstance(value, Path) else "the picture"
         try:
             if not isinstance(value, Path):
-                return _to_rgb(_in_memory(value), side)
+                return _to_rgb(_in_memory(value))
             with Image.open(value, formats=_formats()) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 image.draft("RGB", (side, side))  # a large JPEG decodes many times faster at a fraction of its size
-                return _to_rgb(image, side)
+                return _to_rgb(image)
         except FileNotFoundError:
             raise condgen.CondgenError(f"{name} does not exist. Check the name, and the data's 'root'.") from None
         except Image.DecompressionBombError:
@@ -95,7 +98,7 @@ def _in_memory(value: Any) -> Image.Image:
     raise condgen.CondgenError(f"expected a file's name, a PIL image or an array of bytes, not {value!r:.60}.")
 
 
-def _to_rgb(image: Image.Image, side: int) -> np.ndarray[Any, Any]:
+def _to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # 16-bit, 32-bit or float pixels, which `convert` would clip
         values = np.nan_to_num(np.asarray(image, np.float32))
@@ -104,4 +107,8 @@ def _to_rgb(image: Image.Image, side: int) -> np.ndarray[Any, Any]:
         image = Image.fromarray((values.clip(0) / white * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BICUBIC))
+    return image.convert("RGB")
+
+
+def _resized(image: Image.Image, width: int, height: int) -> np.ndarray[Any, Any]:
+    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
