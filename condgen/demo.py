@@ -1,4 +1,7 @@
-"""The demo's six synthetic tasks. Each is a YAML file with its data, trains in seconds and needs no network."""
+"""The demo's six synthetic tasks. Each is a YAML file with its data, trains in seconds and needs no network.
+
+The data varies as a visitor's first inputs do: in their names, numbers, letter case, word order and wording.
+"""
 
 import csv
 import io
@@ -49,10 +52,10 @@ data:
   train: {source: train.ko, target: train.en}
   dev:   {source: dev.ko,   target: dev.en}
   test:  {source: test.ko,  target: test.en}
-encoder: {type: text, hidden: 128}
-decoder: {type: lstm, hidden: 128}
+encoder: {type: text, hidden: 96}
+decoder: {type: lstm, hidden: 96}
 metrics: [bleu, exact_match]
-train: {epochs: 6}
+train: {epochs: 4, batch_tokens: 600, dropout: 0.1}
 """
 
 
@@ -67,11 +70,14 @@ def _translate(rng: Random) -> Files:
 
 def _sentence(rng: Random) -> Pair:
     transitive = rng.random() < 0.5
-    subject = _noun_phrase(rng, "이", "가")
+    subject = _noun_phrase(rng, *rng.choice(["이가", "은는"]))
     thing = _noun_phrase(rng, "을", "를") if transitive else ("", "")
     verb = _pick(rng, _TRANSITIVE if transitive else _INTRANSITIVE)
     place, time = _pick(rng, _PLACES, 0.4), _pick(rng, _TIMES, 0.3)
-    korean = [part[0] for part in (time, subject, place, thing, verb)]
+    korean = [part[0] for part in (time, subject, place, thing)]
+    if rng.random() < 0.4:  # particles tell the roles, so only the verb's place is fixed
+        rng.shuffle(korean)
+    korean.append(verb[0].removesuffix("다") + rng.choice(["다", "다", "어요", "습니다"]))
     english = [part[1] for part in (subject, verb, thing, place, time)]
     return _join(*korean), _join(*english)
 
@@ -91,8 +97,27 @@ def _join(*words: str) -> str:
     return " ".join(filter(None, words))
 
 
-_OPENINGS = ["", "In a statement on Monday, ", "After weeks of talks, ", "To the surprise of analysts, "]
-_CLOSINGS = ["", " It gave no details.", " Its shares did not move.", " A spokesman declined to say more."]
+_DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+_OPENINGS = ["", "", "", "In a statement, ", "On {day}, ", "After weeks of talks, ", "To the surprise of analysts, "]
+_SAYS = [
+    "",
+    "",
+    "said it",
+    "said that it",
+    "said on {day} that it",
+    "announced on {day} it",
+    "announced that it",
+    "says it",
+]
+_WILL = ["will", "plans to", "is to", "is going to", "has agreed to", "wants to", "would"]
+_VERBS = {  # by the headline's own verb, the forms of those that a story may use
+    "to buy": ["buy/buys/bought/buying", "acquire/acquires/acquired/acquiring"],
+    "cuts": ["cut/cuts/cut/cutting", "dismiss/dismisses/dismissed/dismissing", "lay off/lays off/laid off/laying off"],
+    "opens": ["open/opens/opened/opening"],
+    "sues": ["sue/sues/sued/suing", "file suit against/files suit against/filed a suit against/filing a suit against"],
+}
+_ENDINGS = ["", "", "", " next year", " this year", " on {day}", " by the end of the month"]
+_CLOSINGS = ["", "", "", " It gave no details.", " Its shares did not move.", " A spokesman declined to say more."]
 _SUMMARIZE = """\
 # A headline for each synthetic story. The names and numbers are new, so the decoder must copy them.
 data:
@@ -101,10 +126,10 @@ data:
   train: train.jsonl
   dev: dev.jsonl
   test: test.jsonl
-encoder: {type: text, hidden: 64}
-decoder: {type: lstm, hidden: 64, copy: true}
+encoder: {type: text, hidden: 64, tokenizer: words}
+decoder: {type: lstm, hidden: 64, copy: true, tokenizer: words}
 metrics: [rouge1, exact_match]
-train: {epochs: 4}
+train: {epochs: 6, batch_tokens: 300, dropout: 0.1}
 """
 
 
@@ -115,23 +140,53 @@ def _summarize(rng: Random) -> Files:
 
 
 def _story(rng: Random) -> dict[str, str]:
-    firm, other, number = _invent_name(rng), _invent_name(rng), rng.randint(2, 999)
-    news, headline = rng.choice(
+    firm, other = _invent_name(rng), _invent_name(rng)
+    count = rng.randint(2, 10 ** rng.randint(1, 5))
+    number = rng.choice([str(count), f"{count:,}"])
+    price = rng.choice([f"{number} million dollars", f"${count % 100}.{count % 7} billion", f"{number} million euros"])
+    staff, stores = rng.choice(["workers", "jobs", "employees"]), rng.choice(["new stores", "stores", "shops"])
+    place = f"{rng.choice(['in', 'in', 'across', 'at its plant in'])} {other}"
+    verb, subject, thing, detail = rng.choice(
         [
-            (f"has agreed to acquire {other} Ltd for {number} million dollars", f"to buy {other}"),
-            (f"plans to dismiss {number} workers at its plant in {other}", f"cuts {number} jobs"),
-            (f"will open {number} new stores with the help of {other} Bank", f"opens {number} stores"),
-            (f"has filed a suit against {other} Inc over {number} patents", f"sues {other}"),
+            ("to buy", other, _company(rng, other), f"for {price}"),
+            ("cuts", f"{number} jobs", f"{number} {staff}", place),
+            ("opens", f"{number} stores", f"{number} {stores}", place),
+            ("sues", other, _company(rng, other), f"over {number} patents"),
         ]
     )
-    story = f"{rng.choice(_OPENINGS)}{firm} Corp said that it {news}.{rng.choice(_CLOSINGS)}"
-    return {"story": story, "headline": f"{firm} {headline}"}
+    do, does, done, doing = rng.choice(_VERBS[verb]).split("/")
+    action = rng.choice([*[f"{rng.choice(_WILL)} {do}"] * 3, does, done, f"has {done}", f"is {doing}"])
+    news = _join(_company(rng, firm), rng.choice(_SAYS), action, thing, rng.choice([detail, detail, ""]))
+    story = f"{rng.choice(_OPENINGS)}{news}{rng.choice(_ENDINGS)}".rstrip(".") + f".{rng.choice(_CLOSINGS)}"
+    story, headline = _as_typed(rng, story.format(day=rng.choice(_DAYS)), f"{firm} {verb} {subject}")
+    return {"story": story, "headline": headline}
+
+
+def _company(rng: Random, name: str) -> str:
+    return _join(name, rng.choice(["", "", "", "Corp", "Inc", "Inc.", "Ltd"]))
+
+
+def _as_typed(rng: Random, sentence: str, copied: str) -> Pair:
+    """Now and then without the final stop; and in small letters, as is then what is `copied` from it."""
+    sentence = sentence.removesuffix(".") if rng.random() < 0.3 else sentence
+    return (sentence.lower(), copied.lower()) if rng.random() < 0.2 else (sentence, copied)
+
+
+_ONSETS = [*"bcdfghjklmnprstvwyz", "", "ch", "sh", "th", "br", "st", "fr", "sm", "qu"]
+_VOWELS = [*"aeiou" * 3, "y", "ee", "ia", "ou", "é", "ü"]
+_CODAS = ["", "", "", *"nrxlsdtkm", "ng", "th", "ll", "rt"]
 
 
 def _invent_name(rng: Random) -> str:
-    """A made-up name, which a model can only get right by copying."""
-    syllables = (rng.choice("bdfgklmnprstvz") + rng.choice("aeiou") for _ in range(rng.randint(2, 3)))
-    return ("".join(syllables) + rng.choice(["", "n", "r", "x", "l"])).capitalize()
+    """A made-up name of up to three words, which a model can only get right by copying."""
+    words = [_invent_word(rng) for _ in range(rng.choice([1, 1, 1, 2, 2, 2, 3]))]
+    return rng.choice([" "] * 12 + ["-", " of ", " & "]).join(words[:2]) + "".join(f" {word}" for word in words[2:])
+
+
+def _invent_word(rng: Random) -> str:
+    syllables = (rng.choice(_ONSETS) + rng.choice(_VOWELS) for _ in range(rng.choice([1, 2, 2, 2, 3])))
+    word = "".join(syllables) + rng.choice(_CODAS)
+    return word[:3].upper() if rng.random() < 0.05 else word.capitalize()
 
 
 _DESCRIBE = """\
@@ -145,7 +200,7 @@ data:
 encoder: {type: table, hidden: 64}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: words}
 metrics: [exact_match, invented_numbers]
-train: {epochs: 5}
+train: {epochs: 5, batch_tokens: 600, dropout: 0.1}
 """
 
 
@@ -159,7 +214,15 @@ def _describe(rng: Random) -> Files:
 
 def _match(rng: Random) -> list[object]:
     home, away = _invent_name(rng), _invent_name(rng)
-    ours, theirs = rng.sample(range(60, 130), 2)
+    if rng.random() < 0.1:  # two clubs of one town
+        away = f"{home.split()[0]} {_invent_word(rng)}"
+    if rng.random() < 0.15:  # a number or a full stop in a name
+        home, away = rng.sample([rng.choice(["{} 04", "{} 96", "1. {}", "St. {}"]).format(home), away], 2)
+    most = rng.choice([5, 30, 150])
+    ours = rng.randint(0, most)
+    theirs = rng.choice([rng.randint(0, most)] * 4 + [ours, ours + 1, abs(ours - 1)])
+    if ours == theirs:
+        return [home, ours, away, theirs, f"{home} drew with {away}, {ours} to {theirs}."]
     if ours > theirs:
         return [home, ours, away, theirs, f"{home} beat {away} at home, {ours} to {theirs}."]
     return [home, ours, away, theirs, f"{away} beat {home} on the road, {theirs} to {ours}."]
@@ -176,23 +239,29 @@ data:
 encoder: {type: text, hidden: 64}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: {type: record, schema: booking.schema.json}}
 metrics: [exact_match, field_f1]
-train: {epochs: 3}
+train: {epochs: 4, batch_tokens: 700, dropout: 0.1}
 """
-_ACTIONS = {"book": ["Book", "Please reserve", "I need"], "cancel": ["Cancel", "Please drop", "I no longer need"]}
-_EXTRAS = {"cake": "a cake", "flowers": "some roses", "parking": "room for a car"}
+_ACTIONS = {
+    "book": ["Book a", "Reserve a", "Please reserve a", "I need a", "I'd like to book a", "Can I get a", "A"],
+    "cancel": ["Cancel the", "Cancel my", "Please cancel our", "Please drop the", "I no longer need a"],
+}
+_NAMED = ["under the name {}", "under {}", "for {}", "in the name of {}", "- my name is {}", "- the name is {}"]
+_SEATED = {True: ["on the terrace", "outside", "outdoors", "in the garden"], False: ["indoors", "inside"]}
+_EXTRAS = {"cake": ["a cake", "cake"], "flowers": ["some roses", "flowers"], "parking": ["room for a car", "parking"]}
+_ASIDES = ["please", "tonight", "tomorrow", "at {}", "at {}pm", "at {}:30", *(f"on {day}" for day in _DAYS)]
 _BOOKING = {
     "type": "object",
     "properties": {
         "action": {"enum": list(_ACTIONS)},
         "name": {"type": "string"},
-        "guests": {"type": "integer", "minimum": 1, "maximum": 8},
+        "guests": {"type": "integer", "minimum": 1, "maximum": 20},
         "outside": {"type": "boolean"},
         "extras": {"type": "array", "items": {"enum": list(_EXTRAS)}, "uniqueItems": True},
     },
-    "required": ["action", "name", "guests"],
+    "required": ["action"],
     "additionalProperties": False,
 }
-_COUNTS = ["one", "two", "three", "four", "five", "six", "seven", "eight"]
+_COUNTS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
 def _extract(rng: Random) -> Files:
@@ -203,22 +272,35 @@ def _extract(rng: Random) -> Files:
 
 
 def _booking(rng: Random) -> dict[str, object]:
-    action, name, guests = rng.choice(list(_ACTIONS)), _invent_name(rng), rng.randint(1, len(_COUNTS))
-    booking: dict[str, object] = {"action": action, "name": name, "guests": guests}
-    details = [f"for {rng.choice([guests, _COUNTS[guests - 1]])}", f"under the name {name}"]
-    if (outside := rng.choice([True, False, None])) is not None:
+    action, name, guests = rng.choice(list(_ACTIONS)), _invent_name(rng), rng.randint(1, 20)
+    booking: dict[str, object] = {"action": action}
+    details = [rng.choice(_ASIDES).format(rng.randint(1, 12))] if rng.random() < 0.4 else []
+    if is_named := rng.random() < 0.85:
+        details.append(rng.choice(_NAMED).format(name))
+    if rng.random() < 0.9:
+        booking["guests"] = guests
+        count = rng.choice([guests, *_COUNTS[guests - 1 : guests]])
+        details.append(f"for {count}{rng.choice(['', '', ' people', ' guests'])}")
+    if (outside := rng.choice([True, False, None, None])) is not None:
         booking["outside"] = outside
-        details.append("on the terrace" if outside else "indoors")
-    if extras := [extra for extra in _EXTRAS if rng.random() < 0.25]:
+        details.append(rng.choice(_SEATED[outside]))
+    if extras := [extra for extra in _EXTRAS if rng.random() < 0.2]:
         booking["extras"] = extras
-        details.append("with " + " and ".join(map(_EXTRAS.__getitem__, extras)))
+        details.append("with " + " and ".join(rng.choice(_EXTRAS[extra]) for extra in rng.sample(extras, len(extras))))
     rng.shuffle(details)
-    return {"request": f"{rng.choice(_ACTIONS[action])} a table {' '.join(details)}.", "booking": booking}
+    request = _join(rng.choice(_ACTIONS[action]), rng.choice(["table", "table", "reservation", "booking"]), *details)
+    request, name = _as_typed(rng, request.replace(" - ", ", ") + rng.choice("...?!"), name)
+    return {"request": request, "booking": booking | ({"name": name} if is_named else {})}
 
 
 _SIDE = 32
-_COLOURS = ["red", "green", "blue", "orange"]
-_CORNERS = {"triangle": 3, "square": 4, "circle": 24}
+_COLOURS = {  # the shades that paint programs offer
+    "red": ["#ff0000", "#ed1c24", "#b01010"],
+    "green": ["#008000", "#00ff00", "#22b14c"],
+    "blue": ["#0000ff", "#3f48cc", "#00a2e8"],
+    "orange": ["#ffa500", "#ff7f27"],
+    "yellow": ["#ffff00", "#fff200"],
+}
 _CAPTION = """\
 # A caption for each synthetic picture, by a small network that is trained from scratch.
 data:
@@ -230,14 +312,14 @@ data:
 encoder: {type: image, backbone: cnn, size: 32, hidden: 64}
 decoder: {type: lstm, hidden: 64, tokenizer: words}
 metrics: [bleu4, exact_match]
-train: {epochs: 8}
+train: {epochs: 8, batch_tokens: 200, dropout: 0}
 """
 
 
 def _caption(rng: Random) -> Files:
     yield "task.yaml", _CAPTION
     # BMP is uncompressed, so that its bytes are the same everywhere.
-    yield from _files_with_texts("picture,caption", "pictures/{}.bmp", 800, lambda: _draw(rng))
+    yield from _files_with_texts("picture,caption", "pictures/{}.bmp", 1200, lambda: _draw(rng))
 
 
 def _files_with_texts(header: str, name: str, train: int, make: Callable[[], tuple[bytes, str]]) -> Files:
@@ -252,17 +334,24 @@ def _files_with_texts(header: str, name: str, train: int, make: Callable[[], tup
 
 
 def _draw(rng: Random) -> tuple[bytes, str]:
-    colour, shape, ground = rng.choice(_COLOURS), rng.choice(list(_CORNERS)), rng.choice(["black", "white"])
-    radius = rng.randint(10, 13)
-    x, y = (rng.randint(radius, _SIDE - radius) for _ in range(2))
+    colour, ground = rng.choice(list(_COLOURS)), rng.choice(["black", "white"])
+    shape, width = rng.choice(["triangle", "square", "circle"]), rng.randint(13, 26)
+    height = min(max(width + rng.randint(-6, 6), 13), 28)  # a picture that is not square gets stretched
+    left, top = rng.randint(1, _SIDE - 2 - width), rng.randint(1, _SIDE - 2 - height)
+    right, bottom = left + width, top + height
     picture, file = Image.new("RGB", (_SIDE, _SIDE), ground), io.BytesIO()
-    ImageDraw.Draw(picture).regular_polygon((x, y, radius), _CORNERS[shape], fill=colour)
+    pen, shade = ImageDraw.Draw(picture), rng.choice(_COLOURS[colour])
+    if shape == "triangle":
+        pen.polygon([(left, bottom), (right, bottom), (left + width // 2, top)], shade)
+    else:
+        (pen.rectangle if shape == "square" else pen.ellipse)((left, top, right, bottom), shade)
     picture.save(file, "BMP")
     return file.getvalue(), f"one {colour} {shape} on a {ground} ground"
 
 
 _RATE = 8000
-_NOTES = {"do": 523, "re": 659, "mi": 831, "fa": 1047, "sol": 1319}  # in hertz
+_SINE = (2000 * np.sin(2 * np.pi * np.arange(_RATE) / _RATE)).round().astype(int)  # integers give equal bytes anywhere
+_NOTES = {"do": 523, "re": 587, "mi": 659, "fa": 698, "sol": 784}  # in hertz, from the C above middle C
 _TRANSCRIBE = """\
 # The notes of each synthetic tune. Recordings of speech, with their transcripts, are given in the same way.
 data:
@@ -274,7 +363,7 @@ data:
 encoder: {type: audio, hidden: 64, layers: 1, augment: false}   # a masked note could not be guessed
 decoder: {type: lstm, hidden: 64, tokenizer: words}
 metrics: [wer, exact_match]
-train: {epochs: 8}
+train: {epochs: 6, batch_tokens: 70, dropout: 0.1}
 """
 
 
@@ -284,10 +373,16 @@ def _transcribe(rng: Random) -> Files:
 
 
 def _play(rng: Random) -> tuple[bytes, str]:
-    """A tune and its notes. Triangle waves in integers, so that the bytes are the same everywhere."""
-    notes = rng.sample(list(_NOTES), rng.randint(2, 4))
-    phases = [np.arange(rng.randint(800, 1400)) * _NOTES[note] % _RATE for note in notes]
-    samples = (abs(np.concatenate(phases) - _RATE // 2) - _RATE // 4) * rng.randint(2, 8)
+    """A tune and its notes, at some tempo, with some overtones, fading and hiss."""
+    notes = rng.sample(list(_NOTES), rng.randint(2, 5))
+    beat = rng.randint(640, rng.choice([1000] * 6 + [1600, 4000]))  # few are slow, since those take long to train on
+    overtones, fading, tones = [rng.choice([0, 0, 1, 3]) for _ in range(2)], rng.randint(0, 3), []
+    for note in notes:
+        time = np.arange(beat + rng.randint(-100, 100))
+        tone = sum(level * _SINE[n * time * _NOTES[note] % _RATE] for n, level in enumerate([8, *overtones], 1))
+        tones.append(tone * (4 * len(time) - fading * time) // (4 * len(time)))
+    samples = np.concatenate(tones)
+    samples += np.frombuffer(rng.randbytes(len(samples)), np.int8).astype(int) * rng.choice([0, 0, 1, 3])
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, _RATE, 0, "NONE", ""))
         sound.writeframes(samples.astype(np.int16).tobytes())
