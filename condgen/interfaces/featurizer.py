@@ -53,12 +53,14 @@ class Label:
         text: The position as running text.
         cell: The names of its row and its column, in a table.
         box: Left, top, right and bottom, as fractions of the featurizer's `picture`.
+        seconds: In place of a box, its start and its end in a recording; for a piece too, in the whole recording.
     """
 
     text: str = ""
     _: KW_ONLY
     cell: tuple[str, str] | None = None
     box: tuple[float, float, float, float] | None = None
+    seconds: tuple[float, float] | None = None
 
 
 class Featurizer(ABC):
@@ -146,6 +148,10 @@ class Featurizer(ABC):
 
     def playable_file(self, value: Any) -> tuple[str, bytes] | None:
         """A file that a report lets its reader play: its media type, as in "video/webm", and its bytes."""
+        return None
+
+    def duration(self, value: Any) -> float | None:
+        """The seconds that a recording lasts. A report then shows its `picture` whole, over an axis of time."""
         return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str] | None:

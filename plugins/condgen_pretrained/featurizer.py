@@ -102,6 +102,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def playable_file(self, value: Any) -> tuple[str, bytes] | None:
         return self.inner.playable_file(value)
 
+    def duration(self, value: Any) -> float | None:
+        return self.inner.duration(value)
+
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         return self.inner.perturb(arrays, rng)
 

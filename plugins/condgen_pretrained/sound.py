@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import condgen
-from condgen_audio.features import HOP, AudioFeaturizer, log_mel, samples_of, spec_augment
+from condgen_audio.features import HOP, AudioFeaturizer, log_mel, spec_augment
 from condgen_audio.sound import RATE, Samples
 from condgen_pretrained.hub import Architecture
 
@@ -29,8 +30,8 @@ class SoundInputs(AudioFeaturizer):
         length = self.window if self.options.trim is False else min(len(samples) + _PAUSE, self.window)
         return {"mel": (log_mel(np.pad(samples, (0, length - len(samples))), self.bands, decades=8)[:-1] + 4) / 4}
 
-    def read(self, value: Any) -> Samples:
-        return samples_of(value, self.max_seconds)
+    def heard(self, samples: Samples) -> NDArray[np.bool_]:
+        return np.ones(len(samples), bool)
 
     def piece_limits(self, longest: int | None) -> tuple[int, int]:
         """Untrimmed pieces fill the window, as those did that Whisper was trained on."""

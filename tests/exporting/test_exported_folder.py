@@ -97,7 +97,7 @@ def test_the_first_format_still_opens():
         (lambda model: model.evaluate(["eins"], ["one"], metrics=["perplexity"]), "such as perplexity"),
         (lambda model: model.evaluate(), "keeps no paths to its data"),
         (lambda model: condgen.export(model.folder, "copy"), "is an exported model"),
-        (lambda model: condgen.write_report(model, "report.html"), "exported model"),
+        (lambda model: condgen.write_report(model, "report.html"), "keeps no paths to its data"),
     ],
 )
 def test_refusals(folder, here, use, message):
