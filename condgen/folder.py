@@ -248,7 +248,7 @@ class ModelFolder:
 
     def write_calibrations(self, calibrations: Mapping[str, Calibration]) -> None:
         """Replaces those of all tasks."""
-        if calibrations:
+        if calibrations or self.is_exported:  # JavaScript tells a model without one from a missing file
             write_atomically(self.calibration_path, _Calibrations(tasks=dict(calibrations)).model_dump_json().encode())
         else:
             with writing(self.calibration_path):

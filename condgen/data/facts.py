@@ -189,7 +189,7 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
         if _is_text(codec, example) and (sentences or len(value) <= MAX_CHARACTERS):
             split = split_sentences(value, sentences if isinstance(sentences, str) else None)
             groups = list(in_chunks(split, 1 if sentences else facts.sentences))
-            if len(groups) > 1 and not sentences and _may_write_json(codec, facts):
+            if len(groups) > 1 and not sentences and may_write_json(codec, facts):
                 groups = [split]
             pieces = map("".join, groups) if len(groups) > 1 else [value]
         else:
@@ -198,7 +198,7 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
             yield example if piece is value else replace(example, source=piece)
 
 
-def _may_write_json(codec: Codec, facts: DataFacts) -> bool:
+def may_write_json(codec: Codec, facts: DataFacts) -> bool:
     """Up to format 2, a model did not store whether its targets were records. Only its vocabulary tells."""
     return facts.longest_source is None and any("{" in token for token in codec.tokenizer.tokens)
 

@@ -16,6 +16,7 @@ from condgen.data.examples import as_text
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
 from condgen.interfaces.featurizer import Arrays, Features, Featurizer, pad_arrays
+from condgen.interfaces.javascript import MODULES, JavaScript
 from condgen.interfaces.tokens import TextOptions, Tokenizer, TokenizerOptions
 from condgen.registry import registry
 
@@ -114,6 +115,10 @@ class TextFeaturizer(Featurizer):
             registry.require("tokenizer", chosen, files.get(_REPLACEMENT, b"condgen").decode())
         self.tokenizer.load({name: data for name, data in files.items() if name not in (_TRUECASE, _REPLACEMENT)})
         self._truecases = _TRUECASE in files
+
+    def javascript(self) -> JavaScript:
+        settings = {"truecases": self._truecases}
+        return JavaScript(MODULES / "text.js", settings=settings, parts={"tokenizer": self.tokenizer})
 
     def _text(self, value: Any) -> str:
         text = as_text(value)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from condgen.config.search import SearchOptions
 from condgen.data.codec import Item
 from condgen.errors import Unexportable
+from condgen.exporting.contract import checked_settings
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
 from condgen.exporting.search import BeamSearch, StepFunction
 from condgen.exporting.tracing import Traced, tensors_in, trace
-from condgen.inference.onnx_backend import graph_inputs, graph_settings
+from condgen.inference.onnx_backend import graph_inputs
 from condgen.interfaces.decoder import Decoder
 from condgen.interfaces.encoder import Encoder, Memory, Slots
 from condgen.interfaces.featurizer import Arrays, Features, pad_arrays
@@ -43,22 +44,29 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
     slot_inputs: list[Value] = []
     items = sorted(items, key=task.codec.lengths)
     arrays = graph_inputs(task.codec, items)
+    named: dict[str, Value] = {}  # the graph's inputs
+
+    def add_input(name: str, first: Tensor, second: Tensor) -> Value:
+        length = first.size(1) if first.size(1) == second.size(1) else f"{name.removesuffix('.mask')}.length"
+        named[name] = graph.input(name, arrays[name], ["inputs", length, *first.shape[2:]])
+        return named[name]
+
     for index, (source, encoder) in enumerate(zip(task.codec.sources, task.encoders, strict=True)):
         assert isinstance(encoder, Encoder)
         traced, batches = trace_encoder(encoder, [item.sources[index] for item in items])
         names = [f"{source or 'source'}.{name}{suffix}" for suffix in ("", ".mask") for name in batches[0].tensors]
-        inputs += traced(graph, list(map(partial(_input, graph, arrays), names, *map(tensors_in, batches))))
+        inputs += traced(graph, list(map(add_input, names, *map(tensors_in, batches))))
         memories.append([encode(encoder, batch) for batch in batches])
         if task.codec.copies:
             slots.append([Slots(**batch.tensors) for batch in _two_batches([item.slots[index] for item in items])])
             names = [f"{source or 'source'}.copy.{name}" for name in ("tokens", "positions")]
-            slot_inputs += map(partial(_input, graph, arrays), names, *map(tensors_in, slots[-1]))
+            slot_inputs += map(add_input, names, *map(tensors_in, slots[-1]))
     decoder = trace_decoder(task, memories, slots)
+    if task.automaton is not None:
+        spans = [Spans(**batch.tensors) for batch in _two_batches(list(map(task.codec.spans, items)))]
+        span_inputs = list(map(add_input, [f"spans.{name}" for name in Spans._fields], *spans))
 
-    settings = {
-        name: graph.input(name, default, ["inputs or 1"] * default.ndim, optional=True)
-        for name, default in graph_settings(options, [limit]).items()
-    }
+    settings = checked_settings(graph, task.codec, options, limit, named)
     rows = graph.Shape([*inputs, settings["max_length"]][0], end=1)
     starts = graph.Expand(task.codec.start, graph.Concat(rows, [1], axis=0))
     log_probs, *state = decoder.start(graph, [starts, *inputs, *slot_inputs])
@@ -73,7 +81,7 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
 
     search: tuple[StepFunction, list[Value], list[Value]] = step, fixed, moving
     if task.automaton is not None:
-        log_probs, search = _within_grammar(graph, task, items, arrays, log_probs, *search)
+        log_probs, search = _within_grammar(graph, task, spans, span_inputs, log_probs, *search)
     tokens, scores, totals = BeamSearch(graph, settings, task.codec.tokenizer.stop, log_probs).run(*search)
     shape = ["inputs", "n_best"]
     outputs = {"tokens": (tokens, INT, [*shape, "length"]), "scores": (scores, FLOAT, shape)}
@@ -83,8 +91,8 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
 def _within_grammar(
     graph: Graph,
     task: Task,
-    items: Sequence[Item],
-    arrays: Arrays,
+    batches: Sequence[Spans],
+    inputs: list[Value],
     first: Value,
     step: StepFunction,
     fixed: list[Value],
@@ -100,7 +108,6 @@ def _within_grammar(
     def advance(tokens: Tensor, scores: Tensor, spans: Spans, progress: Progress) -> tuple[Tensor, Progress]:
         return automaton.restrict(scores, spans, progress := automaton.advance(tokens, spans, progress)), progress
 
-    batches = [Spans(**batch.tensors) for batch in _two_batches(list(map(task.codec.spans, items)))]
     starting, later = [], []
     for width, spans in enumerate(batches, 2):  # the two differ in every size that may vary
         scores = torch.zeros(len(spans.tokens), 1, task.codec.size + width)
@@ -113,7 +120,6 @@ def _within_grammar(
         trace(automaton, automaton, start, *starting),
         trace(automaton, automaton, advance, *later),
     )
-    inputs = list(map(partial(_input, graph, arrays), [f"spans.{name}" for name in Spans._fields], *batches))
     first, *progress_values = traced_start(graph, [first, *inputs])
 
     def restricted_step(tokens: Value, all_fixed: list[Value], all_moving: list[Value]) -> list[Value]:
@@ -187,8 +193,3 @@ def _two_batches(values: Sequence[Arrays], extra: int = 1) -> list[Features]:
     )
     second = map_tensors(lambda tensor: tensor[-_ROWS[1] :], longest)
     return [first, map_tensors(lambda x: torch.cat([x, x.new_zeros(len(x), extra, *x.shape[2:])], 1), second)]
-
-
-def _input(graph: Graph, arrays: Arrays, name: str, first: Tensor, second: Tensor) -> Value:
-    length = first.size(1) if first.size(1) == second.size(1) else f"{name.removesuffix('.mask')}.length"
-    return graph.input(name, arrays[name], ["inputs", length, *first.shape[2:]], optional=False)

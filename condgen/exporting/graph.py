@@ -58,7 +58,6 @@ class Graph:
         self._folded: dict[str, list[Value]] = {}
         self._folded_names: set[str] = set()
         self._inputs: list[onnx.ValueInfoProto] = []
-        self._defaults: list[onnx.TensorProto] = []
         self._numbers = count()
 
     def __getattr__(self, operator: str) -> Callable[..., Any]:
@@ -94,11 +93,19 @@ class Graph:
             self.constants[name] = numpy_helper.from_array(array, name)
         return Value(self, name)
 
-    def input(self, name: str, like: np.ndarray[Any, Any], shape: Sequence[int | str], *, optional: bool) -> Value:
-        """An input of the whole graph. For an `optional` one, `like` is the default."""
+    def input(self, name: str, like: np.ndarray[Any, Any], shape: Sequence[int | str]) -> Value:
+        """An input of the whole graph."""
         self._inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), shape))
-        self._defaults += [numpy_helper.from_array(like, name)] * optional
         return Value(self, name)
+
+    def optional_input(self, name: str, default: np.ndarray[Any, Any], shape: Sequence[int | str]) -> Value:
+        """An input of ONNX's optional type. A default in an initializer would be ignored by some runtimes."""
+        tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(default.dtype), shape)
+        self._inputs.append(helper.make_value_info(name, helper.make_optional_type_proto(tensor)))
+        given = Value(self, name)
+        return self.branch(
+            self.OptionalHasElement(given), lambda: [self.OptionalGetElement(given)], lambda: [self.value(default)]
+        )[0]
 
     def branch(self, condition: Value, then: Callable[[], list[Value]], otherwise: Callable[[], list[Value]]) -> Any:
         """Runs only one of two functions' nodes."""
@@ -127,9 +134,7 @@ class Graph:
         graph = helper.make_graph([*self._constant_nodes, *self.nodes, *renamed], "condgen", [], described)
         needed = _prune(graph)
         graph.input.extend(info for info in self._inputs if info.name in needed)
-        graph.initializer.extend(
-            tensor for tensor in (*self._defaults, *self.constants.values()) if tensor.name in needed
-        )
+        graph.initializer.extend(tensor for tensor in self.constants.values() if tensor.name in needed)
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="condgen")
 

@@ -22,6 +22,7 @@ from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, suggest
 from condgen.evaluation.scores import compute_metrics
 from condgen.exporting.contents import check_featurizer, write_contents
+from condgen.exporting.package import Package
 from condgen.extras import import_extra
 from condgen.folder import ModelFolder
 from condgen.inference.calibration import Criterion, Data, Rows, fit_calibration, store
@@ -37,6 +38,7 @@ _TRACED = 16  # inputs, among which tracing finds short and long ones
 _CHECKED = 1000  # inputs at most, and
 _CHECK_SECONDS = 20  # about as long as torch may take over them
 _MAX_BYTES = 2**31 - 2**24  # of the weights in one ONNX file, which leaves room for its nodes
+_FORMATS = ["condgen", "onnx", "web"]
 Row = dict[str, Any]
 
 
@@ -44,8 +46,8 @@ def export(
     model: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
-    format: Literal["condgen", "onnx"] = "condgen",
-    precision: Literal["fp32", "int8"] = "fp32",
+    format: Literal["condgen", "onnx", "web"] = "condgen",
+    precision: Literal["fp32", "int8"] | None = None,
     task: str | None = None,
     inputs: Iterable[Any] | str | os.PathLike[str] | None = None,
     calibrate_on: Data = None,
@@ -54,20 +56,22 @@ def export(
 ) -> list[Row]:
     """Writes the folder `model` to the new folder `out`, without training state. Paths are cut to file names.
 
-    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch. `overrides`
-    may change the search of either. A copy keeps the model's calibration. The graph of a calibrated model is
+    By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch; "web" adds
+    a JavaScript package that runs it. The `precision` is by default int8 for "web", and else fp32. `overrides`
+    may change the search of any. A copy keeps the model's calibration. The graph of a calibrated model is
     calibrated anew: on `calibrate_on`, which is as the data of `calibrate`, or else on the same rows.
 
     Returns what was measured, which for a copy is an empty list. The model and its graph both decode `inputs`, a list
     or a file, or else the dev split's. Each has a row: the outputs that equal torch's, the score, size and speed.
     """
-    for name, value, choices in (("format", format, ["condgen", "onnx"]), ("precision", precision, ["fp32", "int8"])):
+    precision = precision or ("int8" if format == "web" else "fp32")
+    for name, value, choices in (("format", format, _FORMATS), ("precision", precision, ["fp32", "int8"])):
         if value not in choices:
             raise CondgenError(f"There is no {name} '{value}' to export in. {suggest(str(value), choices)}")
     if format == "condgen":
         if precision != "fp32" or task or inputs is not None or calibrate_on is not None:
             raise CondgenError(
-                "A precision, a task, inputs and rows to calibrate on are for the format onnx. Choose that too."
+                "A precision, a task, inputs and rows to calibrate on are for the formats onnx and web. Choose one."
             )
         _copy(ModelFolder(model), ModelFolder(out), overrides or {})
         return []
@@ -75,6 +79,7 @@ def export(
     with ModelFolder(out).filling() as staged:
         trained = load(model, plugins=plugins, device="cpu", overrides=overrides)
         chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
+        package = Package(chosen.codec, trained.facts[chosen.name]) if format == "web" else None
         examples = _examples(trained, chosen, inputs)
         rows = _calibration_rows(trained, chosen.name, calibrate_on)
         _check_size(trained, chosen, examples[0], precision)
@@ -84,6 +89,8 @@ def export(
         measured = _compare(trained, chosen, exported, examples, precision)
         if rows:
             store(_calibration(trained, exported, chosen.name, rows), exported, staged)
+        if package:
+            package.write(staged)
         return measured
 
 

@@ -49,7 +49,8 @@ class OnnxBackend(Backend):
         opened = ModelFolder(folder)
         self.folder, self.manifest = folder, manifest
         self._codec, self.session = _load_codec(opened, manifest), _load_graph(opened, manifest)
-        self.tells_runners_up = any(input.name == "runners_up" for input in self.session.get_overridable_initializers())
+        inputs = *self.session.get_inputs(), *self.session.get_overridable_initializers()  # the settings, in format 1
+        self.input_names = [input.name for input in inputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnnxBackend, (self.folder, self.manifest)  # a session does not pickle, so it is opened again
@@ -123,13 +124,10 @@ class _Search:
         return batches
 
     def _search(self, items: list[Item], limits: list[int]) -> list[list[Generation]]:
-        given, session = graph_inputs(self.codec, items), self.backend.session
-        feed = {input.name: given[input.name] for input in session.get_inputs()}
-        feed |= graph_settings(self.options, limits, runners_up=1)
-        if not self.backend.tells_runners_up:
-            del feed["runners_up"]
+        given = graph_inputs(self.codec, items) | graph_settings(self.options, limits, runners_up=1)
+        feed = {name: given[name] for name in self.backend.input_names}
         try:
-            found = session.run(None, feed)
+            found = self.backend.session.run(None, feed)
         except Exception as error:  # its errors have no common base
             raise CondgenError(f"The graph failed on these inputs: {error!s:.400} Try shorter ones.") from None
         return list(map(self._outputs, items, *(array.tolist() for array in found)))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from condgen import options
 from condgen.errors import CondgenError, suggest
+from condgen.interfaces.javascript import JavaScript
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -181,6 +182,10 @@ class Featurizer(ABC):
 
     def load(self, files: Mapping[str, bytes]) -> None:
         """Restores what `save` returned."""
+
+    def javascript(self) -> JavaScript | None:
+        """Its counterpart for `export --format web`, which refuses one without. A subclass does not inherit it."""
+        return None
 
 
 def pad_arrays(batch: Sequence[Arrays], multiple: int = 1) -> Features:

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 
 from condgen.errors import CondgenError, TooLong
 from condgen.interfaces.grammar import Grammar
+from condgen.interfaces.javascript import JavaScript
 from condgen.options import Options
 from condgen.registry import registry
 
@@ -153,6 +154,10 @@ class Tokenizer(ABC):
     @property
     def grammar(self) -> Grammar | None:
         """What every output must keep to, if anything."""
+        return None
+
+    def javascript(self) -> JavaScript | None:
+        """Its counterpart for `export --format web`, which refuses one without. A subclass does not inherit it."""
         return None
 
     def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby, islice, pairwise
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from condgen_pretrained.characters import is_in_another_script
 from condgen_pretrained.hub import Architecture, HubOptions
 from condgen_pretrained.sound import SoundInputs
 from condgen_pretrained.tokenizer import ModelTokenizer
-from condgen_table.cells import Cell, read_cells
+from condgen_table.cells import CELLS, Cell, read_cells
 from condgen_table.featurizer import TableFeaturizer
 from condgen_table.triples import FIELDS as TRIPLE
 
@@ -114,6 +115,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def limited_length(self, arrays: condgen.Arrays) -> int:
         return self.inner.limited_length(arrays)
 
+    def javascript(self) -> condgen.JavaScript | None:
+        return self.inner.javascript()
+
 
 class TextInputs(condgen.Featurizer):
     """A text or a table to `tokens` [S]: within the prompt, and that within the model's template."""
@@ -173,6 +177,18 @@ class TextInputs(condgen.Featurizer):
     def phrases(self, value: Any, fields: Sequence[str]) -> list[str] | None:
         cells = read_cells(value)
         return None if all(cell.field == "value" for cell in cells) else [c.value for c in cells if c.is_in(fields)]
+
+    def javascript(self) -> condgen.JavaScript:
+        settings = {
+            "before": self._before,
+            "after": self._after,
+            "ids_before": self._template.ids_before,
+            "ids_after": self._template.ids_after,
+            "max_tokens": self.max_tokens,
+            "reads_tables": self._reads_tables,
+        }
+        module, parts = Path(__file__).with_name("prompt.js"), {"tokenizer": self.tokenizer}
+        return condgen.JavaScript(module, settings=settings, parts=parts, imports=(CELLS,), locates=False)
 
     def _as_text(self, value: Any) -> str:
         """A table reads "name: The Eagle | food: French", and a triple "Rome | country | Italy".

@@ -2,8 +2,11 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +20,7 @@ _USUAL_STOPS = ("</s>", "<|im_end|>", "<|endoftext|>", "<eos>", "[SEP]")
 _SOURCE = "\ue000"  # stands for the input while a template is filled in
 _UNKNOWN = "\U0010fffd"  # in no vocabulary, so it comes back as the unknown token
 _ODD_SPACE = r"[^\S ]|(?<!\S) | (?!\S)"  # any white space but one space between two words
+_TABULATED = range(0x20000), range(0xE0000, 0xE01F0)  # for JavaScript: all characters but the rare ideographs
 _MULTILINGUAL_WHISPER = 51_865  # the vocabulary size from which Whisper is multilingual
 # Byte-level BPE shows each byte as a printable character: as itself if it is one, and else as one past Latin-1.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -288,6 +292,38 @@ class ModelTokenizer(_FastTokenizer):
     def ordinary_ids(self) -> list[int]:
         """Those of the model's own tokens that stand for text."""
         return [id for id in range(self.model_size) if self.tokens[id] and id not in self._special]
+
+    def javascript(self) -> condgen.JavaScript | None:
+        """For T5's kind of tokenizer. What it does to each character is given as a table, its normalizer included."""
+        description = json.loads(file := super().save()["tokenizer.json"])
+        kinds = description["model"]["type"], (description["decoder"] or {}).get("type")
+        is_t5 = "t5" in self.architecture.settings["model_type"] and kinds == ("Unigram", "Metaspace")
+        if not is_t5 or self.lossless or self.added is None:
+            return None
+        normalizer = self._backend.normalizer
+        normalized = cache(normalizer.normalize_str if normalizer else str)
+        assigned = (c for c in map(chr, chain(*_TABULATED)) if unicodedata.category(c) not in ("Cn", "Co", "Cs"))
+        stand_ins = {character: self._stand_in(character) for character in (*assigned, *self._added_ids)}
+        table = {
+            "stand_ins": {
+                character: "".join(map(normalized, stand_in))
+                for character, stand_in in stand_ins.items()
+                if stand_in != _UNKNOWN or not self._for_targets
+            },
+            "foreign": "".join(c for c in stand_ins if self.lacks(c) and characters.is_in_another_script(c)),
+        }
+        settings = {
+            "name": Path(self.options.model).name,
+            "stop": self.stop,
+            "unknown": self.unknown,
+            "special": sorted(self._special),
+            "added": list(self._added_ids),
+            "model_size": self.model_size,
+            "for_targets": self._for_targets,
+            "lowercase": self.options.lowercase,
+        }
+        files = {"tokenizer": file, "characters": json.dumps(table, ensure_ascii=False, separators=(",", ":")).encode()}
+        return condgen.JavaScript(Path(__file__).with_name("t5.js"), settings=settings, files=files, locates=False)
 
     def _set_up(self, architecture: Architecture, serialized: str, stored: Mapping[str, Any]) -> None:
         self.architecture, self.model_size = architecture, architecture.facts["vocab_size"]

@@ -295,6 +295,34 @@ class RecordTokenizer(condgen.Tokenizer):
         self.inner.load({name: data for name, data in files.items() if name not in ("schema.json", "record.json")})
         self._use_text()
 
+    def javascript(self) -> condgen.JavaScript:
+        """Names and values are given as their JSON, and a member by its number."""
+        numbers = {member: number for number, member in enumerate(members_of(self._root))}
+        as_json = json.JSONEncoder(ensure_ascii=False).encode
+        members = [
+            {
+                "name": as_json(member.name),
+                "least": member.least,
+                "unique": member.unique,
+                "fillers": list(map(as_json, member.shapes[0].labels if member.unique else _filled(member, [])[:1])),
+            }
+            for member in numbers
+        ]
+        marks = [
+            {"kind": "close" if mark.closes else mark.shape.kind, "member": numbers[mark.member]}
+            | ({"label": as_json(mark.label)} if mark.shape.kind == "labels" else {"span": self._is_span(mark)})
+            | ({"members": [numbers[member] for member in mark.shape.members]} if mark.shape.members else {})
+            for mark in self._marks
+        ]
+        settings = {
+            "root": {"kind": "object", "members": [numbers[member] for member in self._root.members]},
+            "members": members,
+            "marks": marks,
+            "first_mark": len(self.inner),
+            "by_character": self._word is CHARACTER,
+        }
+        return condgen.JavaScript(Path(__file__).with_name("record.js"), settings=settings, parts={"inner": self.inner})
+
     def _given_schema(self) -> Any:
         if not isinstance(path := self.options.json_schema, Path):
             return path

@@ -6,12 +6,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import condgen
 from condgen_table.triples import FIELDS, as_triples
 
 MAX_DEPTH = 32
+CELLS = Path(__file__).with_suffix(".js")  # the same in JavaScript
 _ATTRIBUTE = re.compile(r"\s*([^\[\],;\s][^\[\],;]{0,99})\[([^\[\]]*)\][\s,;]*")
 _NUMBER = re.compile(
     r"""(?P<minus> (?<!\w) [-\u2212] [$€£]? )? (?<![\d.])

@@ -8,13 +8,14 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 import condgen
-from condgen_table.cells import Cell, normalize_field, numbers_in, read_cells
+from condgen_table.cells import CELLS, Cell, normalize_field, numbers_in, read_cells
 from condgen_table.substitution import substitute
 from condgen_table.triples import FIELDS as TRIPLE
 
@@ -158,6 +159,11 @@ class TableFeaturizer(condgen.Featurizer):
         self.text.load(files)
         # Up to format 2, the words stood in fields.json.
         self._restore({"words": json.loads(files.get(_WORDS, b"[]"))} | json.loads(files["fields.json"]))
+
+    def javascript(self) -> condgen.JavaScript:
+        settings = {"fields": list(self.fields), "scales": list(self._scales.items())}
+        module = Path(__file__).with_name("table.js")
+        return condgen.JavaScript(module, settings=settings, parts={"text": self.text}, imports=(CELLS,))
 
     @staticmethod
     def _check_known(names: Iterable[str], fields: Collection[str], option: str) -> None:

@@ -1,6 +1,7 @@
 """Lossless byte-pair subwords, learnt by SentencePiece."""
 
 import io
+import json
 import math
 import random
 from collections import Counter
@@ -14,6 +15,7 @@ import sentencepiece
 from pydantic import Field
 
 from condgen.errors import CondgenError
+from condgen.interfaces.javascript import MODULES, JavaScript
 from condgen.interfaces.tokens import (
     MAX_CHARACTERS,
     PAD,
@@ -174,6 +176,26 @@ class SubwordTokenizer(Tokenizer):
             *(bytes([byte]) for byte in range(256)),
             *(piece.replace(_SPACE, " ").encode() for piece in self.tokens[_FIRST_PIECE:]),
         ]
+
+    def javascript(self) -> JavaScript:
+        """With a tokenizer.json. Its pieces have real spaces, so that a literal ▁ is spelt in bytes there too."""
+        ids = {piece.replace(_SPACE, " "): id for id, piece in enumerate(self.tokens)}
+        pieces = dict.fromkeys(list(ids)[_FIRST_PIECE:])  # in the order that they were learnt in
+        halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+        merges = [(left, right) for left, right in halves if left in pieces and right in pieces]
+        normalizers = [{"type": "Lowercase"}] * self.options.lowercase + [{"type": "NFC"}]
+        decoders = [{"type": "ByteFallback"}, {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+        description = {
+            "added_tokens": [],
+            "normalizer": {"type": "Sequence", "normalizers": [*normalizers, {"type": "Prepend", "prepend": " "}]},
+            "pre_tokenizer": {"type": "Split", "pattern": {"Regex": " [^ ]*"}, "behavior": "Isolated", "invert": False},
+            "post_processor": None,
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": {"type": "BPE", "byte_fallback": True, "vocab": ids, "merges": merges},
+        }
+        file = json.dumps(description, ensure_ascii=False, separators=(",", ":")).encode()
+        settings = {"lowercase": self.options.lowercase}
+        return JavaScript(MODULES / "subwords.js", settings=settings, files={"tokenizer": file})
 
     @cached_property
     def _halves(self) -> dict[int, tuple[int, int]]:

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from condgen.data.language import SAMPLE, lacks_spaces
 from condgen.errors import CondgenError
+from condgen.interfaces.javascript import MODULES, JavaScript
 from condgen.interfaces.tokens import MAX_CHARACTERS, RESERVED, UNKNOWN, Token, Tokenizer, TokenizerOptions
 
 _COUNTS = "training.counts.json"
@@ -87,6 +88,10 @@ class CharacterTokenizer(_ListedTokenizer):
     def _join(self, tokens: list[str]) -> str:
         return "".join(tokens)
 
+    def javascript(self) -> JavaScript:
+        settings = {"tokens": self.tokens, "lowercase": self.options.lowercase, "separator": ""}
+        return JavaScript(MODULES / "words.js", settings=settings)
+
 
 class WordTokenizer(_ListedTokenizer):
     """Punctuation split off a word carries a tab, which no word can hold, on the side where it was attached."""
@@ -119,6 +124,10 @@ class WordTokenizer(_ListedTokenizer):
 
     def written(self, token: str, id: int | None) -> str:
         return " " + token.strip("\t") + " "
+
+    def javascript(self) -> JavaScript:
+        options = self.options.model_dump(include={"lowercase", "separator", "split_punctuation"})
+        return JavaScript(MODULES / "words.js", settings={"tokens": self.tokens, **options})
 
     def _split(self, text: str) -> list[str]:
         if self.options.separator is not None:

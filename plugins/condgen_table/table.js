@@ -1,0 +1,135 @@
+// The featurizer of tables, as in featurizer.py.
+
+import { compare, readCells } from "./cells.js";
+import { closest, grouped, refuse, strip } from "./strings.js";
+
+const [MAX_POSITIONS, PLACES, MISSPELT] = [10_000, 8, 0.75];
+const NUMBER = new RegExp(
+  String.raw`((?<!\w)[\-−][$€£]?)?(?<![\d.])
+    (?:([1-9]\d{0,2}(?:\.\d{3})+(?:\.\d{3}|,\d+)(?!\d))
+      |([1-9]\d{0,2}(?:,\d{3}(?!\d))+(?:\.\d+)?)
+      |(\d+(?:[.,]\d+)?|(?<!\w)\.\d+))
+    ([eE][\-+]?\d\d?(?!\w))?`
+    .replace(/\s/g, "")
+    .replaceAll("\\d", "\\p{Nd}")
+    .replaceAll("\\w", "[\\p{L}\\p{N}_]"),
+  "gu",
+);
+const clamp = (number, limit) => Math.min(Math.max(number, -limit), limit);
+const digitsOf = (field) => field.replace(/\P{Nd}/gu, "");
+
+export default class Table {
+  #ignored = new Set();
+
+  constructor({ text, fields, scales }) {
+    this.text = text;
+    this.ids = new Map(fields.map((field, index) => [field, index + 1]));
+    this.scales = new Map(scales);
+  }
+
+  featurize(value) {
+    const cells = this.#cells(value);
+    const [entities, magnitudesOf] = [new Map(), this.#magnitudes(cells)];
+    const [tokens, fields, owners, places, magnitudes] = [[], [], [], [], []];
+    for (const cell of cells) {
+      const entity = JSON.stringify(cell.entity);
+      if (!entities.has(entity)) entities.set(entity, entities.size + 1);
+      const [ids, features] = [this.text.featurize(cell.value).tokens.slice(0, -1), magnitudesOf(cell)];
+      ids.forEach((id, index) => {
+        tokens.push(id);
+        fields.push(this.ids.get(cell.field));
+        owners.push(entities.get(entity));
+        places.push([index, ids.length - 1 - index, cell.row].map((place) => Math.min(place, PLACES - 1)));
+        magnitudes.push(features);
+      });
+      if (tokens.length > MAX_POSITIONS) {
+        refuse(`the table has more than the limit of ${grouped(MAX_POSITIONS)} tokens. Give a part of it.`);
+      }
+    }
+    return {
+      tokens: [...tokens, 0],
+      fields: [...fields, 0],
+      entities: [...owners, 0],
+      places: [...places, [0, 0, 0]],
+      magnitudes: [...magnitudes, [0, 0, 0, 0, 0]],
+    };
+  }
+
+  texts(value) {
+    return [...this.#cells(value).flatMap((cell) => this.#texts(cell)), ""];
+  }
+
+  /** The text of each cell, across which no span of a record runs. The values of one list count as one cell. */
+  cellTexts(value) {
+    const place = (cell) => cell && `${cell.entity.join(" ")}\n${cell.name}`;
+    const texts = [];
+    this.#cells(value).forEach((cell, index, cells) => {
+      texts.push((place(cell) === place(cells[index - 1]) ? texts.pop() : "") + this.#texts(cell).join(""));
+    });
+    return texts.map(strip).filter(Boolean);
+  }
+
+  fields(value) {
+    return [...new Set(readCells(value).map(({ field }) => field))];
+  }
+
+  #texts({ value }) {
+    const texts = this.text.texts(value).slice(0, -1);
+    return texts.map((text, index) => (index === texts.length - 1 ? `${text} ` : text));
+  }
+
+  /** The cells of known fields. A field that looks like a misspelling is refused, and any other is ignored. */
+  #cells(table) {
+    const [cells, names] = [readCells(table), [...this.ids.keys()]];
+    const known = cells.filter(({ field }) => this.ids.has(field));
+    if (cells.length && !known.length) {
+      const remedy = `The fields are: ${names.slice(0, 40).join(", ")}. Give an object, JSON, or field[value] pairs.`;
+      refuse(`the model knows none of this table's fields, such as '${cells[0].field}'. ${remedy}`);
+    }
+    const present = new Set(cells.map(({ field }) => field));
+    for (const field of [...present].filter((field) => !this.ids.has(field)).sort(compare)) {
+      const absent = names.filter((name) => !present.has(name) && digitsOf(name) === digitsOf(field));
+      const [shown, meant] = [field.slice(0, 80), closest(field, absent, MISSPELT)];
+      if (meant) refuse(`the model knows no field '${shown}'. Did you mean '${meant}'? Rename it, or leave it out.`);
+      if (!this.#ignored.has(shown))
+        console.warn(`The field '${shown}' is ignored: no training row had a value for it.`);
+      this.#ignored.add(shown);
+    }
+    return known;
+  }
+
+  /** From a cell with a number: 1, its signed logarithm, its z-score, and its ranks in its field and in the table. */
+  #magnitudes(cells) {
+    const numbers = new Map(cells.map((cell) => [cell, numberIn(cell.value)]).filter(([, number]) => number !== null));
+    return (cell) => {
+      const number = numbers.get(cell);
+      if (number === undefined) return [0, 0, 0, 0, 0];
+      const rank = (isPeer) => {
+        let [count, lead] = [0, 0];
+        numbers.forEach(
+          (other, peer) => isPeer(peer) && ([count, lead] = [count + 1, lead + Math.sign(number - other)]),
+        );
+        return lead / Math.max(count - 1, 1);
+      };
+      const [mean, deviation] = this.scales.get(cell.name) ?? [number, 1];
+      const log = (Math.sign(number) * Math.log1p(Math.abs(number))) / 3;
+      return [1, log, clamp((number - mean) / deviation, 5), rank(({ name }) => name === cell.name), rank(() => true)];
+    };
+  }
+}
+
+/** The text's only number, or null. 1,234 and 1.234.567 and 1.234,5 have thousands separators. */
+function numberIn(text) {
+  const found = [...text.matchAll(NUMBER)];
+  if (found.length !== 1) return null;
+  const [, minus, dotted = "", commas = "", plain = "", power = ""] = found[0];
+  const digits = (dotted.replaceAll(".", "") + commas.replaceAll(",", "") + plain).replace(",", ".") + power;
+  return clamp(Number(digits.replace(/\p{Nd}/gu, digitValue)) * (minus ? -1 : 1), 1e30);
+}
+
+/** Unicode keeps each script's digits in a run from 0 to 9. */
+function digitValue(digit) {
+  let before = 0;
+  while (/\p{Nd}/u.test(String.fromCodePoint(digit.codePointAt(0) - before - 1))) before++;
+  return before % 10;
+}
