@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Without npm, the JavaScript is neither tested nor linted.
+NPM := $(shell command -v npm)
 
 .PHONY: demo test lint docs
 
@@ -9,14 +11,15 @@ demo: $(VENV)/.installed
 	$(BIN)/condgen demo
 
 # The tests' models are too small to gain from threads, so each core takes its own tests.
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(if $(NPM),node_modules)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-lint: $(VENV)/.installed-dev docs
+lint: $(VENV)/.installed-dev docs $(if $(NPM),node_modules)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(if $(NPM),npm run --silent lint)
 
 # Builds the manual and the API reference into build/site. A broken link or docstring is an error.
 docs: $(VENV)/.installed-dev
@@ -32,3 +35,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.installed
+
+# No package needs its install script, and onnxruntime-node's would download CUDA.
+node_modules: package.json condgen/javascript/package.json
+	npm install --ignore-scripts --no-package-lock --no-audit --no-fund
+	touch $@

@@ -31,6 +31,7 @@ from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Tar
 from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots
 from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label
 from .interfaces.grammar import Grammar as Grammar
+from .interfaces.javascript import JavaScript as JavaScript
 from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
 from .interfaces.metric import FieldScore as FieldScore, Metric as Metric, Sample as Sample
 from .interfaces.module import ParameterGroup as ParameterGroup

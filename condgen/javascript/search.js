@@ -76,9 +76,11 @@ export class Search {
       const arrays = batch.map(({ arrays }) => arrays[name] ?? arrays[name.replace(/\.mask$/, "")].map(() => 1));
       const [length, width] = [arrays.reduce((most, array) => Math.max(most, array.length), 0), shape[2] ?? 1];
       const data = new ARRAYS[type](batch.length * length * width);
-      arrays.forEach((array, row) =>
-        data.set(array.flat().map(type === "int64" ? BigInt : Number), row * length * width),
-      );
+      const [numbers, stride] = type === "int64" ? [new Int32Array(data.buffer), 2] : [data, 1]; // BigInt is slow
+      arrays.forEach((array, row) => {
+        const put = (number, index) => (numbers[(row * length * width + index) * stride] = number);
+        array.forEach(shape[2] ? (inner, at) => inner.forEach((number, index) => put(number, at * width + index)) : put);
+      });
       return new this.Tensor(type, data, [batch.length, length, ...shape.slice(2)]);
     };
     return Object.fromEntries(this.session.inputMetadata.map((input) => [input.name, tensor(input)]));
@@ -89,9 +91,9 @@ export class Search {
     const ranked = [...scores.data.subarray(row * count, (row + 1) * count)];
     return ranked.slice(0, n_best).flatMap((score, rank) => {
       const place = row * count + rank;
-      const ids = Array.from(tokens.data.subarray(place * length, (place + 1) * length), Number).filter(
-        (id) => id >= 0,
-      );
+      const halves = new Int32Array(tokens.data.buffer, tokens.data.byteOffset + 8 * place * length, 2 * length);
+      const ids = [];
+      while (halves[2 * ids.length] >= 0) ids.push(halves[2 * ids.length]);
       if (!ids.length) return [];
       const finished = ids.at(-1) === this.stop;
       if (finished) ids.pop();

@@ -38,8 +38,21 @@ export const grouped = (number) => number.toLocaleString("en");
 export const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 export const isPlain = (value) => ["string", "number", "boolean"].includes(typeof value);
 export const normalize = (text, lowercase = false) => (lowercase ? text.toLowerCase() : text).normalize();
-export const casefold = (text) => text.replace(/[^ı]/gu, (letter) => letter.toLowerCase().toUpperCase().toLowerCase());
-export const fieldName = (name) => words(casefold(name.normalize().replaceAll("_", " "))).join(" ");
+export const fieldName = cached((name) => words(casefold(name.normalize().replaceAll("_", " "))).join(" "));
+
+export function casefold(text) {
+  return text.replace(/[A-Z]+|[^\0-\x7fı]/gu, (letters) => letters.toLowerCase().toUpperCase().toLowerCase());
+}
+
+/** `compute`, which remembers its results for short texts, up to a bound. Callers must not change those. */
+export function cached(compute) {
+  const known = new Map();
+  return (text) => {
+    const result = known.get(text) ?? compute(text);
+    if (text.length < 100 && known.size < 2 ** 16) known.set(text, result);
+    return result;
+  };
+}
 
 export function checkLength(text) {
   if (text.length > MAX_CHARACTERS && length(text) > MAX_CHARACTERS) {
@@ -68,7 +81,7 @@ export function isBlank(value) {
 
 /** A text, a number or a list of words as text, in NFC. */
 export function asText(value) {
-  if (isBlank(value)) return "";
+  if (typeof value !== "string" && isBlank(value)) return "";
   const parts = Array.isArray(value) ? value : [value];
   if (!parts.every(isPlain)) refuse(`expected text, not ${JSON.stringify(value).slice(0, 60)}. Give a string.`);
   const text = parts.map(str).join(" ");

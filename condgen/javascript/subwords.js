@@ -1,6 +1,6 @@
 // Byte-pair subwords, as in data/tokenizers/subwords.py.
 
-import { checkLength, normalize, pattern, unspaced, word } from "./strings.js";
+import { cached, checkLength, normalize, pattern, unspaced, word } from "./strings.js";
 
 const [FIRST_BYTE, FIRST_PIECE] = [3, 259];
 const JOINER = FIRST_BYTE + 0xff; // between a mark and a space, it takes the space away
@@ -13,7 +13,8 @@ export default class Subwords {
 
   constructor({ tokenizer, lowercase }, { Tokenizer }) {
     this.lowercase = lowercase;
-    this.backend = new Tokenizer(tokenizer, {});
+    const backend = new Tokenizer({ ...tokenizer, normalizer: null }, {});
+    this.encodeWord = cached((word) => backend.encode(` ${word}`).ids); // no piece holds a space inside it
     /** @type {number[][]} */
     this.bytes = [];
     for (const [piece, id] of Object.entries(tokenizer.model.vocab)) {
@@ -22,33 +23,35 @@ export default class Subwords {
   }
 
   encode(text) {
-    return text ? this.backend.encode(normalize(checkLength(text), this.lowercase)).ids : [];
+    const ids = [];
+    for (const word of text && normalize(checkLength(text), this.lowercase).split(" ")) {
+      for (const id of this.encodeWord(word)) ids.push(id);
+    }
+    return ids;
   }
 
   /** Each token starts at the character that holds its first byte, not counting a space before it. */
   locate(text) {
-    const ids = this.encode(text);
-    const starts = []; // for each byte, the first of which is the space that is put before a text
-    let index = -1;
-    for (const character of ` ${normalize(text, this.lowercase)}`) {
-      starts.push(...Array(character < "\x80" ? 1 : encoder.encode(character).length).fill(index));
-      index += character.length;
-    }
-    let offset = 0;
-    return ids.map((id) => {
-      const first = Math.min(offset + Number(this.bytes[id][0] === 32), starts.length - 1);
-      offset += this.bytes[id].length;
-      return { id, start: starts[first] };
+    const last = normalize(text, this.lowercase).length - 1;
+    let [begun, next] = [-1, -1]; // where the latest character begins, and the one after it
+    return this.encode(text).map((id) => {
+      const bytes = this.bytes[id];
+      const start = bytes[0] === 32 ? Math.min(next + 1, last) : (bytes[0] & 0xc0) === 0x80 ? begun : next;
+      for (const byte of bytes) {
+        if ((byte & 0xc0) !== 0x80) [begun, next] = [next, next + (byte < 0xf0 ? 1 : 2)];
+      }
+      return { id, start };
     });
   }
 
   decode(ids) {
-    const spelt = ids.flatMap((id) => this.bytes[id]);
+    const spelt = [];
+    for (const id of ids) spelt.push(...this.bytes[id]);
     const joins = (at) =>
       spelt[at] === 0xff &&
       spelt[at + 1] === 32 &&
       !AFTER_LETTER.test(decoder.decode(Uint8Array.from(spelt.slice(Math.max(at - 4, 0), at))));
     const joined = ids.includes(JOINER) ? spelt.filter((_, at) => !joins(at) && !joins(at - 1)) : spelt;
-    return decoder.decode(Uint8Array.from(joined)).replace(/^ /, "");
+    return decoder.decode(new Uint8Array(joined)).replace(/^ /, "");
   }
 }

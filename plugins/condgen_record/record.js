@@ -1,15 +1,17 @@
 // Reads a record back from its tokens, as in tokenizer.py and words.py.
 
-import { SEAM, blank, casefold, floatText, pattern, strip, unspaced } from "./strings.js";
+import { SEAM, blank, cached, casefold, floatText, pattern, strip, unspaced } from "./strings.js";
 
 const CHARACTER = pattern("g")`[^${blank}]\p{M}*`;
 const WORD = pattern("g")`\p{Nd}+(?:[.,]\p{Nd}+)*|(?:(?!${unspaced})[\p{L}\p{M}])+|${CHARACTER.source}`;
 const ONE_WORD = pattern()`^(?:${WORD.source})$`;
+const foldedLetter = cached(casefold);
 
 export default class Record {
   /** `marks` are the tokens of the structure, from the id `first_mark` on. They name `members` by number. */
   constructor({ inner, root, members, marks, first_mark, by_character }) {
     this.inner = inner;
+    this.encodeWord = cached((word) => inner.encode(word));
     this.schema = { root, members, marks, first_mark };
     this.word = by_character ? CHARACTER : WORD;
     this.stop = inner.stop;
@@ -18,9 +20,11 @@ export default class Record {
 
   /** The tokens of an input, as a span would have them. Each has the `start` and the `end` of its word. */
   locate(text) {
-    return [...text.normalize().matchAll(this.word)].flatMap(({ 0: word, index: start }) =>
-      this.inner.encode(word).map((id, index) => ({ id, start, end: start + word.length, opens: index === 0 })),
-    );
+    const tokens = [];
+    for (const { 0: word, index: start } of text.normalize().matchAll(this.word)) {
+      this.encodeWord(word).forEach((id, index) => tokens.push({ id, start, end: start + word.length, opens: !index }));
+    }
+    return tokens;
   }
 
   /** The graph's inputs that say what a span may be taken from. */
@@ -86,9 +90,9 @@ function findSpan(ids, located, text) {
 
 /** The span as the caller wrote it, whose letter case may have been changed for the model. */
 function respelt(span, given) {
-  const letters = [...given];
-  const folded = letters.map(casefold);
-  const origins = folded.flatMap((letter, index) => Array(letter.length).fill(index));
+  const [letters, origins] = [[...given], []];
+  const folded = letters.map(foldedLetter);
+  folded.forEach((letter, index) => origins.push(...Array(letter.length).fill(index)));
   const cutsWord = (at) => at > 0 && at < letters.length && ONE_WORD.test(letters[at - 1] + letters[at]);
   const [text, wanted, found] = [folded.join(""), casefold(span), []];
   for (let at = text.indexOf(wanted); at >= 0; at = text.indexOf(wanted, at + wanted.length)) {

@@ -11,6 +11,7 @@ export function compare(a, b) {
   if (a === b) return 0;
   if (typeof a !== typeof b) return typeof a === "string" ? 1 : -1;
   if (typeof a === "number") return a - b;
+  if (typeof a === "string" && !/[\ud800-\udfff]/.test(a + b)) return a < b ? -1 : 1;
   const [first, second] = [a, b].map((x) => (Array.isArray(x) ? x : Array.from(x, (letter) => letter.codePointAt(0))));
   for (let index = 0; index < Math.min(first.length, second.length); index++) {
     const order = compare(first[index], second[index]);
@@ -21,9 +22,15 @@ export function compare(a, b) {
 
 /** The cells of an object, an array, JSON or field[value] pairs: each an `entity`, `field`, `name`, `row`, `value`. */
 export function readCells(table) {
-  const key = ({ entity, field, row, value }) => [entity, field, row, value];
-  const isJson = typeof table === "string" && /^[{[]/.test(strip(table));
-  return walk(isJson ? parse(table) : table, []).sort((a, b) => compare(key(a), key(b)));
+  if (typeof table !== "string") return sorted(walk(table, []));
+  if (table !== latest.text) latest = { text: table, cells: sorted(walk(/^[{[]/.test(strip(table)) ? parse(table) : table, [])) };
+  return latest.cells;
+}
+
+let latest = { text: "", cells: [] }; // a table is read several times in a row
+
+function sorted(cells) {
+  return cells.sort((a, b) => compare(a.entity, b.entity) || compare(a.field, b.field) || a.row - b.row || compare(a.value, b.value));
 }
 
 /** Numbers keep the digits that they were typed with. */

@@ -1,7 +1,7 @@
 // The featurizer of tables, as in featurizer.py.
 
 import { compare, readCells } from "./cells.js";
-import { closest, grouped, refuse, strip } from "./strings.js";
+import { cached, closest, grouped, refuse, strip } from "./strings.js";
 
 const [MAX_POSITIONS, PLACES, MISSPELT] = [10_000, 8, 0.75];
 const NUMBER = new RegExp(
@@ -22,7 +22,12 @@ export default class Table {
   #ignored = new Set();
 
   constructor({ text, fields, scales }) {
-    this.text = text;
+    /** A value's token `ids`, the text of each, and its `number`. */
+    this.read = cached((value) => {
+      const texts = text.texts(value).slice(0, -1);
+      if (texts.length) texts.push(`${texts.pop()} `);
+      return { ids: text.featurize(value).tokens.slice(0, -1), texts, number: numberIn(value) };
+    });
     this.ids = new Map(fields.map((field, index) => [field, index + 1]));
     this.scales = new Map(scales);
   }
@@ -34,7 +39,7 @@ export default class Table {
     for (const cell of cells) {
       const entity = JSON.stringify(cell.entity);
       if (!entities.has(entity)) entities.set(entity, entities.size + 1);
-      const [ids, features] = [this.text.featurize(cell.value).tokens.slice(0, -1), magnitudesOf(cell)];
+      const [ids, features] = [this.read(cell.value).ids, magnitudesOf(cell)];
       ids.forEach((id, index) => {
         tokens.push(id);
         fields.push(this.ids.get(cell.field));
@@ -56,7 +61,7 @@ export default class Table {
   }
 
   texts(value) {
-    return [...this.#cells(value).flatMap((cell) => this.#texts(cell)), ""];
+    return [...this.#cells(value).flatMap((cell) => this.read(cell.value).texts), ""];
   }
 
   /** The text of each cell, across which no span of a record runs. The values of one list count as one cell. */
@@ -64,18 +69,13 @@ export default class Table {
     const place = (cell) => cell && `${cell.entity.join(" ")}\n${cell.name}`;
     const texts = [];
     this.#cells(value).forEach((cell, index, cells) => {
-      texts.push((place(cell) === place(cells[index - 1]) ? texts.pop() : "") + this.#texts(cell).join(""));
+      texts.push((place(cell) === place(cells[index - 1]) ? texts.pop() : "") + this.read(cell.value).texts.join(""));
     });
     return texts.map(strip).filter(Boolean);
   }
 
   fields(value) {
     return [...new Set(readCells(value).map(({ field }) => field))];
-  }
-
-  #texts({ value }) {
-    const texts = this.text.texts(value).slice(0, -1);
-    return texts.map((text, index) => (index === texts.length - 1 ? `${text} ` : text));
   }
 
   /** The cells of known fields. A field that looks like a misspelling is refused, and any other is ignored. */
@@ -100,7 +100,7 @@ export default class Table {
 
   /** From a cell with a number: 1, its signed logarithm, its z-score, and its ranks in its field and in the table. */
   #magnitudes(cells) {
-    const numbers = new Map(cells.map((cell) => [cell, numberIn(cell.value)]).filter(([, number]) => number !== null));
+    const numbers = new Map(cells.map((cell) => [cell, this.read(cell.value).number]).filter(([, number]) => number !== null));
     return (cell) => {
       const number = numbers.get(cell);
       if (number === undefined) return [0, 0, 0, 0, 0];

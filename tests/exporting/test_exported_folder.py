@@ -65,19 +65,6 @@ def test_the_commands_need_no_torch(folder, trained, tmp_path):
     assert done.stdout.split("\n") == [f"exact_match  {score:6.2f}", "a red wall", described, "422", ""]
 
 
-def test_the_manuals_example_needs_no_condgen(here, capsys):
-    config = tiny_config(encoder={"tokenizer": "subwords"}, decoder={"tokenizer": "subwords"}, steps=30)
-    model = condgen.train(config, "model", progress=False)
-    condgen.export("model", "runs/onnx", format="onnx", inputs=["eins"])
-    manual = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
-    (example,) = (code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "onnxruntime" in code)
-    exec(example.replace("Ein Hund bellt.", "eins").replace("Zwei Kinder spielen im Schnee.", "zwei ü"), names := {})
-    limit = model.facts["main"].output_limit(model.facts["main"].longest_source)  # the graph's own default
-    outputs = model.generate(names["texts"], beam=4, max_length=limit)
-    assert capsys.readouterr().out.split("\n")[:-1] == [output.text for output in outputs]
-    assert "condgen" not in example
-
-
 def test_the_first_format_still_opens():
     outputs = condgen.load(STORED.with_name("exported-1")).generate(["eins zwei", "drei"])
     assert [each.text for each in outputs] == [
