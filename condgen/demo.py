@@ -6,6 +6,7 @@ The data varies as a visitor's first inputs do: in their names, numbers, letter 
 import csv
 import io
 import json
+import re
 import wave
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,7 @@ from condgen.errors import CondgenError
 
 Files = Iterator[tuple[str, str | bytes]]  # names and contents
 Pair = tuple[str, str]
-_SPLIT_SIZES = {"test": 100, "dev": 50, "train": 2000}
+_SPLIT_SIZES = {"test": 100, "dev": 200, "train": 2000}
 
 
 def write_job(name: str, folder: Path) -> Path:
@@ -55,7 +56,7 @@ data:
 encoder: {type: text, hidden: 96}
 decoder: {type: lstm, hidden: 96}
 metrics: [bleu, exact_match]
-train: {epochs: 4, batch_tokens: 600, dropout: 0.1}
+train: {epochs: 2, batch_tokens: 600, dropout: 0.1}
 """
 
 
@@ -129,7 +130,7 @@ data:
 encoder: {type: text, hidden: 64, tokenizer: words}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: words}
 metrics: [rouge1, exact_match]
-train: {epochs: 6, batch_tokens: 300, dropout: 0.1}
+train: {epochs: 4, batch_tokens: 300, dropout: 0.1}
 """
 
 
@@ -239,16 +240,20 @@ data:
 encoder: {type: text, hidden: 64}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: {type: record, schema: booking.schema.json}}
 metrics: [exact_match, field_f1]
-train: {epochs: 4, batch_tokens: 700, dropout: 0.1}
+train: {epochs: 4, batch_tokens: 450, dropout: 0.1}
 """
-_ACTIONS = {
-    "book": ["Book a", "Reserve a", "Please reserve a", "I need a", "I'd like to book a", "Can I get a", "A"],
-    "cancel": ["Cancel the", "Cancel my", "Please cancel our", "Please drop the", "I no longer need a"],
+_GREETINGS = [*[""] * 8, "Hi,", "Hello!", "Hey", "Good evening.", "Sorry,"]
+_WISHES = ["", "", "", "please", "I want to", "I'd like to", "we would like to", "I need to", "can I", "could you"]
+_ACTIONS = {  # the ways to ask for each, in which {} is a wish
+    "book": ["{} book a", "{} reserve a", "{} make a", "{} get a", "I need a", "we want a", "do you have a", "a", ""],
+    "cancel": ["{} cancel the", "{} cancel my", "{} cancel our", "{} cancel", "{} drop the", "I no longer need a"],
 }
-_NAMED = ["under the name {}", "under {}", "for {}", "in the name of {}", "- my name is {}", "- the name is {}"]
+_NAMED = ["under the name {}", "under {}", "for {}", "in the name of {}", "- name {}"]
+_INTRODUCED = ["my name is {}", "the name is {}", "this is {}", "I'm {}", "I am {}"]
 _SEATED = {True: ["on the terrace", "outside", "outdoors", "in the garden"], False: ["indoors", "inside"]}
 _EXTRAS = {"cake": ["a cake", "cake"], "flowers": ["some roses", "flowers"], "parking": ["room for a car", "parking"]}
-_ASIDES = ["please", "tonight", "tomorrow", "at {}", "at {}pm", "at {}:30", *(f"on {day}" for day in _DAYS)]
+_DATES = ["please", "today", "tonight", "for tonight", "tomorrow", "for tomorrow", "on {}", "for {}", "next {}"]
+_HOURS = ["at {}", "at {}pm", "at {} pm", "at {}:30", "at {} o'clock"]
 _BOOKING = {
     "type": "object",
     "properties": {
@@ -272,25 +277,41 @@ def _extract(rng: Random) -> Files:
 
 
 def _booking(rng: Random) -> dict[str, object]:
-    action, name, guests = rng.choice(list(_ACTIONS)), _invent_name(rng), rng.randint(1, 20)
+    action, guests = rng.choice(list(_ACTIONS)), rng.randint(1, 20)
+    name = _invent_name(rng) if rng.random() < 0.7 else ""
     booking: dict[str, object] = {"action": action}
-    details = [rng.choice(_ASIDES).format(rng.randint(1, 12))] if rng.random() < 0.4 else []
-    if is_named := rng.random() < 0.85:
-        details.append(rng.choice(_NAMED).format(name))
-    if rng.random() < 0.9:
+    details = [rng.choice(_DATES).format(rng.choice(_DAYS))] if rng.random() < 0.4 else []
+    if rng.random() < 0.4:
+        details.append(rng.choice(_HOURS).format(rng.randint(1, 12)))
+    if rng.random() < 0.2:  # so that not every unknown word is taken for a name
+        details.append(f"{rng.choice(['by the', 'near the', 'for a', 'for our', 'this'])} {_invent_word(rng).lower()}")
+    if rng.random() < 0.8:
         booking["guests"] = guests
         count = rng.choice([guests, *_COUNTS[guests - 1 : guests]])
-        details.append(f"for {count}{rng.choice(['', '', ' people', ' guests'])}")
+        details.append(f"for {count}{rng.choice(['', '', '', ' people', ' people', ' guests', ' persons'])}")
     if (outside := rng.choice([True, False, None, None])) is not None:
         booking["outside"] = outside
         details.append(rng.choice(_SEATED[outside]))
     if extras := [extra for extra in _EXTRAS if rng.random() < 0.2]:
         booking["extras"] = extras
         details.append("with " + " and ".join(rng.choice(_EXTRAS[extra]) for extra in rng.sample(extras, len(extras))))
-    rng.shuffle(details)
-    request = _join(rng.choice(_ACTIONS[action]), rng.choice(["table", "table", "reservation", "booking"]), *details)
-    request, name = _as_typed(rng, request.replace(" - ", ", ") + rng.choice("...?!"), name)
-    return {"request": request, "booking": booking | ({"name": name} if is_named else {})}
+    request, name = _as_typed(rng, _request(rng, action, name, details), name)
+    return {"request": request, "booking": booking | ({"name": name} if name else {})}
+
+
+def _request(rng: Random, action: str, name: str, details: list[str]) -> str:
+    """The details come in any order. The name, if there is one, is among them or has a sentence of its own."""
+    is_introduced = bool(name) and rng.random() < 0.35
+    if name and not is_introduced:
+        details = [*details, rng.choice(_NAMED).format(name)]
+    asking = rng.choice(_ACTIONS[action]).format(rng.choice(_WISHES)).strip()
+    thing = rng.choice(["table", "table", "reservation", "booking"])
+    sentences = [_join(asking, thing, *rng.sample(details, len(details))).replace(" - ", ", ")]
+    if is_introduced:
+        sentences.insert(rng.choice([0, 1, 1]), rng.choice(_INTRODUCED).format(name))
+    text = _join(rng.choice(_GREETINGS), rng.choice([", ", ". ", ". ", "? "]).join(sentences) + rng.choice("...?!"))
+    text = re.sub(r"(^|[.?!] )\w", lambda start: start[0].upper(), text)
+    return _join(text, rng.choice([*[""] * 10, "Thanks!", "Thank you."]))
 
 
 _SIDE = 32
