@@ -55,8 +55,8 @@ data:
   test:  {source: test.ko,  target: test.en}
 encoder: {type: text, hidden: 96}
 decoder: {type: lstm, hidden: 96}
-metrics: [bleu, exact_match]
-train: {epochs: 2, batch_tokens: 600, dropout: 0.1}
+metrics: [exact_match, bleu]
+train: {epochs: 3, batch_tokens: 600, dropout: 0.1}
 """
 
 
@@ -64,7 +64,7 @@ def _translate(rng: Random) -> Files:
     """Korean to English, from a small grammar in which the two languages order their words differently."""
     yield "task.yaml", _TRANSLATE
     pairs = list(dict.fromkeys([_HELD_OUT, *(_sentence(rng) for _ in range(4000))]))
-    for split, rows in {"test": pairs[:100], "dev": pairs[100:200], "train": pairs[200:]}.items():
+    for split, rows in {"test": pairs[:100], "dev": pairs[100:300], "train": pairs[300:]}.items():
         for side, language in enumerate(["ko", "en"]):
             yield f"{split}.{language}", "".join(row[side] + "\n" for row in rows)
 
@@ -187,7 +187,7 @@ def _invent_name(rng: Random) -> str:
 def _invent_word(rng: Random) -> str:
     syllables = (rng.choice(_ONSETS) + rng.choice(_VOWELS) for _ in range(rng.choice([1, 2, 2, 2, 3])))
     word = "".join(syllables) + rng.choice(_CODAS)
-    return word[:3].upper() if rng.random() < 0.05 else word.capitalize()
+    return rng.choice([word.capitalize()] * 37 + [word[:3].upper()] * 2 + [f"O'{word.capitalize()}"])
 
 
 _DESCRIBE = """\

@@ -76,3 +76,15 @@ def browser():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def width():
+    """Of the browser's window, in pixels."""
+    return 390
+
+
+@pytest.fixture
+def device():
+    """What a page is worked with: the keyboard or the mouse."""
+    return "keyboard"

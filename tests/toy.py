@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 import soundfile
 import torch
 import uvicorn
@@ -21,6 +22,7 @@ WORDS = {"eins": "one", "zwei": "two", "drei": "three", "vier": "four", "fünf":
 _rng = random.Random(0)
 _sources = dict.fromkeys(" ".join(_rng.sample(list(WORDS), _rng.randint(2, 6))) for _ in range(700))
 PAIRS = [(source, " ".join(WORDS[word] for word in source.split())) for source in _sources]
+on_phone_and_desk = pytest.mark.parametrize(("width", "device"), [(390, "keyboard"), (1280, "mouse")])
 
 
 def write_lines(path, lines):

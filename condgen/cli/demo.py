@@ -29,15 +29,17 @@ def run(args: Namespace) -> None:
             print(f'{config} is left untrained. It needs: pip install ".[{NEEDS[name][1]}]"\n', file=sys.stderr)
             continue
         print(f"Training {config} on synthetic data.", file=sys.stderr)
-        model = condgen.train(config, config.parent / "model", overwrite=True, calibrate=False)
+        model = condgen.train(config, config.parent / "model", overwrite=True)
         result = model.evaluate()
         scores = ", ".join(f"{metric} {value:.1f}" for metric, value in result.scores.items())
         print(f"\n{name}: {scores} on {len(result.samples)} held-out examples, such as:")
         for sample in result.samples[:_SHOWN]:
             print(f"  {one_line(sample.source)}\n    → {sample.output}")
         print(flush=True)
-    folder, example = (shlex.quote(str(args.out / "translate" / name)) for name in ("model", "test.ko"))
-    print(f"Try it:   echo '개가 짖었다' | condgen generate {folder}")
-    print(f"See it:   condgen report {folder}")
-    print(f"Serve it: condgen serve {folder} --example {example}")
+    paths = "translate/model", "extract/model", "extract/test.jsonl"
+    translator, extractor, example = (shlex.quote(str(args.out / path)) for path in paths)
+    print(f"Try it:   echo '개가 짖었다' | condgen generate {translator}")
+    print(f"          echo 'Book a table for two under Mary Smith' | condgen generate {extractor} --json")
+    print(f"See it:   condgen report {extractor}")
+    print(f"Serve it: condgen serve {extractor} --example {example}")
     print("Then, for your own data:   condgen init FILE...")

@@ -63,7 +63,9 @@ function play(word) {
   if (Number.isNaN(start) || !(player instanceof HTMLMediaElement)) return;
   for (const other of document.querySelectorAll("audio, video")) if (other !== player) other.pause();
   player.currentTime = Math.max(start - 0.1, 0);
-  player.play();
+  player.play().catch(error => {
+    if (error.name !== "AbortError") throw error; // that one only says that it was paused before it began
+  });
 }
 
 // It follows the pointer's moves, so a page that scrolls under a resting pointer leaves the keyboard's word alone.

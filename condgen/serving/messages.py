@@ -20,6 +20,7 @@ from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.reader import normalize_name
 from condgen.options import Options
 
 if TYPE_CHECKING:
@@ -276,6 +277,8 @@ def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
         if len({row for row, _, _ in cells}) > 1:  # several records
             fields = []
         else:
+            given = list(map(normalize_name, value)) if isinstance(value, Mapping) else []
+            fields.sort(key=lambda name: given.index(name) if name in given else len(given))  # the user's own order
             example = {name: "".join(text for _, column, text in cells if column == name).strip() for name in fields}
     elif isinstance(example, dict) and not featurizer.reads_files:
         fields = list(example) if all(isinstance(cell, str | int | float) for cell in example.values()) else []

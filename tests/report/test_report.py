@@ -15,10 +15,13 @@ import condgen
 from condgen.report import charts
 from condgen.report.views import words_of
 from tiny_models import untuned
-from toy import ATTACK, PAIRS, STORED, tiny_config, tone, two_tasks, untrained, write_lines
+from toy import ATTACK, PAIRS, STORED, on_phone_and_desk, tiny_config, tone, two_tasks, untrained, write_lines
 
 INPUTS = {"text": "eins zwei drei", "table": {"name": "Zed", "rating": 3}, "image": STORED / "red.png"}
 WEIGHTS = "places => places.map(place => +place.style.getPropertyValue('--weight'))"
+PAUSE_AT_ONCE = (
+    "it => { const a = it.querySelector('audio'); a.pause(); it.querySelector('.token').click(); a.pause() }"
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +32,14 @@ def tab(browser):
 
 
 @pytest.fixture
-def opened(tab):
+def opened(tab, width):
     """Opens a report, which may load nothing else and raise no error."""
     requests, errors = [], []
     listeners = {"request": lambda request: requests.append(request.url), "pageerror": lambda e: errors.append(e)}
     for event, listener in listeners.items():
         tab.on(event, listener)
 
-    def open_report(path="report.html", *, width=1280, forced_colors="none"):
+    def open_report(path="report.html", *, forced_colors="none"):
         tab.set_viewport_size({"width": width, "height": 700})
         tab.emulate_media(forced_colors=forced_colors)
         tab.mouse.move(0, 0)
@@ -50,6 +53,16 @@ def opened(tab):
     for event, listener in listeners.items():
         tab.remove_listener(event, listener)
     assert not errors
+
+
+@pytest.fixture
+def point(tab, device):
+    """Points at the first word, or Tabs to it from the word after it."""
+
+    def tab_back():
+        tab.locator(".token").nth(1).press("Shift+Tab")
+
+    return (lambda: tab.hover(".token")) if device == "mouse" else tab_back
 
 
 def pixels(locator):
@@ -66,12 +79,13 @@ def attend(page, position):
 
 
 @pytest.mark.parametrize(("name", "place"), [("text", "p"), ("table", "td"), ("image", ".picture")])
-def test_pointing_at_a_word_shows_its_probability_and_where_it_looked(name, place, opened, here):
+@on_phone_and_desk
+def test_pointing_at_a_word_shows_its_probability_and_where_it_looked(name, place, opened, point, here):
     model = condgen.load(STORED / name)
     condgen.write_report(model, "report.html", [condgen.Example(INPUTS[name], ("one",))])
     token = words_of(model.generate([INPUTS[name]], details=True)[0].details)[0]
     page = opened()
-    page.hover(".token")
+    point()
     assert float(page.inner_text(".chance").split()[2].rstrip(",")) == pytest.approx(math.exp(token.log_prob), abs=0.01)
     shown = page.eval_on_selector_all(f".input {place} [data-position]", WEIGHTS)
     weights = token.copied if token.copied and sum(token.copied) > 0.5 else token.attention
@@ -149,7 +163,7 @@ def test_curve_says_its_values_to_the_mouse_and_to_the_keyboard(model, opened, h
     condgen.write_report(model, "report.html", shown=0)
     events = map(json.loads, (model.folder / "log.jsonl").read_text().splitlines())
     losses = [(event["loss"], event["step"]) for event in events if event["event"] == "train"]
-    page = opened(width=390)
+    page = opened()
 
     def said():
         value, step = page.inner_text(".chart output").split(" at step ")
@@ -217,15 +231,17 @@ def test_word_has_its_whole_probability_and_bytes_form_characters(opened, here):
     )
 
 
-@pytest.mark.parametrize("colour", ["black", "white", "orange"])
-def test_attended_part_of_any_picture_is_marked_and_the_picture_keeps_its_shape(colour, opened, here):
+@pytest.mark.parametrize(
+    ("colour", "width", "device"), [("black", 390, "keyboard"), ("white", 390, "mouse"), ("orange", 1280, "mouse")]
+)
+def test_attended_part_of_any_picture_is_marked_and_the_picture_keeps_its_shape(colour, opened, point, here):
     Image.new("RGB", (900, 200), colour).save("wide.png")
     model = condgen.load(STORED / "image")
     condgen.write_report(model, "report.html", [condgen.Example("wide.png", ("a",))])
-    page = opened(width=390)
+    page = opened()
     before = pixels(page.locator(".picture"))
     attend(page, 0)
-    page.hover(".token")
+    point()
     changed = abs(pixels(page.locator(".picture")) - before).max(-1) > 80
     height, width = changed.shape
     assert width / height == pytest.approx(4.5, abs=0.1)
@@ -234,7 +250,8 @@ def test_attended_part_of_any_picture_is_marked_and_the_picture_keeps_its_shape(
     assert page.inner_text(".lengths").split()[::3][:2] == ["parts", str(page.locator(".picture span").count())]
 
 
-def test_long_recording_scrolls_at_full_height_and_a_word_plays_from_its_time(opened, here):
+@on_phone_and_desk
+def test_long_recording_scrolls_at_full_height_and_a_word_plays_from_its_time(opened, point, width, device, here):
     clips = [(str(tone(here / f"{n}.wav", seconds=0.5 + n / 10)), " ".join(["do"] * n)) for n in (1, 2, 3)]
     config = tiny_config(data={"train": clips[1:], "dev": clips[:1]}) | {"encoder": {"type": "audio", "hidden": 8}}
     samples, beep = np.zeros(20 * 16000), soundfile.read(clips[0][0])[0]
@@ -243,7 +260,7 @@ def test_long_recording_scrolls_at_full_height_and_a_word_plays_from_its_time(op
     soundfile.write("long.wav", samples, 16000)
     example = condgen.Example("long.wav", ("do",))
     condgen.write_report(untrained(config), "report.html", [example], min_length=1, max_length=1)
-    page = opened(width=390)
+    page = opened()
     starts = page.eval_on_selector_all("[data-start]", "all => all.map(box => +box.dataset.start)")
     assert starts[0] == 2 and {int(start) for start in starts} == {2, 15}
     assert page.locator(".recording img").bounding_box()["height"] == 160
@@ -251,36 +268,36 @@ def test_long_recording_scrolls_at_full_height_and_a_word_plays_from_its_time(op
     assert page.inner_text(".lengths").split()[::3][:2] == ["seconds", "20"]
     attend(page, starts.index(15))
     page.eval_on_selector("audio", "player => player.muted = true")
-    for play in (lambda: page.click(".token"), lambda: page.keyboard.press("Enter")):
-        play()
-        assert page.inner_text(".chance").endswith("at 15.0 s")
-        assert 0 < page.locator(".peak").bounding_box()["x"] < 390
-        played = page.eval_on_selector("audio", "a => [a.paused, a.duration, a.currentTime]")
-        assert played[:2] == [False, 20] and played[2] >= 14.8
-        page.eval_on_selector("audio", "player => { player.pause(); player.currentTime = 0 }")
+    point()
+    assert page.inner_text(".chance").endswith("at 15.0 s")
+    assert 0 < page.locator(".peak").bounding_box()["x"] < width
+    page.click(".token") if device == "mouse" else page.keyboard.press("Enter")
+    played = page.eval_on_selector("audio", "a => [a.paused, a.duration, a.currentTime]")
+    assert played[:2] == [False, 20] and played[2] >= 14.8
+    page.eval_on_selector(".case:has(audio)", PAUSE_AT_ONCE)  # which is no error
 
 
-def test_probability_stands_at_each_word_that_is_tabbed_to_on_a_phone(model, opened, here):
+def test_probability_stands_at_each_word_that_is_tabbed_to(model, opened, width, here):
     examples = [condgen.Example(f"{source}. " * 4, ("x",)) for source, _ in PAIRS[:4]]
     condgen.write_report(model, "report.html", examples, sentences=True, max_length=1)
-    page = opened(width=390)
-    page.set_viewport_size({"width": 390, "height": 300})
+    page = opened()
+    page.set_viewport_size({"width": width, "height": 300})
     page.focus(".chart:last-of-type svg")
     for _ in range(12):
         page.keyboard.press("Tab")
         word, note = page.eval_on_selector_all(
             ".token:focus, .chance:not(:empty)", "all => all.map(part => part.getBoundingClientRect().toJSON())"
         )
-        assert 0 <= note["top"] < note["bottom"] <= 300 and 0 <= note["left"] < note["right"] <= 390
+        assert 0 <= note["top"] < note["bottom"] <= 300 and 0 <= note["left"] < note["right"] <= width
         assert abs(note["top"] - word["top"]) < 40
 
 
-def test_forced_colours_keep_the_focus_the_lit_words_and_the_bars(model, opened, here):
+def test_forced_colours_keep_the_focus_the_lit_words_and_the_bars(model, opened, point, here):
     condgen.write_report(model, "report.html", [condgen.Example(PAIRS[0][0], PAIRS[0][1:])])
     page = opened(forced_colors="active")
     parts = page.locator(".output"), page.locator(".input")
     before = list(map(pixels, parts))
-    page.focus(".token")
+    point()
     assert all((pixels(part) != earlier).any(-1).sum() > 200 for part, earlier in zip(parts, before, strict=True))
     assert pixels(page.locator(".bar")).mean() < 150
     assert 0.03 < (pixels(page.locator(".chance")).min(-1) > 128).mean() < 0.5  # white letters on black
@@ -312,7 +329,7 @@ def test_input_is_shown_as_it_was_given(opened, here):
 
 def test_report_has_every_task(opened, here):
     condgen.write_report(condgen.prepare(two_tasks()).model, "report.html", shown=1, max_length=2)
-    page = opened(width=390)
+    page = opened()
     assert page.locator("h1").all_inner_texts() == ["Model: whole", "Model: first"]
     page.locator(".token").last.hover()
     assert page.locator(".case").last.locator(".peak").count() == page.locator(".peak").count() == 1
