@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import condgen
+from condgen.demo import write_job
 
 ROOT = Path(__file__).parent.parent
 schema = cache(condgen.config_schema)
@@ -57,11 +58,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
 
 
-def test_tutorials_and_every_python_block_run(here, cli, capsys):
-    for line in "".join(blocks(ROOT / "docs/tutorials.md", "sh")).splitlines():
-        output = cli(*shlex.split(line, comments=True)[1:])
-        if line.startswith("condgen evaluate"):
-            assert float(output.split()[1]) > 80, line
+def test_every_python_block_runs(here, cli, capsys):
+    """Some read the first tutorial's model. The tutorials themselves are run in test_demo.py."""
+    write_job("translate", here)
+    cli("init", "dev.ko", "dev.en", "--out", "translate.yaml")
+    cli("train", "translate.yaml", "--out", "runs/translate", "--set", "train.epochs=1")
     cli("export", "runs/translate", "--out", "runs/onnx", "--format", "onnx")
     for page in PAGES:
         exec("\n".join(blocks(page, "python")), {"__name__": __name__})

@@ -33,6 +33,7 @@ MAX_TEXT = 10_000
 MAX_TARGET = MAX_TEXT // 4
 MAX_PIECES = 200  # of an input that the model splits
 _MAX_FIELDS = 40  # more make no usable form
+_LONGEST_LINE = 64  # in positions
 _SETTINGS_ON_PAGE = "method", "beam", "n_best", "temperature", "require"
 
 Phrase = Annotated[str, Field(max_length=200)]
@@ -252,8 +253,9 @@ def _describe_task(model: "Model", task: str, example: Any, has_fallback: bool) 
 
 
 def _reads_lines(facts: DataFacts) -> bool:
-    """A model that did not store its longest source did not count its sources' sentences either."""
-    return facts.piecewise or (facts.sentences == 1 and facts.longest_source is not None)
+    """A news story's lead is one sentence too, but a long one. A model that stored no length counted no sentences."""
+    is_short = facts.longest_source is not None and facts.longest_source <= _LONGEST_LINE
+    return facts.piecewise or (facts.sentences == 1 and is_short)
 
 
 def _can_split(codec: Codec) -> bool:

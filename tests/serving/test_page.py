@@ -181,6 +181,13 @@ def test_a_story_is_one_input_for_a_summarizer_and_each_task_answers_in_its_way(
     assert len(generate()) == 2
 
 
+@pytest.mark.parametrize(("repeats", "reads_lines"), [(1, True), (20, False)], ids=["commands", "leads"])
+def test_lines_are_inputs_only_for_a_model_that_learnt_from_short_ones(repeats, reads_lines):
+    pairs = [(f"{source} " * repeats, target.split()[0]) for source, target in PAIRS[:30]]
+    model = condgen.prepare(tiny_config(width=8, data={"train": pairs[2:], "dev": pairs[:2]})).model
+    assert describe(model, None, has_fallback=False).tasks["main"].reads_lines is reads_lines
+
+
 def test_typed_text_outlasts_the_example_another_task_a_reload_and_going_back(page, press, serve, tasks):
     visit(page, serve(tasks, example={"whole": "vier"}))
     page.fill("textarea", "eins zwei")
