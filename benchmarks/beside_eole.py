@@ -31,6 +31,7 @@ REFERENCE = {
 }  # fmt: skip
 PRECISION = "bf16" if DTYPE is torch.bfloat16 else "fp32"
 STEPS = 30
+PARTS = ["training", "throughput", "decoding"]
 
 figures: dict[str, list[float]] = defaultdict(list)
 
@@ -41,13 +42,14 @@ def note(name: str, value: float) -> float:
     return value
 
 
-def training(eole: Eole, work: Path, seeds: int, peer_seeds: int) -> None:
-    """Whole processes. Seeds past `peer_seeds` are set against Eole's last run."""
+def training(eole: Eole, work: Path, seeds: int, peer_seeds: int, share: float) -> None:
+    """Whole processes. condgen's defaults get a `share` of Eole's last time, as `train.minutes`."""
     for seed in range(1, seeds + 1):
         if seed <= peer_seeds:
             theirs = {key: note(f"Eole training: {key}", value) for key, value in eole.train(seed).items()}
-        folder, recipe = work / f"seed-{seed}", CONFIGS / "multi30k-quick.yaml"
-        done = run_condgen("train", recipe, "--out", folder, "--overwrite", "--set", f"seed={seed}")
+        folder, recipe = work / f"seed-{seed}", CONFIGS / "multi30k-de-en.yaml"
+        settings = ["--set", f"seed={seed}", "--set", f"train.minutes={share * theirs['seconds'] / 60}"]
+        done = run_condgen("train", recipe, "--out", folder, "--overwrite", *settings)
         note("RATIO less training time", theirs["seconds"] / note("condgen training: seconds", done.seconds))
         note("RATIO training memory", note("condgen training: megabytes", done.megabytes) / theirs["megabytes"])
         for split, bleu in measure("bleu", folder).items():
@@ -66,16 +68,17 @@ def throughput(eole: Eole) -> None:
         note(f"RATIO {precision}, share of the limit", both["speed"] * both["flop"] / 1e9 / limit)
         if precision == PRECISION:  # what the machine itself allows, since its cores may share their units
             with ThreadPoolExecutor(2) as pool:
-                apart = sum(each["speed"] for each in pool.map(lambda run: run(OMP_NUM_THREADS="1"), [briefly] * 2))
+                apart = sum(run["speed"] for run in pool.map(lambda start: start(OMP_NUM_THREADS="1"), [briefly] * 2))
             note("RATIO two separate runs on a core each, to one", apart / one)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="gets Eole's environment, and the models")
-    parser.add_argument("--only", choices=["training", "decoding"], help="by default both")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="by default all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peer-seeds", type=int, default=1, help="Eole's runs take the most time")
+    parser.add_argument("--share", type=float, default=0.2, help="of Eole's time, for condgen's budget")
     parser.add_argument("--rounds", type=int, default=1, help="of the measures after training")
     parser.add_argument(
         "--model", type=Path, help="one of multi30k-de-en.yaml, to decode with; by default it is trained"
@@ -89,11 +92,12 @@ def main() -> None:
             python,
             run(python, "-c", "import torch; print(torch.__version__, torch.get_num_threads(), 'threads')").output,
         )
-    if args.only != "decoding":
-        training(eole, work, args.seeds, max(args.peer_seeds, 1))
+    if "training" in args.only:
+        training(eole, work, args.seeds, max(args.peer_seeds, 1), args.share)
+    if "throughput" in args.only:
         for _ in range(args.rounds):
             throughput(eole)
-    if args.only != "training":
+    if "decoding" in args.only:
         if not (eole.work / "best").exists():
             eole.train(1)
         if not args.model:

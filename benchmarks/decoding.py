@@ -28,9 +28,9 @@ def compare_decoding(eole: Eole, work: Path, model: Path, student: Path | None, 
     graph = _export(model, work / "int8")
     runs = {
         "torch, fp32, beam 5": [model],
-        "torch, int8, margin 1.5": [model, "--precision", "int8", "--margin", 1.5],
-        "onnx, int8, margin 1.5": [graph],
-        "onnx, int8, margin 1.5, beam 3": [graph, "--beam", 3],
+        "onnx, int8, as exported": [graph],
+        "onnx, int8, beam 2": [graph, "--beam", 2, "--margin", 1],
+        "onnx, int8, greedy": [graph, "--beam", 1],
     }
     if student:
         runs["onnx, int8, the student, greedy"] = [_export(student, work / "student-int8"), "--beam", 1]

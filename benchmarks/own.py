@@ -33,7 +33,7 @@ class Record(condgen.Callback):
 
 def train_briefly(steps: int, overrides: dict[str, Any]) -> dict[str, float]:
     """Target tokens a second in the second half of the steps, and the work for each."""
-    record, settings = Record(), {"train.steps": steps, "metrics": ["perplexity"]}
+    record, settings = Record(), {"train.steps": steps, "metrics": ["perplexity"], "encoder.hidden": 256}
     with tempfile.TemporaryDirectory() as folder:
         model = condgen.train(
             CONFIGS / "multi30k-de-en.yaml", folder, overrides=settings | overrides, callbacks=[record], progress=False

@@ -1,13 +1,16 @@
 """Strict option models, and validation whose errors name the place of each key."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import pydantic
 
 from condgen.errors import CondgenError, suggest
 
 KeyPath = tuple[str | int, ...]
+WIDTH_FORMAT: dict[str, Any] = {"format": "width"}
+Width = Annotated[int, pydantic.Field(gt=0, json_schema_extra=WIDTH_FORMAT)]
+"""The type of a module's width, for training to choose it from the data and the budget unless it is given."""
 
 
 class Options(pydantic.BaseModel):

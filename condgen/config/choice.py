@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, model_validator
 
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
-from condgen.options import Options, validate
+from condgen.options import WIDTH_FORMAT, Options, validate
 from condgen.registry import registry
 
 
@@ -46,6 +46,12 @@ class Module(Choice):
 
 
 MODULE_KEYS = [field.alias or name for name, field in Module.model_fields.items()]
+
+
+def width_option(kind: Kind, choice: Choice) -> str | None:
+    """The name of the component's option of the type `Width`, if it has one."""
+    fields = registry.find(kind, choice.type).load().Options.model_fields
+    return next((name for name, field in fields.items() if field.json_schema_extra == WIDTH_FORMAT), None)
 
 
 def options_of(component: Any) -> type[Options]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from condgen.config.choice import MODULE_KEYS, options_of
+from condgen.config.choice import MODULE_KEYS, options_of, width_option
 from condgen.config.data_section import resolve_data
 from condgen.config.document import Document
 from condgen.config.schema import Choice, Config, Module, SearchOptions, Sources, TaskConfig, TrainOptions
@@ -29,7 +29,7 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> Config:
-    """Reads and validates a YAML file, a dict of the same shape, or a `Config`, and fills in every default.
+    """Reads and validates a YAML file, a dict of that shape, or a `Config`, and fills in the defaults that need no data.
 
     `overrides` sets dotted keys, as in {"train.epochs": 3}. `plugins` are modules or .py files to load first.
     Paths in a file are relative to it. A mistake raises a `CondgenError` that names the line and the key.
@@ -201,6 +201,9 @@ class _Resolver:
             defaults = {**getattr(component, "untrained_options", {}), **defaults}
         options = self._validate(model, {**defaults, **(choice.model_extra or {})}, path, choice.type)
         values = self._located(options, path).model_dump(mode="json", by_alias=True, serialize_as_any=True)
+        width = width_option(kind, choice)
+        if width and width not in options.model_fields_set and not self.document.values.get("preset"):
+            del values[width]  # training chooses it
         return Choice(type=choice.type, **values)
 
     def _located(self, options: OptionsT, path: KeyPath) -> OptionsT:

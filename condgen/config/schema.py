@@ -235,6 +235,8 @@ class TrainOptions(Options):
     """The share of each target's probability that is spread over the vocabulary."""
     dropout: float | None = Field(default=None, ge=0, lt=1)
     """For modules that set none of their own. By default it grows with the passes made over the data."""
+    dropout_growth: float | None = Field(default=None, ge=0, lt=1)
+    """What that default adds with each doubling of the passes: 0.15, or less for a narrow model."""
     grow_vocabulary: bool = True
     """Let a module that starts `from` another gain the words or characters that the new data needs."""
     average: PositiveInt | None = None

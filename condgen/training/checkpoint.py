@@ -13,6 +13,7 @@ from condgen.config.schema import Config
 from condgen.errors import CondgenError, at
 from condgen.folder import ModelFolder, read_tensors, tensor_file
 from condgen.registry import registry
+from condgen.training.sizing import with_stored_sizes
 from condgen.training.stream import Position
 
 # What a resumed run may change: none of it touches the weights' shapes or the order of the data.
@@ -103,7 +104,7 @@ def find_resumable(folder: ModelFolder, config: Config, *, resume: bool, overwri
 
 
 def as_resumed(config: Config, stored: Config) -> Config:
-    """`config` with the `stored` run's value for what it leaves open: `drop_overlap`, and a metric's options."""
+    """`config` with the `stored` run's value for what it leaves open: sizes, `drop_overlap`, a metric's options."""
     tasks = dict(config.tasks)
     for name in tasks.keys() & stored.tasks.keys():
         task, before = tasks[name], stored.tasks[name]
@@ -114,7 +115,7 @@ def as_resumed(config: Config, stored: Config) -> Config:
         if data.drop_overlap == type(data).model_fields["drop_overlap"].default:
             data = data.model_copy(update={"drop_overlap": before.data.drop_overlap})
         tasks[name] = task.model_copy(update={"metrics": metrics, "data": data})
-    return config.model_copy(update={"tasks": tasks})
+    return with_stored_sizes(config, stored).model_copy(update={"tasks": tasks})
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

@@ -37,6 +37,7 @@ from condgen.model.network import Network, make_featurizers
 from condgen.model.task import collate_targets
 from condgen.training.checkpoint import read_checkpoint
 from condgen.training.progress import ProgressDisplay
+from condgen.training.sizing import with_sizes
 from condgen.training.teachers import label_parts, training_rows
 from condgen.training.transfer import cannot_grow, load_vectors, transfer_featurizer, transfer_weights
 
@@ -67,6 +68,7 @@ def prepare_run(
     rows = without_leaks(given, {name: training_rows(name, given[name], labelled) for name in given}, held_out)
     splits = {name: TrainingSplits(given[name], rows[name]) for name in given}
 
+    config = config if resumed else with_sizes(config, splits, device)
     network = _starting_network(config, device, splits, resumed, dry_run=dry_run)
     objective, options = config.train.objective.load("objective")
     corpora = {}

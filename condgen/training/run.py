@@ -170,7 +170,7 @@ def check(
                 for side, lengths in zip(("source", "target"), corpus.lengths.T, strict=True)
             },
         }
-    report = {"config": resolved.model_dump(mode="json", exclude_none=True), "sizes": sizes}
+    report = {"config": model.config.model_dump(mode="json", exclude_none=True), "sizes": sizes}
     pairs = sum(sum(corpus.given) + corpus.unlabelled for corpus in corpora.values())
     return report | ({"advice": SMALL_DATA_ADVICE} if pairs < SMALL_DATA and _starts_from_scratch(model) else {})
 

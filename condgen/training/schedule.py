@@ -14,6 +14,7 @@ from condgen.config.schema import TrainOptions
 from condgen.training.distributed import Distributed
 
 _SHORT_RUN = 800  # steps. Past this, the best peak rate falls with the root of the run's length.
+DROPOUT_GROWTH = 0.15
 MAX_DEFAULT_EPOCHS = 40  # on 500 pairs more gain nothing, and their small batches are slow
 
 
@@ -65,7 +66,8 @@ class Schedule:
         """Unless it is given: 0 while every example is new, then more with each doubling of a task's epochs."""
         if self.options.dropout is not None:
             return self.options.dropout
-        return min(0.15 * math.log2(max(epochs, 1)), 0.4)
+        growth = DROPOUT_GROWTH if self.options.dropout_growth is None else self.options.dropout_growth
+        return min(growth * math.log2(max(epochs, 1)), 0.4)
 
 
 class Clock:

@@ -52,8 +52,8 @@ class RecurrentDecoder(condgen.Decoder):
     """h = cells(E y₋); r = LayerNorm(W [attention(h); h]), or tanh of it; p = softmax(E r + b)."""
 
     class Options(condgen.Decoder.Options):
-        hidden: PositiveInt = 256
-        """The cells' width, and that of the memory that they read."""
+        hidden: condgen.Width = 256
+        """The cells' width, and that of the memory that they read. Less for a short run."""
         embedding: PositiveInt | None = None
         """The embeddings' width; by default `hidden`."""
         readout: PositiveInt | None = None

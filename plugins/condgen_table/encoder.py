@@ -18,8 +18,8 @@ class TableEncoder(condgen.Encoder):
     """
 
     class Options(TableFeaturizer.Options):
-        hidden: int = Field(default=256, gt=0, multiple_of=_HEADS)
-        """The memory's width."""
+        hidden: condgen.Width = Field(default=256, multiple_of=_HEADS)
+        """The memory's width. Less for a short run."""
         layers: NonNegativeInt = 1
         """Of self-attention."""
         dropout: float | None = Field(default=None, ge=0, lt=1)

@@ -15,8 +15,8 @@ class TextEncoder(condgen.Encoder):
     class Options(condgen.TextOptions):
         cell: CellName = "lstm"
         """The recurrent cell."""
-        hidden: int = Field(default=256, ge=2)
-        """The memory's width. Two directions have half each."""
+        hidden: condgen.Width = Field(default=256, ge=2)
+        """The memory's width, of which two directions have half each. Less for a short run."""
         embedding: PositiveInt | None = None
         """The embeddings' width; by default `hidden`."""
         layers: PositiveInt | None = None

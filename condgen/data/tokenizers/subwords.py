@@ -54,12 +54,10 @@ class SubwordTokenizer(Tokenizer):
         self.dropout = options.dropout
 
     def fit(self, texts: Iterable[str]) -> None:
-        sample = [" " + self.normalize(text).replace(_SPACE, " ") for text in _sample(texts)]
+        sample = self._training_sample(texts)
         letters = Counter("".join(sample))
         alphabet = min(len(letters), _MAX_ALPHABET)
-        # More text supports more merges; past a point they only slow the softmax.
-        merges = min(round(2.7 * math.sqrt(letters.total())), _MAX_MERGES)
-        size = self.options.size or _FIRST_PIECE + alphabet + merges
+        size = self.options.size or _size(letters, 1)
         if size < _FIRST_PIECE + alphabet:
             raise CondgenError(
                 f"A vocabulary of {size} subwords cannot hold the 256 bytes and the {alphabet} characters of "
@@ -88,6 +86,13 @@ class SubwordTokenizer(Tokenizer):
             minloglevel=2,
         )
         self.load({"subwords.model": model.getvalue(), _JOINS: b""})
+
+    def default_size(self, texts: Iterable[str], share: float) -> int:
+        """The size of a vocabulary for `texts` that has this `share` of the usual number of merges."""
+        return _size(Counter("".join(self._training_sample(texts))), share)
+
+    def _training_sample(self, texts: Iterable[str]) -> list[str]:
+        return [" " + self.normalize(text).replace(_SPACE, " ") for text in _sample(texts)]
 
     def tokenize(self, text: str) -> list[int]:
         return self._pieces(" " + text) if text else []
@@ -186,6 +191,12 @@ class SubwordTokenizer(Tokenizer):
                 left, right = min(known, key=lambda pair: max(ids[half] * (len(half) > 1) for half in pair))
                 halves[id] = ids[left], ids[right]
         return halves
+
+
+def _size(letters: Counter[str], share: float) -> int:
+    """More text supports more merges; past a point they only slow the softmax."""
+    merges = min(round(2.7 * math.sqrt(letters.total())), _MAX_MERGES)
+    return _FIRST_PIECE + min(len(letters), _MAX_ALPHABET) + round(share * merges)
 
 
 def _as_characters(ids: Iterable[int]) -> str:
