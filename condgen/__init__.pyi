@@ -20,6 +20,7 @@ from .experiments.sweeping import SweepResult as SweepResult, sweep as sweep
 from .exporting.run import export as export
 from .hookspecs import Kind as Kind, Offer as Offer, hookimpl as hookimpl
 from .inference.calibration import calibrate as calibrate
+from .inference.endpoint import Endpoint as Endpoint
 from .inference.model import Model as Model, load as load
 from .inference.results import (
     Evaluation as Evaluation,
@@ -31,6 +32,7 @@ from .interfaces.decoder import Decoder as Decoder, Loss as Loss, Targets as Tar
 from .interfaces.encoder import Encoder as Encoder, Memory as Memory, Slots as Slots
 from .interfaces.featurizer import Arrays as Arrays, Features as Features, Featurizer as Featurizer, Label as Label
 from .interfaces.grammar import Grammar as Grammar
+from .interfaces.javascript import JavaScript as JavaScript
 from .interfaces.language_model import ConditionalLM as ConditionalLM, State as State, Step as Step
 from .interfaces.metric import FieldScore as FieldScore, Metric as Metric, Sample as Sample
 from .interfaces.module import ParameterGroup as ParameterGroup
@@ -64,3 +66,4 @@ from .training.callbacks import (
 )
 from .training.objectives import Objective as Objective
 from .training.run import Workbench as Workbench, check as check, prepare as prepare, train as train
+from .updating import UpdateResult as UpdateResult, update as update

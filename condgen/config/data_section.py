@@ -1,5 +1,6 @@
 """Resolves a task's `data` section: shared keys are handed to each split, and paths made absolute."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -7,16 +8,29 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from condgen.config.address import Address, is_address, read_prompt_file, server_digest
 from condgen.config.document import Document
-from condgen.config.schema import IN_MEMORY, SPLITS, DataConfig, Rows, SplitFiles, Teacher, TrainingPart, TrainingParts
+from condgen.config.schema import (
+    IN_MEMORY,
+    SPLITS,
+    DataConfig,
+    LlmTeacher,
+    Rows,
+    SplitFiles,
+    Teacher,
+    TrainingPart,
+    TrainingParts,
+)
 from condgen.config.search import SearchOptions
 from condgen.errors import CondgenError, at
 from condgen.interfaces.reader import Reader, normalize_name
 from condgen.options import KeyPath, OptionsT, validate
 from condgen.registry import registry
-from condgen.textfile import extension, read_lines
+from condgen.textfile import extension, read_lines, read_text
 
+CHAT = "chat"
 _SAMPLE = 50  # lines that a guess looks at
+_MAX_SCHEMA = 1_000_000  # bytes
 _DATA_KEYS = [key for key in DataConfig.model_fields if key not in SPLITS]
 
 
@@ -55,14 +69,19 @@ def describe_file(
     folder is the same. `options` override both.
     """
     format = options.get("format") or guess_format(path)
+    if "format" not in options and _is_chat_log(path, {**defaults, **options}):
+        format = CHAT
+    if format == CHAT and trained is not None and trained.format != CHAT:
+        defaults = {}
     inherited: dict[str, Any] = {}
     if trained is not None and trained.path is not None:
         same_file = trained.path.resolve() == path.resolve()
-        if "format" not in options and (same_file or (format and format == guess_format(trained.path))):
+        is_alike = format and format == guess_format(trained.path) and trained.format != CHAT
+        if "format" not in options and (same_file or is_alike):
             format = trained.format
         if format == trained.format:
             split_keys = registry.find("reader", str(format)).load().split_options.get("train", {})
-            not_inherited = {*split_keys, *([] if same_file else ["encoding", "sheet"])}
+            not_inherited = {*split_keys, *([] if same_file else ["encoding", "sheet", "responses"])}
             inherited = {key: value for key, value in (trained.model_extra or {}).items() if key not in not_inherited}
         if same_file:
             inherited["group_by"] = trained.group_by
@@ -85,6 +104,8 @@ def guess_format(path: str | os.PathLike[str], *, by_content: bool = False, enco
         with suppress(CondgenError):
             if reader.target != Reader.target and _has_default_fields(path, reader, encoding):
                 return name
+    if by_content and _is_chat_log(path, {}):
+        return CHAT
     if (name := extension(path)) in registry.names("reader"):
         return name
     for name, reader in registry.loadable("reader"):
@@ -93,6 +114,19 @@ def guess_format(path: str | os.PathLike[str], *, by_content: bool = False, enco
                 return name
     lines = islice(read_lines(path, encoding), _SAMPLE) if by_content else ()
     return "tsv" if {"\t" in line for line in lines if line.strip()} == {True} else None
+
+
+def _is_chat_log(path: Path, keys: Mapping[str, Any]) -> bool:
+    """Whether a JSON file is one, and does not have the `source` or the `target` that `keys` name."""
+    format, named = guess_format(path), keys.get("source") or keys.get("target")
+    with suppress(CondgenError):  # the file's own fault is reported once it is read
+        if format in ("json", "jsonl") and registry.find("reader", CHAT).load().recognizes(path):
+            if not isinstance(named, str):
+                return named is None
+            reader = registry.find("reader", format).load()
+            fields = next(reader(reader.Options()).read(path, [])).fields
+            return named != "*" and normalize_name(named.partition(".")[0]) not in map(normalize_name, fields)
+    return False
 
 
 def _has_default_fields(path: Path, reader: type[Reader], encoding: str) -> bool:
@@ -143,7 +177,31 @@ def _resolve_parts(
     return TrainingParts(parts=parts)
 
 
-def _resolve_teacher(document: Document, teacher: Teacher, path: KeyPath) -> Teacher:
+def _resolve_llm(document: Document, raw: Any, path: KeyPath) -> Any:
+    """The teacher that `raw` names by an address, with its files read. Anything else is returned as it is."""
+    keys = dict(raw) if isinstance(raw, Mapping) else {"address": raw} if is_address(raw) else {}
+    if not isinstance(keys.get("address"), str):
+        return raw
+    with at(document.describe(path)):
+        keys["address"] = address = Address(keys["address"])
+        if keys.get("prompt") is not None:
+            keys["prompt"] = read_prompt_file(document.locate((*path, "prompt"), str(keys["prompt"])))
+        if isinstance(keys.get("schema"), str | os.PathLike):
+            keys["schema"] = _read_schema(document.locate((*path, "schema"), keys["schema"]))
+    keys["server"] = server_digest(address.url)
+    return validate(LlmTeacher, keys, describe=lambda inner: document.describe(path + inner))
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, "utf-8", limit=_MAX_SCHEMA, advice="Simplify the schema."))
+    except (ValueError, RecursionError) as error:
+        raise CondgenError(f"{path} is not valid JSON: {error}. Mend it.") from None
+
+
+def _resolve_teacher(document: Document, teacher: Teacher | LlmTeacher, path: KeyPath) -> Teacher | LlmTeacher:
+    if isinstance(teacher, LlmTeacher):
+        return teacher
     with at(document.describe(path)):
         SearchOptions().changed(teacher.model_extra or {})
     return teacher.model_copy(update={"model": [str(document.locate(path, model)) for model in teacher.model]})
@@ -172,6 +230,8 @@ def _resolve_split(
         if not isinstance(rows, Rows):
             rows = Rows(rows if hasattr(rows, "__len__") else list(rows))
         values |= {"records": rows, "format": IN_MEMORY}
+    if "targets_from" in values:
+        values["targets_from"] = _resolve_llm(document, values["targets_from"], written_at(("targets_from",)))
     files: Any = validate(kind, values, describe=describe)
     teacher_keys = {"source": "sources_from", "target": "targets_from"} if isinstance(files, TrainingPart) else {}
     written = {side: key for side, key in teacher_keys.items() if getattr(files, key)}
@@ -191,7 +251,8 @@ def _resolve_split(
     reader: Any = Reader
     if files.path is not None:
         values["path"] = document.locate(written_at(("path",)), files.path)
-        values["format"] = files.format or guess_format(values["path"])
+        is_log = not (files.format or files.source or files.target) and _is_chat_log(values["path"], {})
+        values["format"] = CHAT if is_log else files.format or guess_format(values["path"])
         if values["format"] is None:
             raise CondgenError(
                 f"{describe(('path',))}: the name {files.path.name} does not tell its format. Add 'format', "

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby, islice, pairwise
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from condgen_pretrained.characters import is_in_another_script
 from condgen_pretrained.hub import Architecture, HubOptions
 from condgen_pretrained.sound import SoundInputs
 from condgen_pretrained.tokenizer import ModelTokenizer
-from condgen_table.cells import Cell, read_cells
+from condgen_table.cells import CELLS, Cell, read_cells
 from condgen_table.featurizer import TableFeaturizer
 from condgen_table.triples import FIELDS as TRIPLE
 
@@ -90,6 +91,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def input_warnings(self, value: Any) -> Sequence[str]:
         return self.inner.input_warnings(value)
 
+    def readable_extensions(self) -> Sequence[str]:
+        return self.inner.readable_extensions()
+
     def texts(self, value: Any) -> Sequence[str]:
         return self.inner.texts(value)
 
@@ -102,6 +106,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
     def playable_file(self, value: Any) -> tuple[str, bytes] | None:
         return self.inner.playable_file(value)
 
+    def duration(self, value: Any) -> float | None:
+        return self.inner.duration(value)
+
     def perturb(self, arrays: condgen.Arrays, rng: np.random.Generator) -> condgen.Arrays:
         return self.inner.perturb(arrays, rng)
 
@@ -113,6 +120,9 @@ class PretrainedFeaturizer(condgen.Featurizer):
 
     def limited_length(self, arrays: condgen.Arrays) -> int:
         return self.inner.limited_length(arrays)
+
+    def javascript(self) -> condgen.JavaScript | None:
+        return self.inner.javascript()
 
 
 class TextInputs(condgen.Featurizer):
@@ -173,6 +183,18 @@ class TextInputs(condgen.Featurizer):
     def phrases(self, value: Any, fields: Sequence[str]) -> list[str] | None:
         cells = read_cells(value)
         return None if all(cell.field == "value" for cell in cells) else [c.value for c in cells if c.is_in(fields)]
+
+    def javascript(self) -> condgen.JavaScript:
+        settings = {
+            "before": self._before,
+            "after": self._after,
+            "ids_before": self._template.ids_before,
+            "ids_after": self._template.ids_after,
+            "max_tokens": self.max_tokens,
+            "reads_tables": self._reads_tables,
+        }
+        module, parts = Path(__file__).with_name("prompt.js"), {"tokenizer": self.tokenizer}
+        return condgen.JavaScript(module, settings=settings, parts=parts, imports=(CELLS,), locates=False)
 
     def _as_text(self, value: Any) -> str:
         """A table reads "name: The Eagle | food: French", and a triple "Rome | country | Italy".
