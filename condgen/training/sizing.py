@@ -19,6 +19,7 @@ from condgen.training.schedule import DROPOUT_GROWTH, MAX_DEFAULT_EPOCHS
 FULL_WIDTH = 256
 # For each width, the pairs that a run must read, repeats included, for it to do better than the next narrower one.
 _PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 120_000, 160: 50_000, 128: 0}
+_AMPLE_PAIRS = 30_000
 _CHARACTERS_A_SECOND = {torch.bfloat16: 65_000, torch.float32: 25_000}  # that one core trains on, at the full width
 _CHARACTERS_A_TOKEN = 4
 _USUAL_BATCH = 1000  # target tokens
@@ -47,15 +48,13 @@ def with_sizes(config: Config, splits: Mapping[str, Splits], device: torch.devic
     any_is_given = any(width_option(kind, module) in dict(module) for kind, _, module in config.modules())
     config = _with_width(config, None if any_is_given else width)
 
-    narrowness = {name: min(_width(decoder) / FULL_WIDTH, 1) for name, decoder in config.decoders.items()}
+    capacities = {name: _capacity(decoder, data) for name, decoder in config.decoders.items()}
     if train.dropout_growth is None:
-        train = train.model_copy(update={"dropout_growth": round(DROPOUT_GROWTH * max(narrowness.values()) ** 2, 3)})
-    decoders = {
-        name: _with_vocabulary(
-            decoder, [splits[task] for task in splits if config.tasks[task].decoder == name], narrowness[name]
-        )
-        for name, decoder in config.decoders.items()
-    }
+        train = train.model_copy(update={"dropout_growth": round(DROPOUT_GROWTH * max(capacities.values()), 3)})
+    decoders = {}
+    for name, decoder in config.decoders.items():
+        tasks = [splits[task] for task in splits if config.tasks[task].decoder == name]
+        decoders[name] = _with_vocabulary(decoder, tasks, math.sqrt(capacities[name]))
     return config.model_copy(update={"train": train, "decoders": decoders})
 
 
@@ -136,14 +135,16 @@ def _with_width(config: Config, width: int | None) -> Config:
     return config.model_copy(update={"encoders": encoders, "decoders": decoders})
 
 
-def _width(decoder: Module) -> int:
-    return dict(decoder)[str(width_option("decoder", decoder))]
+def _capacity(decoder: Module, data: _DataSize) -> float:
+    """Its weights for each pair, against those of the full width on an ample corpus; at most 1."""
+    width = dict(decoder)[str(width_option("decoder", decoder))]
+    return min((width / FULL_WIDTH) ** 2 * max(_AMPLE_PAIRS / data.pairs, 1), 1)
 
 
-def _with_vocabulary(decoder: Module, splits: list[Splits], narrowness: float) -> Module:
-    """A narrower decoder gets fewer subwords, which it learns sooner."""
-    if narrowness == 1 or not _leaves_size_open(dict(decoder)):
+def _with_vocabulary(decoder: Module, splits: list[Splits], share: float) -> Module:
+    """Gives the decoder this `share` of the usual merges. Fewer subwords are learnt sooner, and cost less."""
+    if share == 1 or not _leaves_size_open(dict(decoder)):
         return decoder
     targets = (text for task in splits for row in task.train() for text in row.references)
-    size = SubwordTokenizer(decoder.load("decoder")[1].tokenizer).default_size(targets, narrowness)
+    size = SubwordTokenizer(decoder.load("decoder")[1].tokenizer).default_size(targets, share)
     return decoder.model_copy(update={"tokenizer": dict(decoder)["tokenizer"] | {"size": size}})

@@ -26,6 +26,7 @@ from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
 from condgen.folder import ModelFolder
 from condgen.inference.model import load
+from condgen.inference.results import Generation
 from condgen.training.llm_teacher import LlmLabeller, Output, Progress
 
 _CHUNK = 512  # inputs between two writes, and so the most that a kill can lose
@@ -104,7 +105,7 @@ class _Teacher:
         self.task = self.model.task_name(task or (default_task if default_task in self.model.config.tasks else None))
         self.codec = self.model.codec(self.task)
         ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
-        self.search = self.model.config.search.changed((options.model_extra or {}) | ensemble | {"n_best": None})
+        self.search = self.model.config.search.changed({"n_best": None} | (options.model_extra or {}) | ensemble)
         self._folders = [folder, *(folder_and_task(other)[0] for other in self.search.other_models)]
 
     def rehearse(self, inputs: Iterable[Example]) -> list[Output]:
@@ -135,8 +136,7 @@ class _Teacher:
         if self.search.method == "sample":
             search["seed"] = fingerprint([self.search.seed, first])
         try:
-            outputs = self.model.generate(inputs, task=self.task, **search)
-            found = [{"output": output.text, "finished": output.finished} for output in outputs]
+            found = list(map(_as_output, self.model.generate(inputs, task=self.task, **search)))
         except CondgenError as error:
             if not (isinstance(error, TooLong) or (self._skips_unreadable and self.codec.reads_files)):
                 raise
@@ -158,6 +158,11 @@ class _Teacher:
             for _, value in self.codec.values(example) if self.codec.reads_files else ():
                 digest.update(_file_digest(value) if isinstance(value, Path) else b"")
         return digest.hexdigest()[:16], count
+
+
+def _as_output(generation: Generation) -> Output:
+    others = [other.text for other in generation.n_best[1:] if other.finished]
+    return {"output": generation.text, "finished": generation.finished} | ({"others": others} if others else {})
 
 
 def _inputs(part: TrainingPart, sources: list[str], is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
@@ -199,10 +204,12 @@ def _pairs(
             failed.add("whose output was cut off at the teacher's max_length", example)
         elif not (text := as_text(output["output"])):
             failed.add("whose output is blank", example)
-        elif part.targets_from:
-            yield replace(example, references=(text,))
         else:
-            yield replace(example, source=text, references=(example.source,))
+            texts = tuple(dict.fromkeys(filter(None, [text, *map(as_text, output.get("others", ()))])))
+            if part.targets_from:
+                yield replace(example, references=texts)
+            else:
+                yield from (replace(example, source=source, references=(example.source,)) for source in texts)
 
 
 def _keep_whole_chunks(file: Any, total: int) -> int:
@@ -221,7 +228,7 @@ def _read(path: Path) -> Iterator[Output]:
         for number, line in enumerate(file, 1):
             try:
                 output = json.loads(line)
-                yield {key: output[key] for key in ("output", "finished")}
+                yield {"output": output["output"], "finished": output["finished"], "others": output.get("others", ())}
             except (ValueError, KeyError, TypeError):
                 raise CondgenError(
                     f"{path}:{number}: the line is damaged. Delete the file to have it redone."

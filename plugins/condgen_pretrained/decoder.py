@@ -38,6 +38,8 @@ class PretrainedDecoder(condgen.Decoder):
     class Options(HubOptions):
         tokenizer: condgen.TokenizerOptions | None = None
         """One that adds tokens to the model's own, such as record."""
+        tune_embeddings: bool | None = None
+        """Train the token embeddings and the output layer. By default false for an encoder-decoder of texts."""
 
     logit_bias: Tensor  # [V]: for added characters and suppressed tokens
     languages: Tensor  # the ids that Whisper detects a language among
@@ -79,6 +81,9 @@ class PretrainedDecoder(condgen.Decoder):
         self.output.embedding.requires_grad_(not options.lora)
         if head.weight is self.get_input_embeddings().weight and not self.architecture.has_own_head:
             self.output.embedding.weight = head.weight
+        if not self._tunes_embeddings(options):
+            self.output.requires_grad_(False)
+            self.get_input_embeddings().requires_grad_(False)
         further = [outer.written(outer.tokens[id], id).strip() for id in range(len(tokenizer), len(outer))]
         self.added_inputs = AddedRows(tokenizer, self.get_input_embeddings().embedding_dim, further)
         self.added_outputs = AddedRows(tokenizer, head.in_features, further)
@@ -108,6 +113,12 @@ class PretrainedDecoder(condgen.Decoder):
         if encoder.is_tuned:
             self._tune_together(encoder)
         return False
+
+    def _tunes_embeddings(self, options: Options) -> bool:
+        if options.tune_embeddings is not None:
+            return options.tune_embeddings
+        is_older = self.architecture.version is None  # its checkpoint has the optimizer's state for them
+        return self.architecture.family != "encoder-decoder" or is_older
 
     def _shares_embeddings(self, whole: Any) -> bool:
         """Whether the model's two halves read one table."""

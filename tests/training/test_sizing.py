@@ -1,0 +1,73 @@
+"""The rule that sizes a model to its data and its budget."""
+
+import itertools
+
+import pytest
+import torch
+
+import condgen
+from toy import PAIRS, WORDS, same_weights
+
+MANY = [
+    (" ".join(words), " ".join(WORDS[word] for word in words))
+    for words in itertools.islice(itertools.product(WORDS, repeat=5), 2510)
+]
+
+
+def configured(*, encoder="text", decoder="lstm", pairs=MANY, **train):
+    data = {"train": pairs[10:], "dev": pairs[:10]}
+    return {"data": data, "encoder": encoder, "decoder": decoder, "train": {"device": "cpu", **train}}
+
+
+def chosen(config):
+    """The encoder's width, the decoder's, and the settings under `train`, as `check` prints them."""
+    found = condgen.check(config)["config"]
+    return found["encoders"]["main"].get("hidden"), found["decoders"]["main"]["hidden"], found["train"]
+
+
+@pytest.mark.parametrize(("epochs", "width"), [(2, 128), (20, 160), (50, 192), (100, 256)])
+def test_a_longer_run_gets_a_wider_model_and_more_dropout(epochs, width):
+    encoder, decoder, train = chosen(configured(epochs=epochs))
+    assert (encoder, decoder, train["epochs"]) == (width, width, epochs)
+    assert train["dropout_growth"] == pytest.approx(0.15 * (width / 256) ** 2, abs=0.001)
+
+
+def test_without_a_budget_the_epochs_follow_from_the_pairs():
+    assert chosen(configured())[2]["epochs"] == 18
+    assert chosen(configured(pairs=MANY[:110]))[2]["epochs"] == 40
+
+
+def test_minutes_and_steps_are_budgets_too():
+    assert [chosen(configured(minutes=minutes))[1] for minutes in (0.1, 600)] == [128, 256]
+    assert [chosen(configured(steps=steps))[1] for steps in (10, 100_000)] == [128, 256]
+    assert chosen(configured(minutes=600, epochs=2))[1] == 128
+
+
+def test_a_width_that_is_given_turns_the_choice_off():
+    assert chosen(configured(encoder={"type": "text", "hidden": 64}, epochs=2))[:2] == (64, 256)
+    assert chosen(configured(epochs=2) | {"preset": "textbook"})[1] > 128
+
+
+def test_a_narrow_decoder_gets_fewer_subwords_unless_it_names_their_number():
+    def size(decoder, epochs):
+        found = condgen.check(configured(decoder=decoder, epochs=epochs))["config"]
+        return found["decoders"]["main"]["tokenizer"].get("size")
+
+    assert size("lstm", 2) < size("lstm", 50)
+    assert size("lstm", 100) is None
+    assert size({"type": "lstm", "tokenizer": {"size": 400}}, 2) == 400
+
+
+def test_a_resumed_run_keeps_its_sizes_under_another_budget(tmp_path):
+    class Stop(condgen.Callback):
+        def on_update(self, update):
+            return True
+
+    def run(name, *callbacks, **train):
+        config = configured(pairs=PAIRS[:60], precision="fp32", **train)
+        return condgen.train(config, tmp_path / name, resume=True, callbacks=callbacks, progress=False)
+
+    first = run("resumed", steps=2)
+    later = run("resumed", Stop(), steps=100_000)
+    assert later.config.decoders == first.config.decoders and later.config.encoders == first.config.encoders
+    assert later.config.train.dropout_growth == first.config.train.dropout_growth
