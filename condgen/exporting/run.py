@@ -196,8 +196,8 @@ def _check_size(model: Model, task: Task, example: Example, precision: str) -> N
 
 def _graph(model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str) -> bytes:
     from condgen.exporting.assembly import build_graph  # these import the extra
-    from condgen.exporting.graph import Graph
     from condgen.exporting.quantization import Int8Graph
+    from condgen.exporting.shapes import FoldingGraph
 
     codec = replace(
         task.codec, sources={name: Source(source.featurizer) for name, source in task.codec.sources.items()}
@@ -207,7 +207,7 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
         check_featurizer(column[0][0], [value for _, value in column])
     facts = model.facts[task.name]
     limit = codec.fitting_length(items[0], search.max_length or facts.output_limit(facts.longest_source or 0))
-    graph = Int8Graph() if precision == "int8" else Graph()
+    graph = Int8Graph() if precision == "int8" else FoldingGraph()
     return build_graph(graph, task.float(), items, search, limit).SerializeToString()
 
 

@@ -57,15 +57,19 @@ class BeamSearch:
         self.has_rules = (g.Less(lengths, self.min_length) | (self.ngram > 0)) | (
             lengths >= g.ReduceMin(self.limits, keepdims=0)
         )
+        self.padding = g.Expand(-1, self._shape(self.inputs, self.n_kept, 1))
         self.no_stop = g.Where(g.Equal(self._range(self.vocabulary), stop), _NEVER, 0.0)  # [V]
         self.only_first = g.Where(self._range(self.candidates) > 0, _NEVER, 0.0)
         self.block_padding = self._shape(0, g.Mod(self.vocabulary * -1, _BLOCK))
         self.blocks_from = g.Where(self.vocabulary > self.candidates * 4 * _BLOCK, _BLOCKS_FROM, 2**62)
+        self.plain_up_to = g.Where(self.has_rules, -1, self.blocks_from)  # scores in a step, by the length
         group = g.Where(g.IsInf(self.margin), self.beam, 1)
         self.by_group, self.places_by_group = self._shape(-1, group), self._shape(-1, group, 2)
         self.group, self.by_place = group, self._shape(self.inputs, self.beam, 2)
         self.owners = self._range(self.inputs * self.beam / group) * group / self.beam  # each group's input
-        self.members = g.Unsqueeze(self._range(group), [1]) * [0, 1] - [1, 0]  # [G, 2]: see `_advance`
+        # [1 + B · K / G, G, 2]: a group's places, by the number of live groups up to and with it
+        counts = g.Unsqueeze(self._range(self.inputs * self.beam / group + 1) - 1, [1, 2])
+        self.places = counts * [1, 0] + g.Unsqueeze(self._range(group), [1]) * [0, 1]
 
     def run(self, step: StepFunction, fixed: list[Value], moving: list[Value]) -> tuple[Value, Value, Value]:
         """From the state after the first step: the tokens [B, n, T], scores [B, n] and log-probabilities [B, n]."""
@@ -77,10 +81,14 @@ class BeamSearch:
             live_fixed = [g.Gather(tensor, inputs) for tensor in fixed]
             live_moving = [g.GatherND(tensor, survivors.parents) for tensor in carried[9:]]
             log_probs, *moving = step(survivors.tokens, live_fixed, live_moving)
-            scores, tokens = g.branch(
-                g.Gather(self.has_rules, length),
-                lambda: self._best_under_rules(log_probs, beams, survivors, inputs, length),
-                lambda: self._best(log_probs),
+            scores, tokens = g.branch(  # a branch is as dear as five nodes, so a small search takes only one
+                g.Size(log_probs) > g.Gather(self.plain_up_to, length),
+                lambda: g.branch(
+                    g.Gather(self.has_rules, length),
+                    lambda: self._best_under_rules(log_probs, beams, survivors, inputs, length),
+                    lambda: self._best_by_blocks(log_probs),
+                ),
+                lambda: g.TopK(log_probs, self.candidates, outputs=2),
             )
             beams, survivors = self._advance(beams, scores, tokens, length)
             return [g.ReduceMax(survivors.groups, keepdims=0), *beams, *survivors, *moving]
@@ -114,7 +122,7 @@ class BeamSearch:
         ends, penalty = g.Equal(tokens, self.stop) | g.Equal(self.limits, length), g.Gather(self.penalties, length)
         final = g.Where(ends, totals / penalty, _NEVER)
         best_scores, best = g.TopK(g.Concat(beams.best_scores, final, axis=1), self.n_kept, outputs=2)
-        texts = g.Concat(g.Pad(beams.best_tokens, [0, 1], -1, [2]), history, axis=1)
+        texts = g.Concat(g.Concat(beams.best_tokens, self.padding, axis=2), history, axis=1)
         best_tokens = g.GatherND(texts, g.Unsqueeze(best, [2]), batch_dims=1)
         ended = beams.ended + g.ReduceSum(g.Cast(final > _NEVER, to=INT), [1])
 
@@ -124,8 +132,7 @@ class BeamSearch:
         kept = is_open & (live >= floor) & (live > _NEVER)
 
         groups = g.ReduceMax(g.Reshape(kept, self.by_group), [1], keepdims=0)
-        # A place is (the number of live groups up to its own − 1, its index in the group).
-        places = g.Unsqueeze(g.CumSum(g.Cast(groups, to=INT), 0), [1, 2]) * [1, 0] + self.members
+        places = g.Gather(self.places, g.CumSum(g.Cast(groups, to=INT), 0))
         parent_places = g.Reshape(g.GatherND(beams.places, parents, batch_dims=1), self.places_by_group)
         return (
             Beams(
@@ -138,18 +145,22 @@ class BeamSearch:
         )
 
     def _best(self, scores: Value) -> list[Value]:
-        """The k highest of `scores` [R, G, V], and their tokens. For many rows, by `best_extensions`' shortcut."""
+        """The k highest of `scores` [R, G, V], and their tokens."""
+        return self.g.branch(
+            self.g.Size(scores) > self.blocks_from,
+            lambda: self._best_by_blocks(scores),
+            lambda: self.g.TopK(scores, self.candidates, outputs=2),
+        )
+
+    def _best_by_blocks(self, scores: Value) -> list[Value]:
+        """The k highest scores lie in the k blocks of the vocabulary with the highest maxima."""
         g, count = self.g, self.candidates
-
-        def by_blocks() -> list[Value]:
-            blocks = g.Reshape(g.Pad(scores, self.block_padding, _NEVER, [2]), [0, 0, -1, _BLOCK])
-            _, chosen = g.TopK(g.ReduceMax(blocks, [3], keepdims=0), count, outputs=2)  # [R, G, k]
-            inside = g.GatherND(blocks, g.Unsqueeze(chosen, [3]), batch_dims=2)
-            best, index = g.TopK(g.Reshape(inside, [0, 0, -1]), count, outputs=2)
-            tokens = g.GatherElements(chosen, index / _BLOCK, axis=2) * _BLOCK + g.Mod(index, _BLOCK)
-            return [best, g.Min(tokens, self.vocabulary - 1)]
-
-        return g.branch(g.Size(scores) > self.blocks_from, by_blocks, lambda: g.TopK(scores, count, outputs=2))
+        blocks = g.Reshape(g.Pad(scores, self.block_padding, _NEVER, [2]), [0, 0, -1, _BLOCK])
+        _, chosen = g.TopK(g.ReduceMax(blocks, [3], keepdims=0), count, outputs=2)  # [R, G, k]
+        inside = g.GatherND(blocks, g.Unsqueeze(chosen, [3]), batch_dims=2)
+        best, index = g.TopK(g.Reshape(inside, [0, 0, -1]), count, outputs=2)
+        tokens = g.GatherElements(chosen, index / _BLOCK, axis=2) * _BLOCK + g.Mod(index, _BLOCK)
+        return [best, g.Min(tokens, self.vocabulary - 1)]
 
     def _best_under_rules(
         self, log_probs: Value, beams: Beams, survivors: Survivors, inputs: Value, length: Value
@@ -160,7 +171,7 @@ class BeamSearch:
         scores, tokens = g.branch(
             (self.ngram > 0) & (length >= self.ngram),
             lambda: self._best(self._without_repeats(allowed, beams, survivors, length)),
-            lambda: g.TopK(allowed, self.candidates, outputs=2),
+            lambda: self._best(allowed),
         )
         is_full = g.Unsqueeze(g.Equal(g.Gather(self.limits, inputs), length), [2])
         return [

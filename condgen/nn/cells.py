@@ -10,6 +10,7 @@ from condgen.nn._cpu.products import Linear, steady_weights
 
 CellName = Literal["simple", "stacked", "lstm", "peephole_lstm", "gru"]
 CellState = tuple[Tensor, ...]  # (h,) or (h, c), each [..., H]
+PADDING_WEIGHT = 1e4  # of the input that holds an LSTM's state over padding
 
 
 class Cell(nn.Module):
@@ -99,7 +100,7 @@ class LstmCell(Cell):
 
     def __init__(self, inputs: int, hidden: int, bias: bool) -> None:
         super().__init__(inputs, hidden, bias)
-        column = torch.tensor([-1e4, 1e4, 0, 0]).repeat_interleave(hidden)[:, None]  # see _run
+        column = torch.tensor([-PADDING_WEIGHT, PADDING_WEIGHT, 0, 0]).repeat_interleave(hidden)[:, None]  # see _run
         self.register_buffer("padding_weight", column, persistent=False)
 
     def step(self, projected: Tensor, state: CellState) -> CellState:

@@ -86,15 +86,16 @@ class OutputLayer(nn.Module):
         size, slots = len(self.bias), copies.tokens.unsqueeze(1).expand_as(copies.scores)
         joint = torch.cat([self._logits(x), copies.scores], -1).log_softmax(-1)
         copy_probs = joint[..., size:].exp()
-        # A trace must hold for any slots, each of which may be an unseen word.
-        unseen = slots.size(2) if torch.jit.is_tracing() else max(int(slots.max()) + 1 - size, 0)
-        generated = nn.functional.pad(joint[..., :size], (0, unseen), value=-torch.inf)
+        if torch.jit.is_tracing():  # it must hold for any slots, each of which may be an unseen word
+            generated = torch.cat([joint[..., :size], copy_probs - torch.inf], -1)
+        else:
+            generated = nn.functional.pad(joint[..., :size], (0, max(int(slots.max()) + 1 - size, 0)), value=-torch.inf)
         # For each slot's token: the probability of copying it from any slot, and the log of that of generating it.
         copied = torch.zeros_like(generated).scatter_add_(2, slots, copy_probs).gather(2, slots)
         uncopied = generated.gather(2, slots)
+        if not joint.requires_grad:  # only gradients need care for log 0, and a mean over the slots of one token
+            return generated.scatter(2, slots, (uncopied.exp() + copied).log().maximum(uncopied)), copy_probs
         summed = torch.where(copied > 0, (uncopied.exp() + copied + (copied == 0)).log(), uncopied)
-        if not summed.requires_grad:  # slots of one token hold the same value; only their gradients need a mean
-            return generated.scatter(2, slots, summed), copy_probs
         return generated.scatter_reduce(2, slots, summed, "mean", include_self=False), copy_probs
 
     def loss(self, x: Tensor, targets: Targets, smoothing: float, copies: Copies | None = None) -> Loss:

@@ -94,7 +94,7 @@ class Pointer(nn.Module):
         bonus = self.query_bonus(queries).gather(2, matched) + slots.bonus.transpose(1, 2).gather(1, matched)
         queries = self.query(queries).to(slots.keys.dtype)
         with torch.autocast(queries.device.type, enabled=False):  # as in attention
-            scores = queries @ slots.keys.transpose(1, 2) * queries.size(-1) ** -0.5 + bonus
+            scores = queries @ slots.keys.transpose(1, 2) * self.query.out_features**-0.5 + bonus
         return Copies(scores.masked_fill(slots.tokens.unsqueeze(1) == PAD, -1e9), slots.tokens)
 
 

@@ -1,8 +1,9 @@
 """Keeps outputs within a `Grammar`. The torch search runs these functions, and an export traces them."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from condgen.interfaces.language_model import Step, Survivors
 from condgen.search.beam import Beams, Rule
 
 CUT_OFF = -1e4  # the score of STOP at the length limit, where the grammar forbids it: any whole output ranks higher
+_BARRED = 2**24  # more than any input's positions can offer
 
 
 class Spans(NamedTuple):
@@ -29,59 +31,69 @@ class Progress(NamedTuple):
 
 
 class Automaton(nn.Module):
-    """A grammar's tables as tensors. Truth values are kept as 0 and 1, which every ONNX runtime can gather."""
+    """A grammar as tables, in the form that takes the fewest operations in a step.
 
-    classes: Tensor
-    transitions: Tensor
-    raises: Tensor
-    closes: Tensor
-    is_text: Tensor
-    scopes: Tensor
-    spans: Tensor
-    least: Tensor
-    most: Tensor
+    Truth values are kept as 0 and 1, which every ONNX runtime can gather.
+    """
+
+    classes: Tensor  # [V]
+    is_text: Tensor  # [C, 1]
+    closes: Tensor  # [C]
+    raises: Tensor  # [C, 2, 1]
+    counters: Tensor  # [N]: their numbers
+    most: Tensor  # [N]
+    least: Tensor  # [S, N]: 0 outside the state's scope
+    kept: Tensor  # [S · 2, N]: the counters that keep their counts, after a class that does not close and one that does
+    following: Tensor  # [S · C]: the next state
+    needs: Tensor  # [S, C]: 0 if the class may follow, 1 if only where the input goes on with the token, else _BARRED
+    ends_span: Tensor  # [S, C]
 
     def __init__(self, grammar: Grammar) -> None:
         super().__init__()
-        for field in fields(grammar):
-            self.register_buffer(field.name, torch.as_tensor(getattr(grammar, field.name)).long())
+        in_span, in_scope = grammar.spans[:, None], grammar.scopes
+        tables = {
+            "classes": grammar.classes,
+            "is_text": grammar.is_text[:, None],
+            "closes": grammar.closes,
+            "raises": grammar.raises[..., None],
+            "counters": np.arange(len(grammar.most)),
+            "most": grammar.most,
+            "least": grammar.least * in_scope,
+            "kept": np.stack([np.ones_like(in_scope), ~in_scope], 1).reshape(-1, len(grammar.most)),
+            "following": grammar.transitions.clip(min=0).flatten(),
+            "needs": np.where(grammar.transitions < 0, _BARRED, in_span & grammar.is_text),
+            "ends_span": in_span & ~grammar.is_text,
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, torch.as_tensor(table).long())
 
     def start(self, spans: Spans) -> Progress:
         states = spans.tokens[:, :1] * 0
-        return Progress(states, states.unsqueeze(-1) + self.least * 0, spans.tokens.unsqueeze(1) * 0)
+        return Progress(states, states.unsqueeze(-1) + self.most * 0, spans.tokens.unsqueeze(1) * 0)
 
     def restrict(self, scores: Tensor, spans: Spans, progress: Progress) -> Tensor:
         """`scores` [B, K, V], with −∞ for each token that may not follow."""
-        states, counts, matches = progress
+        (states, counts, matches), boundaries = progress, spans.boundaries.unsqueeze(1)
         is_full = (counts >= self.most).long()
-        overflows = is_full.index_select(2, self.raises[:, 0]) + is_full.index_select(2, self.raises[:, 1])
-        missing = ((counts < self.least).long() * self.scopes[states]).sum(-1, keepdim=True)
-        in_span, boundaries = self.spans[states].unsqueeze(-1), spans.boundaries.unsqueeze(1)
-        in_word = in_span * ((matches * boundaries).sum(-1, keepdim=True) == 0).long()
-        faults = (
-            (self.transitions[states] < 0).long() + overflows + missing * self.closes + in_word * (1 - self.is_text)
-        )
-        # For each class [B, K, C]: 0 if it may follow, 1 if only where the input goes on with the token, else more.
-        needed = (2 * faults + in_span * self.is_text).to(scores.dtype)
-        offers = (matches * (boundaries < 2).long()).to(scores.dtype)
-        offered = torch.zeros_like(scores).scatter_add(2, spans.tokens.unsqueeze(1).expand_as(offers), offers)
-        classes = nn.functional.pad(self.classes, (0, scores.size(2) - self.classes.size(0)))
-        return scores.masked_fill(needed.index_select(2, classes) > offered.clamp(max=1), -torch.inf)
+        overflows = is_full.index_select(2, self.raises[:, 0, 0]) + is_full.index_select(2, self.raises[:, 1, 0])
+        missing = (self.least[states] - counts).clamp(min=0).sum(-1, keepdim=True)
+        cuts_word = (self.ends_span[states] - (matches * boundaries).sum(-1, keepdim=True)).clamp(min=0)
+        needs = (self.needs[states] + _BARRED * (overflows + missing * self.closes + cuts_word)).float()  # [B, K, C]
+        classes = torch.cat([self.classes, self.classes.new_zeros(scores.size(2) - len(self.classes))])
+        offers = (matches * (boundaries - 2)).float()  # below 0 where the input goes on with a token
+        unmet = needs.index_select(2, classes).scatter_add(2, spans.tokens.unsqueeze(1).expand_as(offers), offers)
+        return scores.masked_fill(unmet > 0, -torch.inf)
 
     def advance(self, tokens: Tensor, spans: Spans, progress: Progress) -> Progress:
         """After `tokens` [B, K]. One that may not follow stands only in an empty place of the beam."""
-        states, counts, matches = progress
-        classes = self.classes[tokens.clamp(max=self.classes.size(0) - 1)]
-        counters = torch.arange(self.most.size(0), device=tokens.device)
-        raised = (self.raises[classes].unsqueeze(-1) == counters).long().sum(2)
-        counts = (counts + raised) * (1 - self.closes[classes].unsqueeze(-1) * self.scopes[states])
-        matched = (
-            matches * (spans.tokens.masked_fill(spans.boundaries > 1, -1).unsqueeze(1) == tokens.unsqueeze(-1)).long()
-        )
-        goes_on, begins = nn.functional.pad(matched[..., :-1], (1, 0)), (spans.boundaries > 0).long().unsqueeze(1)
-        is_text = self.is_text[classes].unsqueeze(-1)
-        states = self.transitions.flatten()[states * self.transitions.size(1) + classes].clamp(min=0)
-        return Progress(states, counts, is_text * goes_on + (1 - is_text) * begins)
+        (states, counts, matches), boundaries = progress, spans.boundaries.unsqueeze(1)
+        classes = self.classes[tokens.clamp(max=len(self.classes) - 1)]
+        raised = (self.raises[classes] == self.counters).long().sum(2)
+        counts = (counts + raised) * self.kept[2 * states + self.closes[classes]]
+        is_next = (spans.tokens.unsqueeze(1) == tokens.unsqueeze(-1)) & (boundaries < 2)
+        goes_on, begins = nn.functional.pad(matches * is_next.long(), (1, -1)), boundaries.clamp(max=1)
+        matches = begins + self.is_text[classes] * (goes_on - begins)
+        return Progress(self.following[states * len(self.closes) + classes], counts, matches)
 
 
 @dataclass

@@ -58,30 +58,38 @@ def attend(
     dtype = torch.promote_types(query.dtype, torch.float32)
     with torch.autocast(query.device.type, enabled=False):
         query = query.to(dtype) * (query.size(3) ** -0.5 if scaling is None else scaling)
-        scores = _shared_product(query, key.to(dtype).transpose(2, 3))  # [N, H, Q, S]
+        scores = _shared_product(query, key.to(dtype).transpose(2, 3), value.size(0))  # [N, H, Q, S]
         for bias in (position_bias, mask if memory_mask is None or module.is_causal else memory_mask):
             scores = scores if bias is None else scores + bias
         if source and source.prompt_mask is not None:
             prompt_key, prompt_value = (part.to(dtype) for part in source.prompt[module.layer_idx])
-            prompt_scores = _shared_product(query, prompt_key.transpose(2, 3)) + source.prompt_mask
+            inputs = prompt_value.size(0)
+            prompt_scores = _shared_product(query, prompt_key.transpose(2, 3), inputs) + source.prompt_mask
             joint = torch.cat([prompt_scores, scores], -1).softmax(-1)
             on_prompt, weights = joint.split([prompt_key.size(2), key.size(2)], -1)
             source.weights.append(joint[:, :, -1, : prompt_key.size(2) + 1].mean(1))  # with the prompt's last position
-            context = _shared_product(on_prompt, prompt_value) + _shared_product(weights, value.to(dtype))
+            context = _shared_product(on_prompt, prompt_value, inputs)
+            context = context + _shared_product(weights, value.to(dtype), value.size(0))
         else:
             weights = scores.softmax(-1)
             if source and not module.is_causal:
                 source.weights.append(weights[:, :, -1].mean(1))
-            context = _shared_product(Dropout(dropout)(weights) if dropout else weights, value.to(dtype))
+            weights = Dropout(dropout)(weights) if dropout else weights
+            context = _shared_product(weights, value.to(dtype), value.size(0))
     return context.transpose(1, 2), None
 
 
-def _shared_product(left: Tensor, right: Tensor) -> Tensor:
-    """left [N, H, Q, x] @ right [B, G, x, y], where N / B rows share a row of `right`, and H / G heads a head."""
-    (rows, heads, queries, _), (inputs, groups) = left.shape, right.shape[:2]
-    stacked = left.reshape(inputs, rows // inputs, groups, -1, left.size(3)).transpose(1, 2).flatten(2, 3)
-    product = (stacked @ right).unflatten(2, (rows // inputs, -1))
-    return product.transpose(1, 2).reshape(rows, heads, queries, -1)
+def _shared_product(left: Tensor, right: Tensor, inputs: int) -> Tensor:
+    """left [N, H, Q, x] @ right [B, G, x, y], where N / B rows share a row of `right`, and H / G heads a head.
+
+    B is given as `inputs`: if a trace read it from the keys, an export would transpose those at every step.
+    """
+    rows, heads, groups = left.size(0), int(left.size(1)), int(right.size(1))
+    if rows == inputs and heads == groups:
+        return left @ right
+    stacked = left.reshape(inputs, width := rows // inputs, groups, -1, left.size(3)).transpose(1, 2).flatten(2, 3)
+    product = (stacked @ right).unflatten(2, (width, -1))
+    return product.transpose(1, 2).reshape(*left.shape[:3], -1)
 
 
 def as_cache(key_values: KeyValues) -> Any:
