@@ -10,12 +10,16 @@ import numpy as np
 import regex
 
 from condgen.config.facts import DataFacts
+from condgen.config.schema import DataConfig, LlmTeacher, SplitFiles
 from condgen.data.batching import in_chunks
+from condgen.data.chat import as_system_prompt
 from condgen.data.codec import Codec, source_values
 from condgen.data.corpus import Corpus
 from condgen.data.examples import AdaptedExample, Example, is_blank
 from condgen.data.language import SAMPLE, split_sentences
+from condgen.data.readers.logs import job_of
 from condgen.data.readers.reading import join_sources
+from condgen.data.readers.snapshot import SNAPSHOT
 from condgen.data.splits import Splits
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
@@ -46,6 +50,7 @@ def measure_facts(codec: Codec, splits: Splits, corpus: Corpus) -> DataFacts:
         lowercase=[name for name in codec.sources if _is_lowercase(codec, name, pairs())],
         required=_required(codec, chain(held_out, pairs())),
         keeps_spaces=corpus.keeps_spaces,
+        system_prompt=_system_prompt(splits.data),
         cut=splits.cut_digest,
     )
 
@@ -65,6 +70,27 @@ def with_earlier_training(facts: DataFacts, earlier: Sequence[DataFacts]) -> Dat
             "required": required,
         }
     )
+
+
+def _system_prompt(data: DataConfig) -> str | None:
+    """That of an LLM which teaches the task, or else the one that its logs share."""
+    llms = [part.teacher for part in data.parts if isinstance(part.teacher, LlmTeacher)]
+    if taught := next((llm.prompt for llm in llms if llm.prompt), None):
+        return as_system_prompt(taught)
+    prompts = {_prompt_of(files): files.path for files in data.split_files}
+    prompts.pop(None, None)
+    if len(prompts) > 1:
+        prompts.pop("", None)  # as where a file of inputs, or of checked answers, leaves it out
+    if len(prompts) > 1:
+        first, second, *_ = prompts.values()
+        raise CondgenError(f"{first} and {second} have different system prompts, and a task learns one job. Keep one.")
+    return next(iter(prompts), "" if llms else None)
+
+
+def _prompt_of(files: SplitFiles) -> str | None:
+    if files.format == SNAPSHOT:
+        return (files.model_extra or {}).get("system")
+    return job.system if (job := job_of(files)) else None
 
 
 def _is_piecewise(codec: Codec, sample: Sequence[Example], corpus: Corpus, is_transcription: bool) -> bool:
@@ -189,7 +215,7 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
         if _is_text(codec, example) and (sentences or len(value) <= MAX_CHARACTERS):
             split = split_sentences(value, sentences if isinstance(sentences, str) else None)
             groups = list(in_chunks(split, 1 if sentences else facts.sentences))
-            if len(groups) > 1 and not sentences and _may_write_json(codec, facts):
+            if len(groups) > 1 and not sentences and may_write_json(codec, facts):
                 groups = [split]
             pieces = map("".join, groups) if len(groups) > 1 else [value]
         else:
@@ -198,7 +224,7 @@ def pieces_of(example: Example, codec: Codec, facts: DataFacts, sentences: bool 
             yield example if piece is value else replace(example, source=piece)
 
 
-def _may_write_json(codec: Codec, facts: DataFacts) -> bool:
+def may_write_json(codec: Codec, facts: DataFacts) -> bool:
     """Up to format 2, a model did not store whether its targets were records. Only its vocabulary tells."""
     return facts.longest_source is None and any("{" in token for token in codec.tokenizer.tokens)
 

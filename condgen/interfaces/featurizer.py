@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from condgen import options
 from condgen.errors import CondgenError, suggest
+from condgen.interfaces.javascript import JavaScript
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,12 +54,14 @@ class Label:
         text: The position as running text.
         cell: The names of its row and its column, in a table.
         box: Left, top, right and bottom, as fractions of the featurizer's `picture`.
+        seconds: In place of a box, its start and its end in a recording; for a piece too, in the whole recording.
     """
 
     text: str = ""
     _: KW_ONLY
     cell: tuple[str, str] | None = None
     box: tuple[float, float, float, float] | None = None
+    seconds: tuple[float, float] | None = None
 
 
 class Featurizer(ABC):
@@ -129,6 +132,10 @@ class Featurizer(ABC):
         """If a value is a dict of plain values, its keys. The server's page then offers a form."""
         return ()
 
+    def readable_extensions(self) -> Sequence[str]:
+        """`extensions`, without any that are listed only to be refused with advice. The server's page offers these."""
+        return self.extensions
+
     def texts(self, value: Any) -> Sequence[str]:
         """What each position of the memory would be as text, for a decoder to copy; by default nothing.
 
@@ -146,6 +153,10 @@ class Featurizer(ABC):
 
     def playable_file(self, value: Any) -> tuple[str, bytes] | None:
         """A file that a report lets its reader play: its media type, as in "video/webm", and its bytes."""
+        return None
+
+    def duration(self, value: Any) -> float | None:
+        """The seconds that a recording lasts. A report then shows its `picture` whole, over an axis of time."""
         return None
 
     def phrases(self, value: Any, fields: Sequence[str]) -> Sequence[str] | None:
@@ -181,6 +192,10 @@ class Featurizer(ABC):
 
     def load(self, files: Mapping[str, bytes]) -> None:
         """Restores what `save` returned."""
+
+    def javascript(self) -> JavaScript | None:
+        """Its counterpart for `export --format web`, which refuses one without. A subclass does not inherit it."""
+        return None
 
 
 def pad_arrays(batch: Sequence[Arrays], multiple: int = 1) -> Features:

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 
 from condgen.errors import CondgenError, TooLong
 from condgen.interfaces.grammar import Grammar
+from condgen.interfaces.javascript import JavaScript
 from condgen.options import Options
 from condgen.registry import registry
 
@@ -155,6 +156,10 @@ class Tokenizer(ABC):
         """What every output must keep to, if anything."""
         return None
 
+    def javascript(self) -> JavaScript | None:
+        """Its counterpart for `export --format web`, which refuses one without. A subclass does not inherit it."""
+        return None
+
     def fit_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
         """As `fit`, for records or for words that are copied: each target comes after its input's text, if any.
 
@@ -172,6 +177,10 @@ class Tokenizer(ABC):
 
     def extend(self, texts: Iterable[str]) -> None:
         """Adds to the end of a loaded vocabulary what new training texts need; by default nothing."""
+
+    def extend_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """As `extend`, under `writes_records`, with the pairs of `fit_pairs`."""
+        self.extend(target for _, target in pairs)
 
     def normalize(self, text: str) -> str:
         """The text in NFC, and lowercased if the options say so."""

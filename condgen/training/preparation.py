@@ -60,10 +60,11 @@ def prepare_run(
     """
     progress = display.on_preparing if display else lambda _: None
     labelling = display.on_labelling if display else lambda *_: None
+    say = display.console.print if display else lambda _: None
 
     given = {name: _open_splits(config, name, resumed, progress) for name in config.tasks}
     held_out = HeldOut(given)
-    labelled = label_parts(given, held_out, str(device), labelling, dry_run=dry_run, resumed=bool(resumed))
+    labelled = label_parts(given, held_out, str(device), labelling, say, dry_run=dry_run, resumed=bool(resumed))
     rows = without_leaks(given, {name: training_rows(name, given[name], labelled) for name in given}, held_out)
     splits = {name: TrainingSplits(given[name], rows[name]) for name in given}
 
@@ -157,7 +158,12 @@ def _build(
             resumed.load_featurizer(resumed.read_manifest(), part, featurizers[part])
         elif module.origin:
             old_sizes[part] = transfer_featurizer(kind, module, featurizers[part])
-            if config.train.grow_vocabulary and not (module.freeze or part in fixed):
+            grows = config.train.grow_vocabulary and not (module.freeze or part in fixed)
+            if grows and kind == "decoder" and featurizers[part].tokenizer.writes_records:
+                pairs = _TrainingPairs(config, name, splits, featurizers)
+                with at(pairs.place):
+                    featurizers[part].tokenizer.extend_pairs(pairs)
+            elif grows:
                 _extend_featurizer(featurizers[part], uses[part])
         elif kind == "decoder" and _is_fitted_on_pairs(module, featurizers[part].tokenizer):
             pairs = _TrainingPairs(config, name, splits, featurizers)
