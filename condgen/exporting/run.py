@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch import nn
 
 from condgen.config.calibration import ACCURACY, EXACT, Calibration
-from condgen.config.choice import Choice
 from condgen.config.schema import SPLITS
 from condgen.config.search import SearchOptions
 from condgen.config.stored import override_stored, portable
@@ -20,7 +19,7 @@ from condgen.data.codec import Source
 from condgen.data.examples import Example
 from condgen.data.readers.reading import join_sources
 from condgen.errors import CondgenError, suggest
-from condgen.evaluation.scores import compute_metrics
+from condgen.exporting.choice import Trial, fastest_search
 from condgen.exporting.contents import check_featurizer, write_contents
 from condgen.exporting.package import Package
 from condgen.extras import import_extra
@@ -32,14 +31,17 @@ from condgen.inference.results import EMPTY, Generation
 from condgen.model.task import Task
 from condgen.nn.output import OutputLayer
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 logger = logging.getLogger("condgen")
-INT8_MARGIN = 1.5  # chosen on Multi30k's dev split
 _TRACED = 16  # inputs, among which tracing finds short and long ones
-_CHECKED = 1000  # inputs at most, and
-_CHECK_SECONDS = 20  # about as long as torch may take over them
+_CHECK_SECONDS = 20  # about as long as torch may take over the inputs that the graph is compared on
 _MAX_BYTES = 2**31 - 2**24  # of the weights in one ONNX file, which leaves room for its nodes
+_CHOSEN = "beam", "margin", "n_best"  # the graph keeps the model's search if the user has set one of these
 _FORMATS = ["condgen", "onnx", "web"]
 Row = dict[str, Any]
+Precision = Literal["fp32", "int8"]
 
 
 def export(
@@ -59,10 +61,12 @@ def export(
     By default that is a copy. With `format="onnx"`, one `task` becomes a graph that runs without torch; "web" adds
     a JavaScript package that runs it. The `precision` is by default int8 for "web", and else fp32. `overrides`
     may change the search of any. A copy keeps the model's calibration. The graph of a calibrated model is
-    calibrated anew: on `calibrate_on`, which is as the data of `calibrate`, or else on the same rows.
+    calibrated anew: on `calibrate_on`, which is as the data of `calibrate`, or else on the same rows. An int8 graph
+    gets the fastest beam and margin that keep its dev score, unless it is calibrated or those were set.
 
     Returns what was measured, which for a copy is an empty list. The model and its graph both decode `inputs`, a list
-    or a file, or else the dev split's. Each has a row: the outputs that equal torch's, the score, size and speed.
+    or a file, or else the dev split's. Each has a row: its search, the outputs that equal torch's, the score, size and
+    speed.
     """
     precision = precision or ("int8" if format == "web" else "fp32")
     for name, value, choices in (("format", format, _FORMATS), ("precision", precision, ["fp32", "int8"])):
@@ -78,20 +82,45 @@ def export(
     import_extra("onnx", "onnx")
     with ModelFolder(out).filling() as staged:
         trained = load(model, plugins=plugins, device="cpu", overrides=overrides)
-        chosen, search = trained.task(task), _default_search(trained.config.search, precision, overrides or {})
-        package = Package(chosen.codec, trained.facts[chosen.name]) if format == "web" else None
-        examples = _examples(trained, chosen, inputs)
-        rows = _calibration_rows(trained, chosen.name, calibrate_on)
-        _check_size(trained, chosen, examples[0], precision)
-        graph = _graph(trained, chosen, examples, search, precision)
-        write_contents(staged, trained, chosen, graph, search, precision)
-        exported = load(staged.path)
-        measured = _compare(trained, chosen, exported, examples, precision)
+        name = trained.task_name(task)
+        _check_search(trained.config.search)
+        package = Package(trained.codec(name), trained.facts[name]) if format == "web" else None
+        trial, rows = make_trial(trained, name, inputs), _calibration_rows(trained, name, calibrate_on)
+        # A confidence needs the runners-up that a narrow search drops, and its proof rows that have chosen nothing.
+        keeps_search = precision == "fp32" or rows is not None or _sets_beam(trained.config.search, overrides or {})
+        exported = write_graph(trained, staged, trial, precision, choose_search=not keeps_search)
+        measured = _compare(trained, exported, trial, precision)
         if rows:
-            store(_calibration(trained, exported, chosen.name, rows), exported, staged)
+            store(_calibration(trained, exported, name, rows), exported, staged)
         if package:
             package.write(staged)
         return measured
+
+
+def make_trial(model: Model, task: str, inputs: Any = None) -> Trial:
+    """What a graph is traced and tried on: `inputs`, which are a list or a file, or else the dev split."""
+    return Trial.of(model, task, _examples(model, model.task(task), inputs))
+
+
+def write_graph(model: Model, out: ModelFolder, trial: Trial, precision: Precision, *, choose_search: bool) -> Model:
+    """Writes the graph of the trial's task to the empty folder `out`, and opens it. `model` must be on the CPU.
+
+    With `choose_search`, it gets the fastest beam and margin that keep its score in the trial.
+    """
+    import_extra("onnx", "onnx")
+    from condgen.exporting.defaults import set_defaults
+
+    task, search = model.task(trial.task), model.config.search.changed({"precision": "auto"})
+    _check_search(search)
+    _check_size(model, task, trial.examples[0], precision)
+    graph = _graph(model, task, trial.examples, search, precision)
+    write_contents(out, model, task, graph.SerializeToString(), search, precision)
+    exported = load(out.path)
+    if not choose_search or (fastest := fastest_search(exported, trial)) == search:
+        return exported
+    set_defaults(graph, fastest)
+    write_contents(out, model, task, graph.SerializeToString(), fastest, precision)
+    return load(out.path)
 
 
 def _calibration_rows(model: Model, task: str, data: Data) -> Rows | None:
@@ -134,16 +163,21 @@ def _copy(source: ModelFolder, out: ModelFolder, overrides: Mapping[str, Any]) -
     source.copy_to(out, portable(config))
 
 
-def _default_search(search: SearchOptions, precision: str, overrides: Mapping[str, Any]) -> SearchOptions:
-    """The graph's default search. int8 is for speed, and changes a few outputs anyway, so it gets a margin."""
+def _check_search(search: SearchOptions) -> None:
     if names := search.set_beyond(FOLLOWED):
         raise CondgenError(
             f"The model's search sets '{names[0]}', which an exported model cannot follow. "
             f"Export it with --set search.{names[0]}=null."
         )
-    is_given = "search.margin" in overrides or "margin" in (overrides.get("search") or ())
-    gets_margin = precision == "int8" and search.margin is None and not is_given
-    return search.changed({"precision": "auto"} | ({"margin": INT8_MARGIN} if gets_margin else {}))
+
+
+def _sets_beam(search: SearchOptions, overrides: Mapping[str, Any]) -> bool:
+    given = {
+        *search.set_beyond(()),
+        *(key.removeprefix("search.") for key in overrides),
+        *(overrides.get("search") or ()),
+    }
+    return not given.isdisjoint(_CHOSEN)
 
 
 def _examples(model: Model, task: Task, inputs: Any) -> list[Example]:
@@ -158,7 +192,7 @@ def _examples(model: Model, task: Task, inputs: Any) -> list[Example]:
             examples = _synthetic_examples(task, error)
     if not (filled := [example for example in examples if not task.codec.is_blank(example)]):
         raise CondgenError("There are no inputs to trace and check the model with. Give some, with --inputs.")
-    return filled[: _CHECKED if task.encoders else 1]
+    return filled if task.encoders else filled[:1]
 
 
 def _synthetic_examples(task: Task, error: CondgenError) -> list[Example]:
@@ -201,7 +235,9 @@ def _check_size(model: Model, task: Task, example: Example, precision: str) -> N
         )
 
 
-def _graph(model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str) -> bytes:
+def _graph(
+    model: Model, task: Task, examples: Sequence[Example], search: SearchOptions, precision: str
+) -> "ModelProto":
     from condgen.exporting.assembly import build_graph  # these import the extra
     from condgen.exporting.quantization import Int8Graph
     from condgen.exporting.shapes import FoldingGraph
@@ -215,18 +251,14 @@ def _graph(model: Model, task: Task, examples: Sequence[Example], search: Search
     facts = model.facts[task.name]
     limit = codec.fitting_length(items[0], search.max_length or facts.output_limit(facts.longest_source or 0))
     graph = Int8Graph() if precision == "int8" else FoldingGraph()
-    return build_graph(graph, task.float(), items, search, limit).SerializeToString()
+    return build_graph(graph, task.float(), items, search, limit)
 
 
-def _compare(trained: Model, task: Task, exported: Model, examples: list[Example], precision: str) -> list[Row]:
+def _compare(trained: Model, exported: Model, trial: Trial, precision: str) -> list[Row]:
     """A row of measurements for the trained model and one for the exported, each under its own search."""
-    probe = _timed(trained, task, examples[:_TRACED])[1]
-    examples = examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
-    on_outputs = [
-        metric for metric in trained.config.tasks[task.name].metrics if not metric.load("metric")[0].needs_model
-    ]
-    references, metrics = [example.references for example in examples], on_outputs[:1] or [Choice(type="chrf")]
-    sources = [example.source for example in examples]
+    task = trained.task(trial.task)
+    probe = _timed(trained, task, trial.examples[:_TRACED])[1]
+    examples = trial.examples[: max(round(probe * _CHECK_SECONDS), _TRACED)]
     assert trained.folder is not None and exported.folder is not None
     runs = {
         "torch": (*_timed(trained, task, examples), ModelFolder(trained.folder).weight_files()),
@@ -235,19 +267,24 @@ def _compare(trained: Model, task: Task, exported: Model, examples: list[Example
     if precision == "fp32":
         _check_agreement(trained, task, examples, *(outputs for outputs, _, _ in runs.values()))
     rows: list[Row] = []
-    for name, (outputs, speed, files) in runs.items():
+    for model, (name, (outputs, speed, files)) in zip((trained, exported), runs.items(), strict=True):
         equal = np.mean([ours.text == theirs.text for ours, theirs in zip(outputs, runs["torch"][0], strict=True)])
-        scores = compute_metrics(outputs, references, metrics, sources=sources) if all(references) else {}
+        scores = trial.scores(outputs) if all(example.references for example in examples) else {}
         rows.append(
-            {"model": name, "inputs": len(examples), "% equal": round(100 * float(equal), 1)}
+            {"model": name, "search": _describe(model.config.search), "inputs": len(examples)}
+            | {"% equal": round(100 * float(equal), 1)}
             | {metric: round(score, 2) for metric, score in scores.items()}
             | {"MB": round(sum(file.stat().st_size for file in files) / 1e6, 1), "inputs/s": round(speed, 1)}
         )
     return rows
 
 
+def _describe(search: SearchOptions) -> str:
+    return f"beam {search.beam}" + ("" if search.margin is None else f", margin {search.margin:g}")
+
+
 def _check_agreement(
-    trained: Model, task: Task, examples: list[Example], expected: list[Generation], found: list[Generation]
+    trained: Model, task: Task, examples: Sequence[Example], expected: list[Generation], found: list[Generation]
 ) -> None:
     """Refuses an fp32 graph that computes something else than torch. Outputs that tie may differ."""
     differing = [index for index, output in enumerate(found) if output.text != expected[index].text]

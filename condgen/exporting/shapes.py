@@ -67,8 +67,9 @@ class FoldingGraph(Graph):
             case _Axes(tensor, 0, end) if tensor == reshaped and 0 <= end < _MAX_RANK:
                 joined[:1] = [0] * end
         parts: list[Value] = []
-        for are_known, run in groupby(joined, lambda size: isinstance(size, int)):
-            parts += [self.value(list(run))] if are_known else map(self._computed, run)
+        for are_known, group in groupby(joined, lambda size: isinstance(size, int)):
+            run = list(group)
+            parts += [self.value(run)] if are_known else map(self._computed, run)
         return parts[0] if len(parts) == 1 else self.Concat(*parts, axis=0)
 
     def _computed(self, size: _Size) -> Value:

@@ -43,9 +43,8 @@ def folder(trained, tmp_path_factory):
 def test_export_checks_itself_and_leaves_no_local_path(trained, cli, tmp_path):
     table = cli("export", trained, "--out", tmp_path / "out", "--format", "onnx", "--precision", "int8")
     head, _, ours, graph = (line.strip("| ").split(" | ") for line in table.splitlines())
-    assert (head, graph[0]) == (["model", "inputs", "% equal", "bleu", "MB", "inputs/s"], "onnx int8")
-    assert (graph[1], float(graph[3])) == ("20", pytest.approx(float(ours[3]), abs=5))
-    assert condgen.load(tmp_path / "out").config.search.margin is not None
+    assert (head, graph[0]) == (["model", "search", "inputs", "% equal", "bleu", "MB", "inputs/s"], "onnx int8")
+    assert (*graph[1:3], float(graph[4])) == ("beam 5", "20", pytest.approx(float(ours[4]), abs=5))
     for path in (tmp_path / "out").iterdir():
         assert not re.search(rb"/tmp|site-packages|\.py", path.read_bytes()), path
     assert "onnxruntime>=" in (requirements := (tmp_path / "out/requirements.txt").read_text())
@@ -143,7 +142,7 @@ def test_an_unregistered_featurizer_comes_from_its_encoders_plugin(here, caplog)
 
 @pytest.mark.parametrize("out", [".", "link", "dangling"])
 def test_export_fills_a_folder_that_it_cannot_replace(out, folder, trained, here, monkeypatch):
-    monkeypatch.setattr(run, "_graph", lambda *_: (folder / "model.onnx").read_bytes())  # to save time
+    monkeypatch.setattr(run, "_graph", lambda *_: onnx.load(folder / "model.onnx"))  # to save time
     (disk := here / "disk").mkdir()
     (disk / "lost+found").mkdir()  # as at a mount point
     (disk / ".staged").mkdir()  # as after a kill
@@ -176,7 +175,7 @@ def test_a_graph_that_is_too_large_is_refused_before_it_is_traced(name, here, mo
 
 
 def test_a_graph_that_gives_other_outputs_is_not_kept(folder, trained, here, monkeypatch):
-    monkeypatch.setattr(run, "_graph", lambda *_: (folder / "model.onnx").read_bytes())
+    monkeypatch.setattr(run, "_graph", lambda *_: onnx.load(folder / "model.onnx"))
     changed = condgen.load(trained)
     changed.task().decoder.output.bias.data[3] += 30
     changed.save("changed")

@@ -60,4 +60,4 @@ def test_a_tied_embedding_is_stored_once():
         traced = trace(table, table, tied, [torch.arange(10).view(5, 2)], [ids])
     plain, small = (built(graph, traced) for graph in (Graph(), Int8Graph()))
     assert small.ByteSize() < 1.5 * table.weight.numel()
-    assert run(small, ids) == pytest.approx(run(plain, ids), abs=0.02 * np.abs(run(plain, ids)).max())
+    assert run(small, ids) == pytest.approx(run(plain, ids), abs=0.02 * float(np.abs(run(plain, ids)).max()))
