@@ -48,8 +48,7 @@ from .interfaces.tokens import (
     Vocabulary as Vocabulary,
 )
 from .model.task import Batch as Batch, Task as Task
-from .options import Options as Options
-from .options import Width as Width
+from .options import Options as Options, Width as Width
 from .registry import register as register
 from .report.html import write_report as write_report
 from .report.plot import plot_attention as plot_attention

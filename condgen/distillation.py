@@ -29,9 +29,9 @@ from condgen.interfaces.module import brings_pretrained_weights
 from condgen.model.task import Task
 from condgen.registry import registry
 from condgen.training.run import train
+from condgen.training.sizing import FULL_WIDTH
 
 logger = logging.getLogger("condgen")
-_WIDTH = 256  # the default model's, unless the teacher is narrower
 _SUBWORD_DROPOUT = 0.1
 _NOTHING_CUT = "0"  # the digest of no rows
 _KEPT_SEARCH = {"beam", "length_penalty", "no_repeat_ngram", "ban", "require_fields"}  # they hold for any tokenizer
@@ -152,14 +152,15 @@ def _student_config(model: Model, task: Task, unlabelled: list[Path], out: Path)
         is_large = brings_pretrained_weights(task.encoders[index]) and module.type != guess
         encoders[source] = _new_encoder(guess) if is_large else {"type": module.type, **(module.model_extra or {})}
     tokenizer = (model.config.decoders[config.decoder].model_extra or {}).get("tokenizer") or {"type": "subwords"}
-    copies, width = task.codec.copies or should_copy(examples), min(max(task.decoder.memory_width // 4 * 4, 16), _WIDTH)
+    copies, width = task.codec.copies or should_copy(examples), max(task.decoder.memory_width // 4 * 4, 16)
     if task.codec.tokenizer.writes_records:  # the schema's file may be gone, or changed
         tokenizer = tokenizer | {"schema": schema_of(task.codec.tokenizer)}
         copies = task.codec.copies or not task.codec.reads_files
     return {
         "data": config.data.model_dump(exclude={"drop_overlap"}) | {"train": {"parts": parts}},
         "encoder": {"sources": encoders} if isinstance(config.encoder, Sources) else encoders[""],
-        "decoder": {"type": "lstm", "tokenizer": tokenizer, "copy": copies, "hidden": width},
+        "decoder": {"type": "lstm", "tokenizer": tokenizer, "copy": copies}
+        | ({"hidden": width} if width < FULL_WIDTH else {}),
         "metrics": [metric.model_dump() for metric in config.metrics],
         "search": model.config.search.model_dump(include=_KEPT_SEARCH),
     }

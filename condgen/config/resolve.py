@@ -29,7 +29,7 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
     plugins: Iterable[str | os.PathLike[str]] = (),
 ) -> Config:
-    """Reads and validates a YAML file, a dict of that shape, or a `Config`, and fills in the defaults that need no data.
+    """Reads and validates a YAML file, a dict of that shape or a `Config`, and fills in defaults that need no data.
 
     `overrides` sets dotted keys, as in {"train.epochs": 3}. `plugins` are modules or .py files to load first.
     Paths in a file are relative to it. A mistake raises a `CondgenError` that names the line and the key.

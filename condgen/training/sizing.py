@@ -14,11 +14,13 @@ from condgen.data.tokenizers.subwords import SubwordTokenizer
 from condgen.errors import CondgenError
 from condgen.hookspecs import Kind
 from condgen.model.device import compute_dtype
+from condgen.registry import registry
 from condgen.training.schedule import DROPOUT_GROWTH, MAX_DEFAULT_EPOCHS
 
 FULL_WIDTH = 256
 # For each width, the pairs that a run must read, repeats included, for it to do better than the next narrower one.
-_PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 120_000, 160: 50_000, 128: 0}
+_PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 160_000, 160: 0}
+_FEWEST_PAIRS_READ = 60_000
 _AMPLE_PAIRS = 30_000
 _CHARACTERS_A_SECOND = {torch.bfloat16: 65_000, torch.float32: 25_000}  # that one core trains on, at the full width
 _CHARACTERS_A_TOKEN = 4
@@ -43,7 +45,7 @@ def with_sizes(config: Config, splits: Mapping[str, Splits], device: torch.devic
         return _with_width(config, None)
     data, train = _measure(splits), config.train
     if not _has_budget(train):
-        train = train.model_copy(update={"epochs": min(max(round(800 / math.sqrt(data.pairs)), 2), MAX_DEFAULT_EPOCHS)})
+        train = train.model_copy(update={"epochs": _default_epochs(config, data.pairs)})
     width = next(width for width, need in _PAIRS_NEEDED.items() if _pairs_read(data, train, width, device) >= need)
     any_is_given = any(width_option(kind, module) in dict(module) for kind, _, module in config.modules())
     config = _with_width(config, None if any_is_given else width)
@@ -76,6 +78,14 @@ def with_stored_sizes(config: Config, stored: Config) -> Config:
     return config.model_copy(update={"train": train, **modules})
 
 
+def _default_epochs(config: Config, pairs: float) -> int:
+    """Records get more, since only a whole one counts as right. So does a small corpus, whose epochs cost little."""
+    tokenizers = (dict(decoder).get("tokenizer") for decoder in config.decoders.values())
+    has_records = any(registry.find("tokenizer", t["type"]).load().writes_records for t in tokenizers if t)
+    epochs = max((1400 if has_records else 1000) / math.sqrt(pairs), _FEWEST_PAIRS_READ / pairs, 2)
+    return min(round(epochs), MAX_DEFAULT_EPOCHS)
+
+
 def _has_budget(train: TrainOptions) -> bool:
     return bool(train.epochs or train.minutes or train.steps)
 
@@ -89,7 +99,9 @@ def _follows_rule(config: Config) -> bool:
     return (
         config.train.steps != 0
         and all(task.encoders for task in config.tasks.values())
-        and all(width_option(kind, module) and not (module.origin or module.vectors) for kind, _, module in config.modules())
+        and all(
+            width_option(kind, module) and not (module.origin or module.vectors) for kind, _, module in config.modules()
+        )
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import filelock
@@ -24,12 +25,16 @@ from condgen.data.overlap import HeldOut, Rows
 from condgen.data.readers.reading import read_examples
 from condgen.data.splits import Rereadable, Splits
 from condgen.errors import CondgenError, TooLong
+from condgen.exporting.choice import keeps
+from condgen.exporting.run import make_trial, write_graph
 from condgen.folder import ModelFolder
 from condgen.inference.model import load
+from condgen.inference.onnx_backend import FOLLOWED
 from condgen.inference.results import Generation
 from condgen.training.llm_teacher import LlmLabeller, Output, Progress
 
 _CHUNK = 512  # inputs between two writes, and so the most that a kill can lose
+_WORTH_A_GRAPH = 3000  # inputs, over which a graph repays its export and its trial
 _REHEARSED = 8  # inputs that a dry run tries
 _NOT_IN_THE_KEY = {"ensemble", "reverse", "fusion", "batch_size"}  # other models count by their files
 
@@ -105,7 +110,8 @@ class _Teacher:
         self.task = self.model.task_name(task or (default_task if default_task in self.model.config.tasks else None))
         self.codec = self.model.codec(self.task)
         ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
-        self.search = self.model.config.search.changed({"n_best": None} | (options.model_extra or {}) | ensemble)
+        self._given, self._is_on_cpu = (options.model_extra or {}) | ensemble, device == "cpu"
+        self.search = self.model.config.search.changed({"n_best": None} | self._given)
         self._folders = [folder, *(folder_and_task(other)[0] for other in self.search.other_models)]
 
     def rehearse(self, inputs: Iterable[Example]) -> list[Output]:
@@ -119,6 +125,9 @@ class _Teacher:
             path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{path}.lock"), path.open("a+b") as file:  # runs may share the cache
                 done = _keep_whole_chunks(file, total)
+                if self.search.precision == "auto" and self._is_on_cpu and total - done >= _WORTH_A_GRAPH:
+                    progress(str(path), done, total)
+                    self._try_graph()
                 for chunk in in_chunks(islice(inputs, done, None), _CHUNK):
                     progress(str(path), done, total)
                     outputs = self._generate(chunk, done)
@@ -128,6 +137,15 @@ class _Teacher:
                     done += len(chunk)
         progress(str(path), total, total)
         return Rereadable(lambda: _read(path))
+
+    def _try_graph(self) -> None:
+        """Takes the model's int8 graph in its place, if it has one that keeps its dev score."""
+        with suppress(CondgenError), TemporaryDirectory() as folder:  # no extra, no dev split, or no graph of it
+            trial, is_open = make_trial(self.model, self.task), self._given.keys() == {"precision"}
+            if trial.is_conclusive and not self.search.set_beyond(FOLLOWED):
+                graph = write_graph(self.model, ModelFolder(folder), trial, "int8", choose_search=is_open)
+                if keeps(trial.score(graph, **self._given), trial.score(self.model, **self._given)):
+                    self.model, self.search = graph, graph.config.search.changed({"n_best": None} | self._given)
 
     def _generate(self, inputs: list[Example], first: int) -> list[Output]:
         """Samples are seeded by the first input's number, so that a resumed run draws the same."""

@@ -3,10 +3,9 @@
 import itertools
 
 import pytest
-import torch
 
 import condgen
-from toy import PAIRS, WORDS, same_weights
+from toy import PAIRS, WORDS
 
 MANY = [
     (" ".join(words), " ".join(WORDS[word] for word in words))
@@ -25,35 +24,44 @@ def chosen(config):
     return found["encoders"]["main"].get("hidden"), found["decoders"]["main"]["hidden"], found["train"]
 
 
-@pytest.mark.parametrize(("epochs", "width"), [(2, 128), (20, 160), (50, 192), (100, 256)])
-def test_a_longer_run_gets_a_wider_model_and_more_dropout(epochs, width):
+@pytest.fixture
+def ample(monkeypatch):
+    monkeypatch.setattr("condgen.training.sizing._AMPLE_PAIRS", 2500)
+
+
+@pytest.mark.parametrize(("epochs", "width"), [(2, 160), (70, 192), (100, 256)])
+def test_a_longer_run_gets_a_wider_model_and_more_dropout(epochs, width, ample):
     encoder, decoder, train = chosen(configured(epochs=epochs))
     assert (encoder, decoder, train["epochs"]) == (width, width, epochs)
     assert train["dropout_growth"] == pytest.approx(0.15 * (width / 256) ** 2, abs=0.001)
 
 
+def test_a_small_corpus_keeps_the_full_dropout_and_vocabulary():
+    config = condgen.check(configured(epochs=2))["config"]
+    assert (config["train"]["dropout_growth"], config["decoders"]["main"]["tokenizer"].get("size")) == (0.15, None)
+
+
 def test_without_a_budget_the_epochs_follow_from_the_pairs():
-    assert chosen(configured())[2]["epochs"] == 18
+    assert chosen(configured())[2]["epochs"] == 24
     assert chosen(configured(pairs=MANY[:110]))[2]["epochs"] == 40
 
 
 def test_minutes_and_steps_are_budgets_too():
-    assert [chosen(configured(minutes=minutes))[1] for minutes in (0.1, 600)] == [128, 256]
-    assert [chosen(configured(steps=steps))[1] for steps in (10, 100_000)] == [128, 256]
-    assert chosen(configured(minutes=600, epochs=2))[1] == 128
+    assert [chosen(configured(minutes=minutes))[1] for minutes in (0.1, 600)] == [160, 256]
+    assert [chosen(configured(steps=steps))[1] for steps in (10, 100_000)] == [160, 256]
+    assert chosen(configured(minutes=600, epochs=2))[1] == 160
 
 
 def test_a_width_that_is_given_turns_the_choice_off():
     assert chosen(configured(encoder={"type": "text", "hidden": 64}, epochs=2))[:2] == (64, 256)
-    assert chosen(configured(epochs=2) | {"preset": "textbook"})[1] > 128
 
 
-def test_a_narrow_decoder_gets_fewer_subwords_unless_it_names_their_number():
+def test_a_narrow_decoder_gets_fewer_subwords_unless_it_names_their_number(ample):
     def size(decoder, epochs):
         found = condgen.check(configured(decoder=decoder, epochs=epochs))["config"]
         return found["decoders"]["main"]["tokenizer"].get("size")
 
-    assert size("lstm", 2) < size("lstm", 50)
+    assert size("lstm", 2) < size("lstm", 70)
     assert size("lstm", 100) is None
     assert size({"type": "lstm", "tokenizer": {"size": 400}}, 2) == 400
 

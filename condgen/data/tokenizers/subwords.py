@@ -189,7 +189,11 @@ class SubwordTokenizer(Tokenizer):
         halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         merges = [(left, right) for left, right in halves if left in pieces and right in pieces]
         normalizers = [{"type": "Lowercase"}] * self.options.lowercase + [{"type": "NFC"}]
-        decoders = [{"type": "ByteFallback"}, {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+        decoders = [
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+        ]
         description = {
             "added_tokens": [],
             "normalizer": {"type": "Sequence", "normalizers": [*normalizers, {"type": "Prepend", "prepend": " "}]},
