@@ -17,7 +17,9 @@ from condgen.data.batching import usable_cores
 from processes import Finished, run, run_condgen
 
 NAME, PROMPT = "google-t5/t5-small", "summarize: "
-BEAMS, MAX_LENGTH, ROUGE_SLACK = (4, 2, 1), 48, 0.3
+MAX_LENGTH, ROUGE_SLACK = 48, 0.3
+THEIR_BEAMS = 4, 2, 1
+OUR_SEARCHES = (4, None), (4, 1.5), (2, 1.5), (1, None)  # beams and margins
 TRANSLATE = """
 import sys, ctranslate2, tokenizers
 folder, path, prompt, cores, beam, max_length = sys.argv[1:]
@@ -40,7 +42,7 @@ def install_peer(environment: Path) -> Path:
     """The Python of an environment with CTranslate2."""
     if not (environment / "bin/ct2-transformers-converter").exists():
         run(sys.executable, "-m", "venv", environment)
-        run(environment / "bin/pip", "install", "ctranslate2==4.9.5", "tokenizers")
+        run(environment / "bin/pip", "install", "ctranslate2==4.9.5", "tokenizers==0.23.3")
     return environment / "bin/python"
 
 
@@ -88,20 +90,20 @@ def main() -> None:
 
     print("| program | search | inputs/s | ROUGE-1 | MB |\n|---|---|---|---|---|")
     theirs, ours = [], []
-    for beam in BEAMS:
+    for beam in THEIR_BEAMS:
         done = run(python, "-c", TRANSLATE, converted, path, PROMPT, usable_cores(), beam, MAX_LENGTH)
         theirs.append(score("CTranslate2", f"beam {beam}", done))
-        for margin in (None, 1.5) if beam > 1 else (None,):
-            done = run_condgen("generate", graph, path, "--beam", beam, *(["--margin", margin] if margin else []))
-            ours.append(score("condgen", f"beam {beam}" + (f", margin {margin}" if margin else ""), done))
+    for beam, margin in OUR_SEARCHES:
+        done = run_condgen("generate", graph, path, "--beam", beam, *(["--margin", margin] if margin else []))
+        ours.append(score("condgen", f"beam {beam}" + (f", margin {margin}" if margin else ""), done))
 
     print("\n| CTranslate2 at | ratio at equal search | ratio at equal ROUGE-1 |\n|---|---|---|")
     for peer in theirs:
-        same = next(result for result in ours if result.search == peer.search)
+        same = next((f"{result.speed / peer.speed:.2f}" for result in ours if result.search == peer.search), "")
         as_good = [result for result in ours if result.rouge >= peer.rouge - ROUGE_SLACK]
         best = max(as_good, key=lambda result: result.speed, default=None)
         at_equal_rouge = f"{best.speed / peer.speed:.2f}, at {best.search}" if best else "not reached"
-        print(f"| {peer.search} | {same.speed / peer.speed:.2f} | {at_equal_rouge} |")
+        print(f"| {peer.search} | {same} | {at_equal_rouge} |")
 
 
 if __name__ == "__main__":

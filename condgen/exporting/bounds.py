@@ -22,6 +22,13 @@ class Bounds:
         """Notes that `result` is the first output of `node`."""
         self._nodes[result] = node.op_type, inputs, attributes
 
+    def before_relu(self, value: Value) -> Value | None:
+        """x, if the value is ReLU(x)."""
+        match self._nodes.get(value):
+            case "Relu", [x], _:
+                return x
+        return None
+
     def __getitem__(self, value: Value) -> float:
         if (stored := value.graph.constants.get(value.name)) is not None:
             return _largest(stored)

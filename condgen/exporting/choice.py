@@ -59,7 +59,7 @@ def fastest_search(graph: Model, trial: Trial) -> SearchOptions:
     own = graph.config.search
     if not trial.is_conclusive or not (earlier := trial.score(graph)):  # any search would keep a score of 0
         return own
-    for beam, margin in CANDIDATES:
+    for beam, margin in (candidate for candidate in CANDIDATES if candidate[0] <= own.beam):
         if keeps(trial.score(graph, beam=beam, margin=margin), earlier):
             return own.changed({"beam": beam, "margin": margin})
     return own

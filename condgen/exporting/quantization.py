@@ -72,9 +72,12 @@ class Int8Graph(FoldingGraph):
                 x = self.Cast(integers, to=FLOAT) * scales
             return self.MatMul(x, self._stored(weight, (0,)))
         integers, scales = self._columns(weight)
-        step, zero = np.float32(1 / 127), np.uint8(128)
-        ranges = self.ReduceMax(self.Abs(x), [-1])  # a row of zeros gives 0 / 0, which is quantized and then times 0
-        rows = self.QuantizeLinear(x / ranges, step, zero)
+        if unrectified := self._bounds.before_relu(x):  # quantizing to 0..255 does the ReLU too
+            x, ranges = unrectified, self.Relu(self.ReduceMax(unrectified, [-1]))
+            step, zero = np.float32(1 / 255), np.uint8(0)
+        else:
+            ranges, step, zero = self.ReduceMax(self.Abs(x), [-1]), np.float32(1 / 127), np.uint8(128)
+        rows = self.QuantizeLinear(x / ranges, step, zero)  # a range of 0 gives any integers, which are then times 0
         return self.MatMulIntegerToFloat(rows, integers, ranges, scales * step, zero, domain="com.microsoft")
 
     def _lstm(self, inputs: list[Any], weight: _Array | None, recurrent: _Array | None) -> list[Value] | None:

@@ -38,7 +38,7 @@ logger = logging.getLogger("condgen")
 _TRACED = 16  # inputs, among which tracing finds short and long ones
 _CHECK_SECONDS = 20  # about as long as torch may take over the inputs that the graph is compared on
 _MAX_BYTES = 2**31 - 2**24  # of the weights in one ONNX file, which leaves room for its nodes
-_CHOSEN = "beam", "margin", "n_best"  # the graph keeps the model's search if the user has set one of these
+_BATCH_SIZE = 128  # a graph's step has a fixed cost, which more inputs share
 _FORMATS = ["condgen", "onnx", "web"]
 Row = dict[str, Any]
 Precision = Literal["fp32", "int8"]
@@ -62,7 +62,7 @@ def export(
     a JavaScript package that runs it. The `precision` is by default int8 for "web", and else fp32. `overrides`
     may change the search of any. A copy keeps the model's calibration. The graph of a calibrated model is
     calibrated anew: on `calibrate_on`, which is as the data of `calibrate`, or else on the same rows. An int8 graph
-    gets the fastest beam and margin that keep its dev score, unless it is calibrated or those were set.
+    gets the fastest beam and margin that keep its dev score, unless those were set or a confidence needs them.
 
     Returns what was measured, which for a copy is an empty list. The model and its graph both decode `inputs`, a list
     or a file, or else the dev split's. Each has a row: its search, the outputs that equal torch's, the score, size and
@@ -86,9 +86,12 @@ def export(
         _check_search(trained.config.search)
         package = Package(trained.codec(name), trained.facts[name]) if format == "web" else None
         trial, rows = make_trial(trained, name, inputs), _calibration_rows(trained, name, calibrate_on)
-        # A confidence needs the runners-up that a narrow search drops, and its proof rows that have chosen nothing.
-        keeps_search = precision == "fp32" or rows is not None or _sets_beam(trained.config.search, overrides or {})
-        exported = write_graph(trained, staged, trial, precision, choose_search=not keeps_search)
+        given = _given_settings(trained.config.search, overrides or {})
+        # A confidence needs the runners-up, which a narrow search drops.
+        needs_beam = rows is not None or _is_for_confidence(trained, trial)
+        choose = precision == "int8" and not needs_beam and given.isdisjoint({"beam", "margin", "n_best"})
+        batch_size = trained.config.search.batch_size if "batch_size" in given else _BATCH_SIZE
+        exported = write_graph(trained, staged, trial, precision, choose_search=choose, batch_size=batch_size)
         measured = _compare(trained, exported, trial, precision)
         if rows:
             store(_calibration(trained, exported, name, rows), exported, staged)
@@ -102,7 +105,15 @@ def make_trial(model: Model, task: str, inputs: Any = None) -> Trial:
     return Trial.of(model, task, _examples(model, model.task(task), inputs))
 
 
-def write_graph(model: Model, out: ModelFolder, trial: Trial, precision: Precision, *, choose_search: bool) -> Model:
+def write_graph(
+    model: Model,
+    out: ModelFolder,
+    trial: Trial,
+    precision: Precision,
+    *,
+    choose_search: bool,
+    batch_size: int = _BATCH_SIZE,
+) -> Model:
     """Writes the graph of the trial's task to the empty folder `out`, and opens it. `model` must be on the CPU.
 
     With `choose_search`, it gets the fastest beam and margin that keep its score in the trial.
@@ -110,7 +121,7 @@ def write_graph(model: Model, out: ModelFolder, trial: Trial, precision: Precisi
     import_extra("onnx", "onnx")
     from condgen.exporting.defaults import set_defaults
 
-    task, search = model.task(trial.task), model.config.search.changed({"precision": "auto"})
+    task, search = model.task(trial.task), model.config.search.changed({"precision": "auto", "batch_size": batch_size})
     _check_search(search)
     _check_size(model, task, trial.examples[0], precision)
     graph = _graph(model, task, trial.examples, search, precision)
@@ -171,13 +182,15 @@ def _check_search(search: SearchOptions) -> None:
         )
 
 
-def _sets_beam(search: SearchOptions, overrides: Mapping[str, Any]) -> bool:
-    given = {
-        *search.set_beyond(()),
-        *(key.removeprefix("search.") for key in overrides),
-        *(overrides.get("search") or ()),
-    }
-    return not given.isdisjoint(_CHOSEN)
+def _given_settings(search: SearchOptions, overrides: Mapping[str, Any]) -> set[str]:
+    """The names of those that the user has set, in the model's configuration or for this export."""
+    dotted = (key.removeprefix("search.") for key in overrides)
+    return {*search.set_beyond(()), *dotted, *(overrides.get("search") or ())}
+
+
+def _is_for_confidence(model: Model, trial: Trial) -> bool:
+    """Whether its outputs are right or wrong as a whole, so that it is likely to be calibrated later."""
+    return model.codec(trial.task).tokenizer.writes_records or trial.metric.type == EXACT
 
 
 def _examples(model: Model, task: Task, inputs: Any) -> list[Example]:

@@ -48,7 +48,7 @@ def exported(trained, tmp_path_factory):
 def test_the_choice_is_reported_and_is_the_default_of_the_bare_graph(exported):
     model, rows = condgen.load(exported[0]), exported[1]
     assert [row["search"] for row in rows] == ["beam 5", "beam 1"]
-    assert model.config.search.beam == 1
+    assert (model.config.search.beam, model.config.search.batch_size) == (1, 128)
     feed = graph_inputs(model.codec(), model.codec().encode(EXAMPLES[:1])) | {"n_best": np.array(2)}
     assert model.backend.session.run(None, feed | {"beam": np.array(2)})[0].shape[:2] == (1, 2)
     with pytest.raises(Exception, match="n_best must be from 1 to beam"):
@@ -62,11 +62,12 @@ def test_the_choice_is_reported_and_is_the_default_of_the_bare_graph(exported):
         {"overrides": {"search": {"margin": None}}},
         {"overrides": {"search.n_best": 2}},
         {"calibrate_on": PAIRS[:40]},
+        {"overrides": {"metrics": ["exact_match"]}},
         {"precision": "fp32"},
     ],
-    ids=["beam", "margin", "n_best", "calibrated", "fp32"],
+    ids=["beam", "margin", "n_best", "calibrated", "exact_match", "fp32"],
 )
-def test_a_given_search_and_that_of_a_calibrated_graph_are_kept(options, exported, trained, tmp_path, monkeypatch):
+def test_a_given_search_and_one_that_confidence_needs_are_kept(options, exported, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(run, "_graph", lambda *_: onnx.load(exported[0] / "model.onnx"))  # to save time
     monkeypatch.setattr(run, "_compare", lambda *_: [])
     condgen.export(trained, tmp_path / "out", format="onnx", inputs=EXAMPLES, **{"precision": "int8"} | options)

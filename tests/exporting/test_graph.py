@@ -1,6 +1,7 @@
 """The exported graph finds what the search in torch finds, for every built-in module and for a user's."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ def exported(config, folder, inputs, *, spread=0.3, **options):
         for parameter in model.network.parameters() if spread else ():
             parameter.copy_(spread * torch.randn(parameter.shape, generator=generator))
     model.save(folder / "torch")
-    condgen.export(folder / "torch", folder / "onnx", format="onnx", inputs=inputs, **options)
+    with mock.patch("condgen.exporting.run._compare"):  # to save time: the tests compare the two more strictly
+        condgen.export(folder / "torch", folder / "onnx", format="onnx", inputs=inputs, **options)
     return condgen.load(folder / "torch", device="cpu"), condgen.load(folder / "onnx")
 
 
@@ -111,7 +113,8 @@ def test_a_table_a_text_and_a_picture_together(tmp_path):
     data = {"source": {name: name for name in encoders}, "target": "target", "train": rows[:4], "dev": rows[4:]}
     config = tiny_config(data=data, decoder={"copy": True}) | {"encoder": {"sources": encoders}}
     inputs = [{name: row[name] for name in encoders} for row in rows]
-    expect_same(*exported(config, tmp_path, inputs[:1]), inputs)
+    with mock.patch.multiple("condgen.exporting.slices", _MIN_WEIGHTS=1, _POSITIONS=20):  # as if they were large
+        expect_same(*exported(config, tmp_path, inputs[:1]), inputs)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "gpt2", "llama"])
