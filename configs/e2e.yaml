@@ -7,11 +7,9 @@ data:
   test: ${CONDGEN_DATA}/e2e/testset_w_refs.csv.gz
 encoder:
   type: table
-  hidden: 128
   substitute: [name, near]          # the data has only 34 names, which a model would learn by heart
-decoder: {type: lstm, hidden: 128, copy: true, tokenizer: {size: 1200}}
+decoder: {type: lstm, copy: true}
 metrics:
   - {type: bleu, lowercase: true}   # as the challenge scored it
   - stated_values
   - invented_numbers
-train: {epochs: 2, learning_rate: 0.01}

@@ -11,4 +11,3 @@ data:
     target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
 encoder: text
 decoder: lstm
-train: {epochs: 5}

@@ -10,5 +10,5 @@ data:
     source: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.en.gz
     target: ${CONDGEN_DATA}/multi30k/raw/test_2016_flickr.de.gz
 encoder: text
-decoder: lstm
+decoder: {type: lstm, hidden: 256}
 train: {epochs: 3}

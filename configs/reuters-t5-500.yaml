@@ -10,4 +10,3 @@ data:
 encoder: {type: pretrained, model: google-t5/t5-small, prompt: "summarize: "}
 decoder: {type: pretrained, model: google-t5/t5-small}
 metrics: [rouge1, rouge2, rougeL]
-train: {minutes: 3}

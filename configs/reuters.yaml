@@ -8,5 +8,4 @@ data:
 encoder: text
 decoder: {type: lstm, copy: true}   # most words of a headline, and nearly all its names, stand in the lead
 metrics: [rouge1, rouge2, rougeL]
-train: {epochs: 6}
 search: {no_repeat_ngram: 2}

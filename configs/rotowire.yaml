@@ -7,7 +7,7 @@ data:
   test: ${CONDGEN_DATA}/rotowire-sample/shared_task_test.jsonl.gz
   max_length: 2000
 encoder: table
-decoder: {type: lstm, copy: true, tokenizer: {type: words, split_punctuation: false}}   # the text is tokenized
+decoder: {type: lstm, hidden: 256, copy: true, tokenizer: {type: words, split_punctuation: false}}   # the text is tokenized
 metrics: [perplexity, {type: bleu, tokenize: none}, invented_numbers]
 train: {epochs: 6}
 search: {no_repeat_ngram: 6}

@@ -5,6 +5,6 @@ data:
   train: ${CONDGEN_DATA}/snips/train.jsonl.gz
   dev: ${CONDGEN_DATA}/snips/dev.jsonl.gz
   test: ${CONDGEN_DATA}/snips/test.jsonl.gz
-encoder: {type: text, hidden: 160}
-decoder: {type: lstm, hidden: 160, copy: true, tokenizer: record}   # the schema is inferred
+encoder: text
+decoder: {type: lstm, copy: true, tokenizer: record}   # the schema is inferred
 metrics: [exact_match, field_f1]

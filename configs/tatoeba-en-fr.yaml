@@ -7,5 +7,5 @@ data:
   target: 2
   split: {dev: 1000, test: 1000}    # a sentence with several translations has them all as references
 encoder: text
-decoder: lstm
+decoder: {type: lstm, hidden: 256}
 train: {minutes: 2}

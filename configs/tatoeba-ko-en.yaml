@@ -8,5 +8,5 @@ data:
   split: {dev: 500, test: 500}      # there are no official splits
 # With under 5,000 pairs, most Korean words are seen once. Splitting them at random teaches their parts.
 encoder: {type: text, tokenizer: {size: 2200, dropout: 0.1}}
-decoder: lstm
+decoder: {type: lstm, hidden: 256}
 train: {epochs: 20, learning_rate: 0.01}

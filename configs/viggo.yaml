@@ -5,7 +5,7 @@ data:
   train: ${CONDGEN_DATA}/viggo/train.jsonl.gz
   dev: ${CONDGEN_DATA}/viggo/dev.jsonl.gz
   test: ${CONDGEN_DATA}/viggo/test.jsonl.gz
-encoder: {type: text, hidden: 160}
-decoder: {type: lstm, hidden: 160, copy: true, tokenizer: record}   # the schema is inferred
+encoder: text
+decoder: {type: lstm, copy: true, tokenizer: record}   # the schema is inferred
 metrics: [exact_match, field_f1]
 train: {epochs: 12}

@@ -5,6 +5,6 @@ data:
   dev: ${CONDGEN_DATA}/webnlg/dev
   test: {path: "${CONDGEN_DATA}/webnlg/test/testdata_with_lex.xml", group_by: domain}   # seen and unseen, apart
 encoder: {type: table, layers: 2}
-decoder: {type: lstm, copy: true, tokenizer: {size: 2000}}
+decoder: {type: lstm, hidden: 256, copy: true, tokenizer: {size: 2000}}
 metrics: [{type: bleu, lowercase: true}]
 train: {epochs: 4}

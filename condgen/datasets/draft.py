@@ -135,12 +135,10 @@ def _text_model(encoder: str, examples: Sequence[Example]) -> list[str]:
 
 def _record_model(encoder: str, schema: Path | None) -> list[str]:
     """The lines of a model that writes records."""
-    has_width = "hidden" in registry.find("encoder", encoder).load().Options.model_fields
     return [
-        f"encoder: {{type: {encoder}{', hidden: 160' * has_width}}}    # 'condgen plugins' lists the choices",
+        f"encoder: {encoder}    # 'condgen plugins' lists the choices",
         "decoder:",
         "  type: lstm",
-        "  hidden: 160",
         f"  copy: {json.dumps(_has_text(encoder))}    # lets names and numbers of the input come out exactly",
         f"  tokenizer: {{type: {record_tokenizer()}, schema: {_printable(schema.name)}}}    # every output fits it"
         if schema

@@ -19,7 +19,7 @@ from condgen.training.schedule import DROPOUT_GROWTH, MAX_DEFAULT_EPOCHS
 
 FULL_WIDTH = 256
 # For each width, the pairs that a run must read, repeats included, for it to do better than the next narrower one.
-_PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 160_000, 160: 0}
+_PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 120_000, 160: 0}
 _FEWEST_PAIRS_READ = 60_000
 _AMPLE_PAIRS = 30_000
 _CHARACTERS_A_SECOND = {torch.bfloat16: 65_000, torch.float32: 25_000}  # that one core trains on, at the full width
@@ -82,7 +82,7 @@ def _default_epochs(config: Config, pairs: float) -> int:
     """Records get more, since only a whole one counts as right. So does a small corpus, whose epochs cost little."""
     tokenizers = (dict(decoder).get("tokenizer") for decoder in config.decoders.values())
     has_records = any(registry.find("tokenizer", t["type"]).load().writes_records for t in tokenizers if t)
-    epochs = max((1400 if has_records else 1000) / math.sqrt(pairs), _FEWEST_PAIRS_READ / pairs, 2)
+    epochs = max((1400 if has_records else 800) / math.sqrt(pairs), _FEWEST_PAIRS_READ / pairs, 2)
     return min(round(epochs), MAX_DEFAULT_EPOCHS)
 
 

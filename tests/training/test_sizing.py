@@ -29,7 +29,7 @@ def ample(monkeypatch):
     monkeypatch.setattr("condgen.training.sizing._AMPLE_PAIRS", 2500)
 
 
-@pytest.mark.parametrize(("epochs", "width"), [(2, 160), (70, 192), (100, 256)])
+@pytest.mark.parametrize(("epochs", "width"), [(2, 160), (50, 192), (100, 256)])
 def test_a_longer_run_gets_a_wider_model_and_more_dropout(epochs, width, ample):
     encoder, decoder, train = chosen(configured(epochs=epochs))
     assert (encoder, decoder, train["epochs"]) == (width, width, epochs)
@@ -61,7 +61,7 @@ def test_a_narrow_decoder_gets_fewer_subwords_unless_it_names_their_number(ample
         found = condgen.check(configured(decoder=decoder, epochs=epochs))["config"]
         return found["decoders"]["main"]["tokenizer"].get("size")
 
-    assert size("lstm", 2) < size("lstm", 70)
+    assert size("lstm", 2) < size("lstm", 50)
     assert size("lstm", 100) is None
     assert size({"type": "lstm", "tokenizer": {"size": 400}}, 2) == 400
 
