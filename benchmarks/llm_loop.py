@@ -2,7 +2,7 @@
 
 Run: python benchmarks/llm_loop.py {logs,intent,loop} FOLDER
 
-logs    The same pairs as chat logs and as records: both go through `init`, and the logs on to `serve`.
+logs    The same pairs as chat logs and as records: both go through `init` and a short run, and the logs on to `serve`.
 intent  Trains without one intent, and updates with 50 rows of it.
 loop    Starts from 500 rows, serves the rest of train in four rounds, and updates on the log after each.
 
@@ -13,31 +13,28 @@ import gzip
 import json
 import os
 import random
-import re
 import resource
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
 import openai
 
 import condgen
-from processes import run_condgen
+from processes import mock_llm, run_condgen, serving
 
 Row = dict[str, Any]
 PROMPT = "Give the intent and the slots of the request, as one JSON object."
 INTENT, NEW_ROWS = "GetWeather", 50
 FIRST_ROWS, ROUNDS = 500, 4
+SHORT_EPOCHS = 1  # for `logs`, which compares two runs
 SPLITS = {
     name: list(map(json.loads, gzip.open(Path(os.environ["CONDGEN_DATA"], f"snips/{name}.jsonl.gz"))))  # noqa: SIM115
     for name in ("train", "dev", "test")
 }
+BY_TEXT = {row["text"]: row for rows in SPLITS.values() for row in rows}
 
 
 def write(path: str, rows: list[Row]) -> str:
@@ -67,51 +64,29 @@ def cpu_seconds(*command: str, out: str) -> float:
     """Runs a command that trains into `out`, unless it has been run."""
     if not (record := Path(f"{out}.seconds")).exists():
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        finished = run_condgen(*command, "--out", out)
+        with open(f"{out}.txt", "w") as log:
+            condgen_command = [sys.executable, "-m", "condgen", *command, "--out", out]
+            subprocess.run(condgen_command, stdout=log, stderr=log, check=True)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        Path(f"{out}.txt").write_text(finished.log + finished.output)
         record.write_text(str(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime))
     return float(record.read_text())
 
 
-class MockLlm(BaseHTTPRequestHandler):
-    rows = {row["text"]: row for rows in SPLITS.values() for row in rows}
-
-    def do_POST(self) -> None:
-        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
-        choice = {"index": 0, "message": answer(self.rows[messages[-1]["content"]]), "finish_reason": "stop"}
-        body = json.dumps({"object": "chat.completion", "choices": [choice]}).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_: object) -> None:
-        pass
+def knowing_the_labels(request: Row) -> Row:
+    message = answer(BY_TEXT[request["messages"][-1]["content"]])
+    return {"object": "chat.completion", "choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
 
 
-@contextmanager
-def client_of(model: str, *flags: str) -> Iterator[openai.OpenAI]:
-    command = [sys.executable, "-m", "condgen", "serve", model, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            port = next(found[1] for line in server.stderr if (found := re.search(r"Serving on .*?:(\d+)/", line)))
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
-        finally:
-            server.terminate()
-
-
-def ask(client: openai.OpenAI, rows: list[Row]) -> list[tuple[bool, bool]]:
-    """For each row: whether the model answered it, and whether the answer is right."""
+def ask(model: str, rows: list[Row], *flags: str) -> list[tuple[bool, bool]]:
+    """Serves the model to the openai client. For each row: whether the model answered, and whether that is right."""
 
     def outcome(row: Row) -> tuple[bool, bool]:
         response: Any = client.chat.completions.create(model="llm", messages=request(row["text"]))
         record = json.loads(response.choices[0].message.content.removeprefix("```json").removesuffix("```"))
         return response.answered_by == "model", record == row["command"]
 
-    with ThreadPoolExecutor(32) as pool:
+    with serving(model, *flags) as (_, port), ThreadPoolExecutor(32) as pool:
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
         return list(pool.map(outcome, rows))
 
 
@@ -134,10 +109,10 @@ def logs() -> None:
         }
     for name in found["logs"]:
         print(f"The {name} are {'the same' if found['logs'][name] == found['records'][name] else 'DIFFERENT'}.")
-    seconds = cpu_seconds("train", "logs/task.yaml", out="logs/model")
-    with client_of("logs/model") as client:
-        served = percent([is_right for _, is_right in ask(client, SPLITS["test"])])
-    print(f"Trained in {seconds:.0f} CPU seconds. Exact match on test, by the openai client: {served}")
+    for form in found:
+        cpu_seconds("train", f"{form}/task.yaml", "--set", f"train.epochs={SHORT_EPOCHS}", out=f"{form}/model")
+    print(f"Exact match on test, from records: {condgen.load('records/model').evaluate().scores['exact_match']:.1f}")
+    print(f"From logs, by the openai client: {percent([right for _, right in ask('logs/model', SPLITS['test'])])}")
 
 
 def intent() -> None:
@@ -161,10 +136,6 @@ def intent() -> None:
 def loop() -> None:
     rows = random.Random(0).sample(SPLITS["train"], len(SPLITS["train"]))
     seconds = cpu_seconds("train", init("task.yaml", write("first.jsonl", as_log(rows[:FIRST_ROWS]))), out="model-0")
-    ThreadingHTTPServer.request_queue_size = 128
-    llm = ThreadingHTTPServer(("127.0.0.1", 0), MockLlm)
-    threading.Thread(target=llm.serve_forever, daemon=True).start()
-    fallback = ["--fallback", f"http://127.0.0.1:{llm.server_port}/v1", "--fallback-model", "mock"]
     print("| round | CPU seconds to train | requests | answered locally | right among those | right in all |")
     print("|---" * 6 + "|")
     traffic = {str(number + 1): rows[FIRST_ROWS + number :: ROUNDS] for number in range(ROUNDS)}
@@ -172,8 +143,9 @@ def loop() -> None:
         model, log, saved = f"model-{number}", f"hard-{name}.jsonl", Path(f"outcomes-{name}.json")
         if not saved.exists():
             Path(log).unlink(missing_ok=True)
-            with client_of(model, *fallback, "--log", log) as client:
-                saved.write_text(json.dumps(ask(client, requests)))
+            with mock_llm(knowing_the_labels) as llm:
+                outcomes = ask(model, requests, "--fallback", llm, "--fallback-model", "mock", "--log", log)
+            saved.write_text(json.dumps(outcomes))
         local, right = map(list, zip(*(outcomes := json.loads(saved.read_text())), strict=True))
         shares = percent(local), percent([is_right for is_local, is_right in outcomes if is_local]), percent(right)
         print(f"| {name} | {seconds:.0f} | {len(requests):,} | {' | '.join(shares)} |", flush=True)

@@ -1,5 +1,6 @@
 """The processes of a benchmark: a command, with what it cost, or a server."""
 
+import json
 import os
 import re
 import subprocess
@@ -7,10 +8,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -56,11 +59,34 @@ def run_condgen(*arguments: object) -> Finished:
 
 
 @contextmanager
-def serving(model: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
+def serving(model: object, *flags: str) -> Iterator[tuple[subprocess.Popen[str], int]]:
     """A process of `condgen serve`, and its port."""
-    command = [sys.executable, "-m", "condgen", "serve", model, "--port", "0"]
+    command = [sys.executable, "-m", "condgen", "serve", str(model), "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield server, int(re.findall(r":(\d+)/", server.stderr.readline())[0])
+            port = next(found[1] for line in server.stderr if (found := re.search(r"Serving on .*:(\d+)/", line)))
+            threading.Thread(target=server.stderr.read, daemon=True).start()  # or its warnings would fill the pipe
+            yield server, int(port)
         finally:
             server.terminate()
+
+
+@contextmanager
+def mock_llm(respond: Callable[[dict[str, Any]], object]) -> Iterator[str]:
+    """The address of a local server that answers each request for a chat completion with `respond(request)`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            response = respond(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            with suppress(OSError):  # the client was killed
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(json.dumps(response).encode())
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"

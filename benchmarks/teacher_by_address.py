@@ -5,58 +5,30 @@ Run: python benchmarks/teacher_by_address.py TEACHER INPUTS.txt WORK_FOLDER
 
 import json
 import os
-import socket
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
 
 import condgen
+from processes import mock_llm, serving
 
 teacher, inputs, work = map(Path, sys.argv[1:])
 os.environ["CONDGEN_CACHE"] = str(work / "cache")
-CONDGEN, asked = [sys.executable, "-m", "condgen"], Counter()
-with socket.socket() as free:
-    free.bind(("127.0.0.1", 0))
-    port = free.getsockname()[1]
-served = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=600)
+asked, http = Counter(), httpx.Client(trust_env=False, timeout=600)
 
 
-class Counting(BaseHTTPRequestHandler):
-    """Stands before the server, and counts the requests for each input."""
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        asked[request["messages"][-1]["content"]] += 1
-        response = served.post(self.path, json=request)
-        with suppress(OSError):  # the client was killed
-            self.send_response(response.status_code)
-            self.end_headers()
-            self.wfile.write(response.content)
-
-    def log_message(self, *_):
-        pass
+def count_and_pass_on(request):
+    asked[request["messages"][-1]["content"]] += 1
+    return http.post(f"http://127.0.0.1:{port}/v1/chat/completions", json=request).json()
 
 
-def is_up():
-    with suppress(httpx.TransportError):
-        return served.get("/health")
-
-
-counting = ThreadingHTTPServer(("127.0.0.1", 0), Counting)
-threading.Thread(target=counting.serve_forever, daemon=True).start()
-distill = [*CONDGEN, "distill", f"http://127.0.0.1:{counting.server_port}/v1", inputs, "--teacher-model", "teacher"]
-distill += ["--out", work / "student", "--timeout", "600", "--set", "train.steps=1", "--set", "search.beam=1"]
-server = subprocess.Popen([*CONDGEN, "serve", teacher, "--port", str(port)])
-try:
-    while server.poll() is None and not is_up():
-        time.sleep(0.5)
+with serving(teacher) as (_, port), mock_llm(count_and_pass_on) as address:
+    distill = [sys.executable, "-m", "condgen", "distill", address, inputs, "--teacher-model", "teacher"]
+    distill += ["--out", work / "student", "--timeout", "600", "--set", "train.steps=1", "--set", "search.beam=1"]
     run, half = subprocess.Popen(distill), len(inputs.read_text().splitlines()) // 2
     while run.poll() is None and len(asked) < half:
         time.sleep(0.01)
@@ -64,8 +36,6 @@ try:
     run.wait()
     before_kill = len(asked)
     subprocess.run(distill, check=True)
-finally:
-    server.terminate()
 
 student = condgen.load(work / "student")
 by_address = {row.source: row.references[0] for split in ("train", "dev") for row in student.examples(split)}

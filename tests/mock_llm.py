@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,7 +13,7 @@ HANG = object()
 
 @dataclass
 class Raw:
-    """A whole response, in place of an answer's text."""
+    """A whole response, in place of an answer's text. A `body` that is a generator is sent as server-sent events."""
 
     body: object
     status: int = 200
@@ -22,6 +23,10 @@ class Raw:
 def completion(content, finish_reason="stop", **more):
     choice = {"message": {"role": "assistant", "content": content, **more}, "finish_reason": finish_reason}
     return Raw({"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}})
+
+
+def chunk(delta, finish_reason=None):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
 
 def error(status, message="no"):
@@ -37,7 +42,7 @@ class MockLlm(ThreadingHTTPServer):
     def __init__(self, answer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address, self.answer, self.first = f"http://127.0.0.1:{self.server_port}/v1", answer, {}
-        self.models, self.requests, self.keys, self.closing = ["mock"], [], set(), threading.Event()
+        self.models, self.requests, self.headers, self.closing = ["mock"], [], [], threading.Event()
 
     @property
     def asked(self):
@@ -51,8 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.server.requests.append(request := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.server.keys.add(self.headers["Authorization"])
-        message = request["messages"][-1]["content"]
+        self.server.headers.append(self.headers)
+        message = str(request["messages"][-1]["content"])
         reply = self.server.first[message].pop(0) if self.server.first.get(message) else self.server.answer(message)
         if reply is HANG:
             self.server.closing.wait()
@@ -60,20 +65,23 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(reply if isinstance(reply, Raw) else completion(reply))
 
     def _send(self, reply):
-        body = (reply.body if isinstance(reply.body, str) else json.dumps(reply.body)).encode()
-        with suppress(OSError):
+        with suppress(OSError):  # the client has left
             self.send_response(reply.status)
-            for name, value in {
-                "Content-Type": "application/json",
-                "Content-Length": len(body),
-                **reply.headers,
-            }.items():
+            for name, value in {"Content-Type": "application/json", **reply.headers}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            if isinstance(reply.body, Iterator):
+                for event in reply.body:
+                    self.wfile.write(b": ping\r\n\r\ndata: %s\r\n\r\n" % _as_bytes(event))
+            else:
+                self.wfile.write(_as_bytes(reply.body))
 
     def log_message(self, *_):
         pass
+
+
+def _as_bytes(body):
+    return (body if isinstance(body, str) else json.dumps(body, ensure_ascii=False)).encode()
 
 
 @contextmanager

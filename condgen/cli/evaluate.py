@@ -7,7 +7,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import TABLES, CutOff, as_json, print_parts, print_scores, with_fields, write_rows
+from condgen.cli.output import TABLES, CutOff, as_json, print_parts, print_scores, print_usage, with_fields, write_rows
 from condgen.errors import CondgenError
 from condgen.folder import ModelFolder
 
@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
         raise CondgenError(f"--output {args.output} must name a file in a folder that exists.")
     if args.output and args.output.exists() and args.output.suffix.lower() not in (*TABLES, ".json", ".jsonl"):
         raise CondgenError(f"--output {args.output} exists, and may be an input of another kind. Choose another file.")
-    model = flags.model(args)
+    model, fallback = flags.model(args), flags.fallback(args)
     data_files = [path for task in model.config.tasks.values() for path in task.data.files()]
     inputs = filter(None, [args.data, args.source, *(args.target or []), *data_files, *ModelFolder(args.model).files()])
     if args.output and args.output.resolve() in [path.resolve() for path in inputs]:
@@ -47,7 +47,7 @@ def run(args: Namespace) -> None:
             metrics=flags.metrics(args, model.config.tasks[task].metrics),
             task=task,
             search_errors=args.search_errors,
-            fallback=flags.fallback(args),
+            fallback=fallback,
             **flags.search(args),
         )
         for task in tasks
@@ -70,6 +70,7 @@ def run(args: Namespace) -> None:
         for example, output in zip(examples[task], result.generations, strict=False):
             cut_off.add(example.place, output)
     cut_off.warn()
+    print_usage(fallback)
 
 
 def _parts(result: "condgen.Evaluation") -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import condgen
 from condgen.cli import flags
-from condgen.cli.output import CutOff, as_json, generation_fields, one_line
+from condgen.cli.output import CutOff, as_json, generation_fields, one_line, print_usage
 from condgen.data.batching import CHUNK, in_chunks
 from condgen.data.examples import Example
 from condgen.data.readers.lines import HEAD, refuse_markup
@@ -47,13 +47,14 @@ def run(args: Namespace) -> None:
             pending.append(chunk)
             yield chunk
 
-    cut_off = CutOff()
-    for outputs in model.stream(recorded_chunks(), task=args.task, fallback=flags.fallback(args), **flags.search(args)):
+    cut_off, fallback = CutOff(), flags.fallback(args)
+    for outputs in model.stream(recorded_chunks(), task=args.task, fallback=fallback, **flags.search(args)):
         for example, output in zip(pending.pop(), outputs, strict=True):
             print(_line(example.source, output, args))
             cut_off.add(example.place, output)
         sys.stdout.flush()
     cut_off.warn()
+    print_usage(fallback)
 
 
 def _chunks(model: "condgen.Model", args: Namespace) -> Iterable[list[Example]]:

@@ -187,3 +187,9 @@ def _escape_formula(value: Any) -> Any:
         return value
     text = one_line(value)
     return "'" + text if _FORMULA.match(text) else text
+
+
+def print_usage(fallback: "condgen.Endpoint | str | None") -> None:
+    """What an LLM was asked for, which may cost money."""
+    if isinstance(fallback, condgen.Endpoint):
+        print(f"The fallback gave {fallback.usage}.", file=sys.stderr)

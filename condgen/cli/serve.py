@@ -5,7 +5,7 @@ from pathlib import Path
 
 import condgen
 from condgen.cli import flags
-from condgen.config.address import is_address, read_prompt_file
+from condgen.config.address import read_prompt_file
 from condgen.errors import CondgenError
 
 
@@ -27,9 +27,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    prompt = None
-    if args.prompt and not is_address(args.fallback):  # an LLM's prompt serves the same end
-        prompt, args.prompt = read_prompt_file(args.prompt), None
+    prompt, args.prompt = args.prompt and read_prompt_file(args.prompt), None  # it is the job's, also with no LLM
     fallback, model = flags.fallback(args), flags.model(args)
     examples = dict(_read_example(model, argument) for argument in args.example)
     example = examples if len(model.config.tasks) > 1 else examples.get(model.task_name())

@@ -43,6 +43,14 @@ def read_prompt(messages: Any) -> Prompt:
     return Prompt(as_system_prompt(system), _text(turns[0]))
 
 
+def write_messages(
+    system: str | None = None, user: str | None = None, assistant: str | None = None
+) -> list[dict[str, str]]:
+    """A message for each turn that has a text."""
+    turns = {"system": system, "user": user, "assistant": assistant}
+    return [{"role": role, "content": text} for role, text in turns.items() if text]
+
+
 def as_system_prompt(text: str) -> str:
     """The form in which system prompts are stored and compared."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip())

@@ -16,6 +16,7 @@ from condgen.config.address import Address, server_digest
 from condgen.config.data_section import describe_file
 from condgen.config.resolve import load_config
 from condgen.config.schema import LlmTeacher
+from condgen.data.chat import write_messages
 from condgen.data.corpus import Skipped
 from condgen.data.examples import Example, as_text, fingerprint, is_blank
 from condgen.data.overlap import source_key
@@ -114,7 +115,7 @@ class LlmLesson:
     @cached_property
     def _labeller(self) -> LlmLabeller:
         keys = asdict(self._endpoint.named())
-        address, _ = keys.pop("address"), keys.pop("cache")
+        address, *_ = map(keys.pop, ("address", "cache", "usage"))
         teacher = LlmTeacher(address=Address(address), server=server_digest(address), **keys)
         return LlmLabeller(teacher, self._display.console.print if self._display else lambda _: None)
 
@@ -127,8 +128,7 @@ class LlmLesson:
             self._display.on_end()
 
     def _log_line(self, pair: Example) -> str:
-        turns = {"system": self._endpoint.prompt, "user": pair.source, "assistant": pair.references[0]}
-        messages = [{"role": role, "content": content} for role, content in turns.items() if content]
+        messages = write_messages(self._endpoint.prompt, pair.source, pair.references[0])
         return json.dumps({"messages": messages}, ensure_ascii=False) + "\n"
 
     def _config(self, train: Mapping[str, Any], pairs: Sequence[Example], *, has_records: bool) -> dict[str, Any]:

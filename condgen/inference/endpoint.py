@@ -19,6 +19,22 @@ KEY = "OPENAI_API_KEY"
 _RETRIES = 4  # of a 408, 409, 429 or 5xx, or a lost connection; the client pauses for about 7 seconds in all
 
 
+@dataclass
+class Usage:
+    """The answers that an LLM gave, and the tokens that it read and wrote for them, as its server counts those."""
+
+    answers: int = 0
+    read: int = 0
+    written: int = 0
+
+    def add(self, read: int, written: int) -> None:
+        self.answers, self.read, self.written = self.answers + 1, self.read + read, self.written + written
+
+    def __str__(self) -> str:
+        tokens = f", for which it read {self.read:,} tokens and wrote {self.written:,}" * bool(self.read)
+        return f"{self.answers:,} answer{'s' * (self.answers != 1)}{tokens}"
+
+
 @dataclass(frozen=True)
 class Endpoint:
     """A server that speaks OpenAI's chat completions, as a teacher or a fallback. Its key is in OPENAI_API_KEY.
@@ -32,6 +48,7 @@ class Endpoint:
         parallel: The most requests in flight.
         timeout: The seconds that one answer may take.
         cache: Whether answers are kept on disk, so that no request is paid for twice.
+        usage: The `answers` that it has given as a fallback, with the tokens `read` and `written`.
     """
 
     address: str
@@ -43,6 +60,7 @@ class Endpoint:
     parallel: int = 8
     timeout: float = 60
     cache: bool = True
+    usage: Usage = field(default_factory=Usage, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "address", base_url(self.address))
@@ -82,7 +100,7 @@ class Endpoint:
         return replace(self, model=names[0])
 
     def explain(self, error: Exception) -> str:
-        """What the server did, in words that follow its address. They never hold the key, which a server may echo."""
+        """What the server did, in words that follow its address. They never hold the key."""
         openai = import_extra("openai", "llm")
         if isinstance(error, TimeoutError | openai.APITimeoutError):
             return f"gave no answer in {self.timeout:g} seconds"
@@ -112,7 +130,12 @@ def _key() -> str:
     return key
 
 
+def without_key(text: str) -> str:
+    """A server may echo the key in its errors."""
+    return text.replace(key, KEY) if (key := _key()) else text
+
+
 def _quoted(message: object) -> str:
     """Another program's message: short, on one line, and without the key."""
-    text = str(message).replace(_key(), KEY) if _key() else str(message)
-    return json.dumps(" ".join(text.split())[:200], ensure_ascii=False)[1:-1].replace('\\"', '"')
+    line = " ".join(without_key(str(message)).split())
+    return json.dumps(line[:200], ensure_ascii=False)[1:-1].replace('\\"', '"')

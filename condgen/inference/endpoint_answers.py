@@ -107,7 +107,7 @@ class LlmFallback:
             return [None] * len(examples)
         outputs, unusable = list[Generation | None](), Skipped("input")
         with open_cache(_cache_path(self._endpoint) if self._endpoint.cache else None) as cache:
-            ask(self._endpoint, list(dict.fromkeys(filter(None, messages))), cache, lambda *_: None)
+            ask(self._endpoint, list(dict.fromkeys(filter(None, messages))), cache)
             for example, message in zip(examples, messages, strict=True):
                 answer = cached_answer(cache, message, self._records)
                 if answer.fault and message:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from condgen.data.chat import write_messages
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
 from condgen.inference.endpoint import KEY, Endpoint
@@ -28,7 +29,7 @@ _HOPELESS = {  # by status, the remedy for what no other request would get past
 
 
 @dataclass(frozen=True)
-class Reply:
+class _Reply:
     """What came of one request: a `choice`, or else the cause of its `failure`."""
 
     choice: Choice | None = None
@@ -41,13 +42,12 @@ def request_body(
 ) -> dict[str, Any]:
     """All of a request but the user's message."""
     format = schema and {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
-    messages = [{"role": "system", "content": prompt}] if prompt else []
-    body = {"model": model, "messages": messages, "temperature": 0, "response_format": format, **fields}
+    body = {"model": model, "messages": write_messages(prompt), "temperature": 0, "response_format": format, **fields}
     return {name: value for name, value in body.items() if value is not None}
 
 
 def ask(
-    endpoint: Endpoint, messages: Sequence[str], cache: AnswerCache, on_reply: Callable[[str, Reply], None]
+    endpoint: Endpoint, messages: Sequence[str], cache: AnswerCache, on_answer: Callable[[str], None] = lambda _: None
 ) -> None:
     """Puts the answers to the user's `messages` into the cache. Those that fail get one more try, at the end.
 
@@ -65,6 +65,8 @@ def ask(
             for number, (message, reply, ended_before) in enumerate(replies, 1):
                 if reply.choice:
                     cache.add_answer(message, reply.choice)
+                    endpoint.usage.add(*reply.tokens)
+                    on_answer(message)
                     answered, in_a_row = number, 0
                 else:
                     cache.add_failure(message, reply.failure)
@@ -74,15 +76,14 @@ def ask(
                         f"{endpoint.address} failed {in_a_row} times in a row. It {reply.failure}. Mend that, or for "
                         "a busy server lower --parallel or raise --timeout. Cached answers are not asked for again."
                     )
-                on_reply(message, reply)
 
 
-def _replies(endpoint: Endpoint, messages: Iterable[str]) -> Generator[tuple[str, Reply, int]]:
+def _replies(endpoint: Endpoint, messages: Iterable[str]) -> Generator[tuple[str, _Reply, int]]:
     """Each message and its reply, as they come, with the number of replies that came before its request began.
 
     A request begins only once the caller is done with a reply, so a kill loses no more than `parallel` answers.
     """
-    waiting, running, ended = iter(messages), dict["Future[Reply]", tuple[str, int]](), 0
+    waiting, running, ended = iter(messages), dict["Future[_Reply]", tuple[str, int]](), 0
     body = request_body(endpoint.model, endpoint.prompt, endpoint.schema, endpoint.request)
     with (  # an event loop in a thread of its own, since the caller's may have one already, as in a notebook
         import_extra("anyio.from_thread", "llm").start_blocking_portal() as portal,
@@ -103,11 +104,11 @@ def _replies(endpoint: Endpoint, messages: Iterable[str]) -> Generator[tuple[str
                 future.cancel()
 
 
-def _raises(future: Future[Reply]) -> bool:
+def _raises(future: Future[_Reply]) -> bool:
     return future.exception() is not None
 
 
-async def _request(endpoint: Endpoint, client: AsyncOpenAI, body: Mapping[str, Any], message: str) -> Reply:
+async def _request(endpoint: Endpoint, client: AsyncOpenAI, body: Mapping[str, Any], message: str) -> _Reply:
     messages: Any = [*body["messages"], {"role": "user", "content": message}]
     fields = {name: value for name, value in body.items() if name not in ("model", "messages")}
     create = client.chat.completions.with_raw_response.create
@@ -118,17 +119,17 @@ async def _request(endpoint: Endpoint, client: AsyncOpenAI, body: Mapping[str, A
         is_down = type(error.__cause__).__name__ == "ConnectError"  # of httpx or its fork, by the client's version
         if remedy := "Start it, or mend the address." if is_down else _HOPELESS.get(getattr(error, "status_code", 0)):
             raise CondgenError(f"{endpoint.address} {endpoint.explain(error)}. {remedy}") from None
-        return Reply(failure=endpoint.explain(error))
+        return _Reply(failure=endpoint.explain(error))
     try:
         return _read(json.loads(response.content))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        return Reply(failure=endpoint.explain(error))
+        return _Reply(failure=endpoint.explain(error))
 
 
-def _read(completion: Any) -> Reply:
+def _read(completion: Any) -> _Reply:
     choice, usage = completion["choices"][0], completion.get("usage") or {}
     if (reason := choice.get("finish_reason")) in ("error", "abort"):
-        return Reply(failure="broke off its answer")
+        return _Reply(failure="broke off its answer")
     message = {key: choice["message"].get(key) for key in ("content", "tool_calls", "refusal")}
     tokens = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
-    return Reply({"message": {"role": "assistant", **message}, "finish_reason": reason}, tokens)
+    return _Reply({"message": {"role": "assistant", **message}, "finish_reason": reason}, tokens)

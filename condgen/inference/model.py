@@ -311,6 +311,19 @@ class Model:
         settings = self._settings(task, search)
         return setup_of(self.backend.searcher(settings), settings.options)
 
+    def fallback_model(self, fallback: Model | str | os.PathLike[str], *, task: str | None = None) -> tuple[Model, str]:
+        """The model that `fallback` names, and its task that would answer for this one. It refuses another job's."""
+        other, name = self._open_model(fallback, self.task_name(task))
+        if not isinstance(other, Model):
+            raise CondgenError(
+                f"The fallback is {other!r:.40}, which is no model. Give a folder, a Model or an address."
+            )
+        with at("The fallback"):
+            ours, theirs = self.codec(task), other.codec(name)
+            if ours.sources.keys() != theirs.sources.keys() or ours.reads_files != theirs.reads_files:
+                raise CondgenError("it reads another kind of input than the model. Name one for the same job.")
+        return other, other.task_name(name)
+
     def _generator(
         self, task: str | None, sentences: bool | str | None, search: Mapping[str, Any], fallback: Any = None
     ) -> tuple[_PrefixesAndPhrases, Generator]:
@@ -359,15 +372,7 @@ class Model:
             if endpoint.prompt is None and self.facts[task].system_prompt is None:
                 self._warn_once("The model remembers no system prompt, so the LLM gets bare inputs. Give a --prompt.")
             return LlmFallback(endpoint, self.codec(task), self.facts[task])
-        other, name = self._open_model(fallback, task)
-        if not isinstance(other, Model):
-            raise CondgenError(
-                f"The fallback is {other!r:.40}, which is no model. Give a folder, a Model or an address."
-            )
-        with at("The fallback"):
-            ours, theirs = self.codec(task), other.codec(name)
-            if ours.sources.keys() != theirs.sources.keys() or ours.reads_files != theirs.reads_files:
-                raise CondgenError("it reads another kind of input than the model. Name one for the same job.")
+        other, name = self.fallback_model(fallback, task=task)
         return partial(other.generate, task=name)
 
     def _settings(self, task: str | None, search: Mapping[str, Any]) -> Settings:

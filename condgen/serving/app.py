@@ -51,12 +51,16 @@ _RESPONSES: Any = {status: {"model": messages.Refusal, "description": about} for
 
 
 def make_app(
-    model: "Model", example: Any = None, fallback: Any = None, log: str | os.PathLike[str] | None = None
+    model: "Model",
+    example: Any = None,
+    fallback: Any = None,
+    log: str | os.PathLike[str] | None = None,
+    prompt: str | None = None,
 ) -> FastAPI:
     """An ASGI application for `model`. The other arguments are as `serve` takes them."""
     description = describe(model, example, has_fallback=fallback is not None)
-    runner, second = Runner(model), open_fallback(model, fallback, log)
-    chat = Chat(runner, description.name, second)
+    runner, second = Runner(model), open_fallback(model, fallback, log, prompt)
+    chat = Chat(runner, description.name, second, prompt or (second.prompt if second else None))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

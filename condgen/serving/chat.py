@@ -12,7 +12,7 @@ from typing import Any
 from fastapi import HTTPException, Response
 from fastapi.concurrency import run_in_threadpool
 
-from condgen.data.chat import Prompt, as_system_prompt, read_prompt
+from condgen.data.chat import Prompt, as_system_prompt, read_prompt, write_messages
 from condgen.data.codec import Codec
 from condgen.data.examples import Example
 from condgen.data.schemas import schema_of
@@ -55,16 +55,19 @@ class _Answer:
 
 
 class Chat:
-    """Answers requests for chat completions.
+    """Answers requests for chat completions. `prompt` is a system prompt that asks for the model's job.
 
     Attributes:
         models: By name, the entries of GET /v1/models.
     """
 
-    def __init__(self, runner: Runner, name: str, fallback: Fallback | None) -> None:
+    def __init__(self, runner: Runner, name: str, fallback: Fallback | None, prompt: str | None) -> None:
         self._runner, self._model, self._fallback = runner, runner.model, fallback
         tasks = list(runner.model.config.tasks)
         self._names = {task: task if len(tasks) > 1 else name for task in tasks}
+        given = {as_system_prompt(prompt)} if prompt else set()
+        # The system prompts that ask for each task's job. The empty one stands for none.
+        self._prompts = {task: {facts.system_prompt or "", *given} for task, facts in runner.model.facts.items()}
         entry = {"object": "model", "created": int(time.time()), "owned_by": "condgen"}
         self.models = {name: {"id": name, **entry} for name in self._names.values()}
         self._writers = {task: _Writer(runner, task) for task in tasks}
@@ -90,19 +93,14 @@ class Chat:
     def _question(self, request: ChatRequest) -> _Question:
         prompt = read_prompt(request.messages)
         named = [task for task, name in self._names.items() if request.model in (task, name)]
-        prompted = [task for task in self._names if prompt.system and prompt.system in self._prompts(task)]
+        prompted = [task for task in self._names if prompt.system and prompt.system in self._prompts[task]]
         tasks = named or prompted or list(self._names)
         if len(tasks) != 1:
             raise _UnknownModel(
                 f"The model has no task {request.model!r:.80}. {suggest(request.model[:80], self.models)}"
             )
-        is_known = prompt.system in self._prompts(tasks[0]) or bool(named and not prompt.system)
+        is_known = prompt.system in self._prompts[tasks[0]] or bool(named and not prompt.system)
         return _Question(tasks[0], prompt, read_wanted(request), is_known)
-
-    def _prompts(self, task: str) -> set[str]:
-        """The system prompts that ask for the task's job; the empty one stands for none."""
-        given = self._fallback and self._fallback.prompt
-        return {self._model.facts[task].system_prompt or "", *([as_system_prompt(given)] if given else [])}
 
     async def _first_answer(self, request: ChatRequest, question: _Question) -> _Answer:
         writer, remembered = self._writers[question.task], self._model.facts[question.task].system_prompt
@@ -112,9 +110,7 @@ class Chat:
         if remembered is None and self._fallback is None and request.model in self.models:
             return replace(await writer.answer(question), confidence=None, accepted=False)
         if remembered is None:
-            raise CondgenError(
-                "it knows no system prompt. If this one asks for its job, give it to the server as --prompt"
-            )
+            raise CondgenError("it does not know this system prompt. If that asks for its job, serve it with --prompt")
         trained = "another" if remembered and question.prompt.system else "a" if remembered else "no"
         raise CondgenError(f"it was trained with {trained} system prompt")
 
@@ -125,11 +121,8 @@ class Chat:
         if (fallback := self._fallback) is None:
             return None
         body = request.model_dump(exclude_unset=True)
-        lacks_prompt = question and question.is_known and not question.prompt.system
-        if (
-            question and lacks_prompt and (system := fallback.system_prompt(question.task))
-        ):  # an LLM must be told the job
-            body["messages"] = [{"role": "system", "content": system}, *request.messages]
+        if question and question.is_known and not question.prompt.system:  # an LLM must be told the job
+            body["messages"] = [*write_messages(fallback.system_prompt(question.task)), *request.messages]
         verdict = {"confidence": answer and answer.confidence, "accepted": False, "answered_by": "fallback"}
         fields = {"model": request.model, **verdict}  # the fallback's own name may be a path
         record = partial(fallback.record, body)

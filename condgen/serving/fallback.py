@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from condgen.data.chat import write_messages
 from condgen.data.examples import Example
 from condgen.errors import CondgenError
 from condgen.inference.endpoint import Endpoint, as_endpoint
@@ -26,16 +27,10 @@ logger = logging.getLogger("condgen")
 
 
 class Fallback(ABC):
-    """What answers in place of `model`.
+    """What answers in place of `model`. `prompt` is the system prompt that the server's owner gave for its job."""
 
-    Attributes:
-        prompt: The system prompt that the server's owner gave for the model's job, if any.
-    """
-
-    prompt: str | None = None
-
-    def __init__(self, model: Model, log: ExchangeLog | None) -> None:
-        self.model, self.log = model, log
+    def __init__(self, model: Model, log: ExchangeLog | None, prompt: str | None) -> None:
+        self.model, self.log, self.prompt = model, log, prompt
         for task in model.config.tasks:
             self.check(task)
 
@@ -70,8 +65,7 @@ class Fallback(ABC):
         answers = await self.generate(task, unsure) if unsure else []
         for example, answer in zip(unsure, answers, strict=True):
             if self.log and answer:
-                turns = {"system": self.system_prompt(task), "user": as_message(example)}
-                messages = [{"role": role, "content": text} for role, text in turns.items() if text]
+                messages = write_messages(self.system_prompt(task), as_message(example))
                 self.record({"messages": messages}, completions.choice(answer.text, None, finished=answer.finished))
         return hand_over(examples, outputs, lambda _: answers)
 
@@ -83,13 +77,11 @@ class ModelFallback(Fallback):
         tasks: For each of the first model's tasks, its own that does the same job.
     """
 
-    def __init__(self, model: Model, log: ExchangeLog | None, name: Any) -> None:
-        super().__init__(model, log)
+    def __init__(self, model: Model, log: ExchangeLog | None, prompt: str | None, name: Any) -> None:
+        super().__init__(model, log, prompt)
         self.tasks = {}
         for task in model.config.tasks:
-            model.generate([], task=task, fallback=name)  # refuses a model for another job
-            other, its_task = model._open_model(name, task)
-            self.tasks[task] = other.task_name(its_task)
+            other, self.tasks[task] = model.fallback_model(name, task=task)
         self.runner = Runner(other)
 
     def running(self) -> AbstractAsyncContextManager[None]:
@@ -103,10 +95,10 @@ class EndpointFallback(Fallback):
     """An LLM at an address. Its `relay` takes requests for chat completions as they are."""
 
     def __init__(self, model: Model, log: ExchangeLog | None, endpoint: Endpoint) -> None:
-        super().__init__(model, log)
+        super().__init__(model, log, endpoint.prompt)
         uncached = replace(endpoint, cache=False)  # only the log may put what clients send on the disk
         self._ask = {task: LlmFallback(uncached, model.codec(task), facts) for task, facts in model.facts.items()}
-        self.prompt, self.relay = endpoint.prompt, Relay(endpoint)
+        self.relay = Relay(endpoint)
 
     def running(self) -> AbstractAsyncContextManager[None]:
         return self.relay.running()
@@ -123,13 +115,15 @@ class EndpointFallback(Fallback):
             return [None] * len(examples)
 
 
-def open_fallback(model: Model, name: Any, log: str | os.PathLike[str] | None) -> Fallback | None:
-    """`name` and `log` are as `serve` takes them."""
+def open_fallback(model: Model, name: Any, log: str | os.PathLike[str] | None, prompt: str | None) -> Fallback | None:
+    """`name`, `log` and `prompt` are as `serve` takes them."""
     if log is not None and name is None:
         raise CondgenError("The log holds what a fallback answers, and there is none. Name one with --fallback.")
     if log is not None and any(model.codec(task).reads_files for task in model.config.tasks):
         raise CondgenError("The log holds only text, and this model reads files. Leave out --log.")
     if name is None:
         return None
-    endpoint, exchanges = as_endpoint(name), None if log is None else ExchangeLog(log)
-    return EndpointFallback(model, exchanges, endpoint) if endpoint else ModelFallback(model, exchanges, name)
+    exchanges = None if log is None else ExchangeLog(log)
+    if endpoint := as_endpoint(name):
+        return EndpointFallback(model, exchanges, replace(endpoint, prompt=endpoint.prompt or prompt))
+    return ModelFallback(model, exchanges, prompt, name)

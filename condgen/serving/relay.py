@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import os
 import re
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ from fastapi import HTTPException, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from condgen.inference.endpoint import KEY, Endpoint
+from condgen.inference.endpoint import Endpoint, without_key
 from condgen.serving import completions
 
 logger = logging.getLogger("condgen")
@@ -62,7 +61,7 @@ class Relay:
                         return _Stream(self._events(answer.iter_bytes(), fields, record), stack.pop_all())
                     completion = json.loads(await answer.read())
                 if completion.get("error"):
-                    return Response(json.dumps(self._their_error(502, completion)), 502, None, "application/json")
+                    return Response(json.dumps(_their_error(502, completion)), 502, None, "application/json")
                 record(completion["choices"][0])
             except Exception as error:  # of the connection, or from a body of any shape
                 return self._failure(error)
@@ -80,7 +79,7 @@ class Relay:
                     break
                 chunk = json.loads(data)
                 if chunk.get("error"):
-                    yield completions.event(self._their_error(502, chunk))
+                    yield completions.event(_their_error(502, chunk))
                     return
                 for choice in chunk.get("choices") or ():
                     if not choice.get("index"):
@@ -109,27 +108,24 @@ class Relay:
             headers = {"x-should-retry": "false"}
             body = completions.error(502, "The fallback refused this server's key. Tell the server's owner.")
         else:
-            status, body = error.status_code, self._their_error(error.status_code, error.body)
+            status, body = error.status_code, _their_error(error.status_code, error.body)
             headers = {name: error.response.headers[name] for name in _RETRY_HEADERS if name in error.response.headers}
         return Response(json.dumps(body), status, headers, "application/json")
 
-    def _their_error(self, status: int, body: Any) -> dict[str, Any]:
-        """The LLM's error in OpenAI's shape, without the key."""
-        theirs = body.get("error", body) if isinstance(body, dict) else body
-        if not (isinstance(theirs, dict) and theirs.get("message")):
-            theirs = {"message": f"The fallback failed: {theirs}"}
-        error = completions.error(status, "")["error"]
-        for name in error:
-            if (value := theirs.get(name)) is not None:
-                error[name] = value if isinstance(value, int) else self._without_key(str(value))[:2000]
-        return {"error": error}
-
-    def _without_key(self, text: str) -> str:
-        key = os.environ.get(KEY, "").strip()
-        return text.replace(key, KEY) if key else text
-
     def _tell_owner(self, error: Exception) -> None:
         logger.warning(f"The fallback at {self.endpoint.address} {self.endpoint.explain(error)}.")
+
+
+def _their_error(status: int, body: Any) -> dict[str, Any]:
+    """The LLM's error in OpenAI's shape, without the key."""
+    theirs = body.get("error", body) if isinstance(body, dict) else body
+    if not (isinstance(theirs, dict) and theirs.get("message")):
+        theirs = {"message": f"The fallback failed: {theirs}"}
+    error = completions.error(status, "")["error"]
+    for name in error:
+        if (value := theirs.get(name)) is not None:
+            error[name] = value if isinstance(value, int) else without_key(str(value))[:2000]
+    return {"error": error}
 
 
 class _Stream(StreamingResponse):

@@ -1,13 +1,11 @@
 """Runs the HTTP server. Imports the `serve` extra only when it is called."""
 
-import copy
 import ipaddress
 import os
 import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
-from condgen.data.chat import as_system_prompt
 from condgen.errors import CondgenError
 from condgen.extras import import_extra
 
@@ -46,10 +44,7 @@ def serve(
     )
     for task in model.config.tasks:
         model.generate([], task=task)  # refuses settings that no request could use
-    if prompt is not None:
-        model, remembered = copy.copy(model), {"system_prompt": as_system_prompt(prompt)}
-        model.facts = {task: facts.model_copy(update=remembered) for task, facts in model.facts.items()}
-    app = routes.make_app(model, example, fallback, log)
+    app = routes.make_app(model, example, fallback, log, prompt)
     if key := os.environ.get(_KEY, "").strip():
         app.add_middleware(access.KeyCheck, key=key)
     with _listen(host.strip("[]"), port) as listener:

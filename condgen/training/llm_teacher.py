@@ -1,7 +1,8 @@
 """An LLM as a teacher: asks for the answers that the cache lacks, and shows what they are and what they cost."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,10 +14,10 @@ from condgen.data.examples import Example
 from condgen.data.schemas import tokenizer_for
 from condgen.errors import CondgenError
 from condgen.evaluation.fields import are_records
-from condgen.inference.endpoint import Endpoint
+from condgen.inference.endpoint import Endpoint, Usage
 from condgen.inference.endpoint_answers import Answer, as_message, as_record_answer, cached_answer
 from condgen.inference.endpoint_cache import cache_path, open_cache
-from condgen.inference.endpoint_requests import Reply, ask, request_body
+from condgen.inference.endpoint_requests import ask, request_body
 
 _SHOWN = 3  # answers; a dry run asks for no more
 _TRIAL = 50  # answers, of which a tenth must be usable for the rest to be paid for
@@ -58,13 +59,9 @@ class LlmLabeller:
             distinct = list(dict.fromkeys(messages))
             missing = [message for message in distinct if not cache.answer(message)]
             if self._endpoint and missing:
-                tally = _Tally(self._endpoint, self._say, show, len(distinct), len(missing))
-
-                def on_reply(message: str, reply: Reply) -> None:
-                    if reply.choice:
-                        tally.add(message, cached_answer(cache, message, self._records), reply.tokens)
-
-                ask(self._endpoint, missing, cache, on_reply)
+                endpoint = replace(self._endpoint, usage=Usage())
+                tally = _Tally(endpoint, self._say, show, len(distinct), len(missing))
+                ask(endpoint, missing, cache, lambda text: tally.add(text, cached_answer(cache, text, self._records)))
                 tally.close()
             answers = [cached_answer(cache, message, self._records) for message in messages]
         usable = [answer.text for answer in answers if not answer.fault]
@@ -81,33 +78,30 @@ class _Tally:
         self, endpoint: Endpoint, say: Say, show: Callable[[int, int], None], total: int, missing: int
     ) -> None:
         self._say, self._show, self._total, self._missing = say, show, total, missing
-        self._answers = self._usable = self._read = self._written = 0
-        self._fault = ""
+        self._usage, self._usable, self._fault = endpoint.usage, 0, ""
         cached = f"; {total - missing:,} answers are cached" * (missing < total)
         say(f"Requests to {endpoint.model} at {endpoint.address}: {missing:,}, {endpoint.parallel} at a time{cached}.")
 
-    def add(self, message: str, answer: Answer, tokens: Sequence[int]) -> None:
-        self._answers, self._usable = self._answers + 1, self._usable + (not answer.fault)
-        self._read, self._written = self._read + tokens[0], self._written + tokens[1]
-        self._fault = answer.fault or self._fault
-        if self._answers <= _SHOWN:
+    def add(self, message: str, answer: Answer) -> None:
+        answers, tokens = self._usage.answers, self._usage.read + self._usage.written
+        self._usable, self._fault = self._usable + (not answer.fault), answer.fault or self._fault
+        if answers <= _SHOWN:
             verdict = f"  (left out, as an input {answer.fault})" if answer.fault else ""
             self._say(f"  {_shown(message)}\n    → {_shown(answer.text)}{verdict}")
-        if self._answers == _SHOWN < self._missing and self._read:
-            expected = float(f"{(self._read + self._written) * self._missing / _SHOWN:.2g}")
+        if answers == _SHOWN < self._missing and tokens:
+            expected = float(f"{tokens * self._missing / _SHOWN:.2g}")
             self._say(f"At that rate, all will take about {expected:,.0f} tokens. Ctrl-C loses no answer.")
-        if self._answers == _TRIAL < self._missing and self._usable < _TRIAL / 10:
+        if answers == _TRIAL < self._missing and self._usable < _TRIAL / 10:
             raise CondgenError(
                 f"Only {self._usable} of the first {_TRIAL} answers can be used, so no more are asked for. "
                 f"The others are for inputs such as one {self._fault}. {_REMEDY}"
             )
-        if self._answers < self._missing:
-            self._show(self._total - self._missing + self._answers, self._total)
+        if answers < self._missing:
+            self._show(self._total - self._missing + answers, self._total)
 
     def close(self) -> None:
-        tokens = f", for which it read {self._read:,} tokens and wrote {self._written:,}" * bool(self._read)
-        self._say(f"The teacher gave {self._answers:,} answers{tokens}.")
-        if failed := self._missing - self._answers:
+        self._say(f"The teacher gave {self._usage}.")
+        if failed := self._missing - self._usage.answers:
             self._say(f"Requests that failed: {failed:,}. To make them again, run this again with --overwrite.")
 
 

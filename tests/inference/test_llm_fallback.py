@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import condgen
+from condgen.cli.output import print_usage
 from condgen.inference.endpoint import Endpoint
 from condgen.inference.endpoint_answers import LlmFallback
 from mock_llm import completion, error, mock_llm
@@ -84,6 +85,14 @@ def test_the_commands_take_an_address_with_its_flags(student, unsure, llm, here,
         False,
     )
     assert "not its address" in cli("generate", "student", "inputs.txt", *flags[2:], status=2)
+
+
+def test_the_answers_and_their_tokens_are_counted_but_not_those_from_the_cache(student, unsure, llm, capsys):
+    endpoint = Endpoint(llm.address)
+    for inputs in (unsure[:1], unsure[:2]):
+        student.generate(inputs, fallback=endpoint)
+    print_usage(endpoint)
+    assert capsys.readouterr().err == "The fallback gave 2 answers, for which it read 14 tokens and wrote 6.\n"
 
 
 def test_it_works_inside_a_running_event_loop_and_can_leave_the_disk_alone(student, unsure, llm, tmp_path):

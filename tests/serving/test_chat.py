@@ -7,7 +7,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 
 import openai
@@ -19,6 +18,7 @@ from fastapi.testclient import TestClient
 import condgen
 from condgen.inference.endpoint import Endpoint
 from condgen.serving import relay
+from mock_llm import HANG, Raw, chunk, completion, mock_llm
 from toy import STORED, two_tasks, write_lines
 
 EXPORTED = STORED.with_name("exported-2")
@@ -26,6 +26,7 @@ JOB, SURE, UNSURE = "Count the words.", "eins zwei drei", "Wie spät ist es?"
 RECORD = {"count": 3, "first": "eins", "last": "three"}
 THEIRS = '{"count": 4, "first": "Wie\u2028", "last": "one"}'
 OUR_KEY, THEIR_KEY = "key-of-the-server", "key-of-the-llm"
+THEIR_ERROR = {"error": {"message": f"Bearer {THEIR_KEY}", "code": "c"}}
 
 
 class Count(pydantic.BaseModel):
@@ -86,44 +87,6 @@ def generate(client, *inputs):
     return client.post(address, body={"inputs": inputs}, cast_to=object)["outputs"]
 
 
-class MockLlm(BaseHTTPRequestHandler):
-    """Records each request. The user's message may name a way to fail; "hang" and a stream wait for `go`."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((body, str(self.headers)))
-        user = body["messages"][-1]["content"]
-        if user == "hang":
-            self.server.hanging.release()
-            self.server.go.wait(20)
-        self.send_response(status := int(user) if str(user).isdigit() else 200)
-        self.send_header("Retry-After", "7")
-        self.end_headers()
-        reason, error = "length" if user == "cut" else "stop", {"message": self.headers["Authorization"], "code": "c"}
-        if status != 200 or user == "garble":
-            self.wfile.write(json.dumps({"error": error} if status != 200 else [1]).encode())
-        elif not body.get("stream"):
-            choice = {"index": 0, "message": {"role": "assistant", "content": THEIRS}, "finish_reason": reason}
-            self.wfile.write(json.dumps({"id": "theirs", "model": "/path/llm", "choices": [choice]}).encode())
-        else:
-            self.send_part(body, THEIRS[:9], None)
-            self.server.go.wait(20)
-            if user == "fail":
-                self.wfile.write(f"data: {json.dumps({'error': error})}\n\n".encode())
-            elif user != "break":
-                self.send_part(body, THEIRS[9:], reason)
-                self.wfile.write(b"data: [DONE]\n\n")
-
-    def send_part(self, body, text, reason):
-        call = {"index": 0, "function": {"arguments": text} | ({} if reason else {"name": "Count"})}
-        delta = {"tool_calls": [call]} if "tools" in body else {"content": text}
-        chunk = {"id": "theirs", "choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
-        self.wfile.write(f": ping\r\n\r\ndata: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\n".encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
 def alone():
     with serving(counter()) as client:
@@ -132,23 +95,19 @@ def alone():
 
 @pytest.fixture(scope="module")
 def _backed(tmp_path_factory):
-    with ThreadingHTTPServer(("127.0.0.1", 0), MockLlm) as llm, pytest.MonkeyPatch.context() as patch:
-        llm.handle_error = lambda *_: None  # a client that timed out has closed its connection
-        threading.Thread(target=llm.serve_forever, args=[0.01], daemon=True).start()
+    with mock_llm(None) as llm, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", THEIR_KEY)
-        llm.address, llm.log = f"http://127.0.0.1:{llm.server_port}/v1", tmp_path_factory.mktemp("log") / "hard.jsonl"
+        llm.log = tmp_path_factory.mktemp("log") / "hard.jsonl"
         with serving(counter(), fallback=Endpoint(llm.address, "llm"), log=llm.log) as client:
             yield client, llm
-        llm.shutdown()
 
 
 @pytest.fixture
 def llm(_backed):
     _, llm = _backed
-    llm.requests, llm.go, llm.hanging = [], threading.Event(), threading.Semaphore(0)
+    llm.requests, llm.headers, llm.answer = [], [], lambda _: THEIRS
     llm.log.unlink(missing_ok=True)
-    yield llm
-    llm.go.set()
+    return llm
 
 
 @pytest.fixture
@@ -160,25 +119,25 @@ def logged(path):
     return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
 
 
-def verdict(completion):
-    return completion.accepted, completion.answered_by
+def verdict(response):
+    return response.accepted, response.answered_by
 
 
 def test_a_completion_is_the_models_output_with_its_confidence(alone):
     (output,) = counter().generate([SURE])
-    completion = alone.chat.completions.create(**chat(temperature=0.7, user="u", presence_penalty=0, logit_bias=None))
-    openai.types.chat.ChatCompletion.model_validate(completion.to_dict())
-    assert (completion.choices[0].message.content, completion.choices[0].finish_reason) == (output.text, "stop")
-    assert (completion.confidence, *verdict(completion)) == (pytest.approx(output.confidence), True, "model")
-    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (4, len(output.tokens))
-    assert [model.id for model in alone.models.list()] == [completion.model] == [alone.models.retrieve("exported-2").id]
+    response = alone.chat.completions.create(**chat(temperature=0.7, user="u", presence_penalty=0, logit_bias=None))
+    openai.types.chat.ChatCompletion.model_validate(response.to_dict())
+    assert (response.choices[0].message.content, response.choices[0].finish_reason) == (output.text, "stop")
+    assert (response.confidence, *verdict(response)) == (pytest.approx(output.confidence), True, "model")
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (4, len(output.tokens))
+    assert [model.id for model in alone.models.list()] == [response.model] == [alone.models.retrieve("exported-2").id]
 
 
 def test_a_stream_has_the_same_answer_and_usage_only_if_asked(alone):
     whole = alone.chat.completions.create(**chat())
     for with_usage in (False, True):
         chunks = list(alone.chat.completions.create(**chat(stream=True, stream_options={"include_usage": with_usage})))
-        text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+        text = "".join(choice.delta.content or "" for part in chunks for choice in part.choices)
         assert (text, chunks[-1].usage) == (whole.choices[0].message.content, whole.usage if with_usage else None)
         assert set(map(verdict, chunks)) == {(True, "model")}
 
@@ -191,15 +150,15 @@ def test_a_record_is_parsed_as_a_format_and_as_a_tool_call(alone):
     tools = list(map(openai.pydantic_function_tool, [Weather, Count]))
     forced = chat(tools=tools, tool_choice={"type": "function", "function": {"name": "Count"}})
     with alone.chat.completions.stream(**forced) as stream:
-        for completion in (alone.chat.completions.parse(**forced), stream.get_final_completion()):
-            assert completion.choices[0].message.tool_calls[0].function.parsed_arguments == Count(**RECORD)
+        for response in (alone.chat.completions.parse(**forced), stream.get_final_completion()):
+            assert response.choices[0].message.tool_calls[0].function.parsed_arguments == Count(**RECORD)
 
 
 def test_n_stop_and_max_tokens_are_obeyed(alone):
     def first(**parameters):
-        completion = alone.chat.completions.create(**chat(**parameters))
-        choice = completion.choices[0]
-        return choice.message.content, choice.finish_reason, completion.accepted, completion.usage.completion_tokens
+        response = alone.chat.completions.create(**chat(**parameters))
+        choice = response.choices[0]
+        return choice.message.content, choice.finish_reason, response.accepted, response.usage.completion_tokens
 
     whole, _, _, tokens = first()
     assert first(max_tokens=tokens, stop="\n") == (whole, "stop", True, tokens)
@@ -232,19 +191,20 @@ def test_what_is_not_its_job_is_refused_or_else_passed_on_unchanged(alone, backe
     with pytest.raises(openai.BadRequestError) as refused:
         alone.chat.completions.create(**NOT_ITS_JOB[cause])
     assert cause in refused.value.body["message"]
-    completion = backed.chat.completions.create(**NOT_ITS_JOB[cause])
-    assert (completion.choices[0].message.content, completion.confidence) == (THEIRS, None)
-    assert [body for body, _ in llm.requests] == [NOT_ITS_JOB[cause]]
+    response = backed.chat.completions.create(**NOT_ITS_JOB[cause])
+    assert (response.choices[0].message.content, response.confidence) == (THEIRS, None)
+    assert llm.requests == [NOT_ITS_JOB[cause]]
 
 
 def test_what_is_not_accepted_is_marked_or_else_passed_on_and_logged(alone, backed, llm):
     request = chat(UNSURE, response_format={"type": "json_object"}, seed=3)
+    llm.answer = lambda _: Raw(completion(THEIRS).body | {"id": "theirs", "model": "/path/llm"})
     marked, passed = (client.chat.completions.create(**request) for client in (alone, backed))
     assert (verdict(marked), verdict(passed)) == ((False, "model"), (False, "fallback"))
     assert (passed.id, passed.model, passed.confidence) == ("theirs", "llm", marked.confidence)
     assert verdict(backed.chat.completions.create(**chat())) == (True, "model")
-    ((body, headers),) = llm.requests
-    assert (body, THEIR_KEY in headers, OUR_KEY in headers) == (request, True, False)
+    (headers,) = map(str, llm.headers)
+    assert (llm.requests, THEIR_KEY in headers, OUR_KEY in headers) == ([request], True, False)
     messages = [*request["messages"], {"role": "assistant", "content": THEIRS}]
     assert logged(llm.log) == [{"messages": messages, "response_format": {"type": "json_object"}}]
     assert llm.log.stat().st_mode & 0o077 == 0
@@ -253,27 +213,37 @@ def test_what_is_not_accepted_is_marked_or_else_passed_on_and_logged(alone, back
 def test_a_client_that_names_the_model_needs_no_system_prompt_and_the_llm_is_told_it(backed, llm):
     assert verdict(backed.chat.completions.create(**chat(system=None, model="exported-2"))) == (True, "model")
     backed.chat.completions.create(**chat(UNSURE, system=None, model="exported-2"))
-    assert [body for body, _ in llm.requests] == [chat(UNSURE)]
+    assert llm.requests == [chat(UNSURE)]
 
 
 def test_a_model_that_learnt_from_pairs_is_sure_only_under_the_owners_prompt(llm):
     with serving(counter(None)) as client:
         assert verdict(client.chat.completions.create(**chat(system=None))) == (True, "model")
         assert verdict(client.chat.completions.create(**chat(model="exported-2"))) == (False, "model")
-        with pytest.raises(openai.BadRequestError, match="as --prompt"):
+        with pytest.raises(openai.BadRequestError, match="with --prompt"):
             client.chat.completions.create(**chat())
     with serving(counter(None), fallback=Endpoint(llm.address, prompt=JOB)) as client:
         assert verdict(client.chat.completions.create(**chat())) == (True, "model")
         assert verdict(client.chat.completions.create(**chat(system="Rhyme.", model="x"))) == (False, "fallback")
-        assert llm.requests[0][0]["model"] == "x"
+        assert llm.requests[0]["model"] == "x"
 
 
 @pytest.mark.parametrize("tools", [{}, {"tools": [openai.pydantic_function_tool(Count)]}], ids=["text", "tool"])
 def test_the_llms_stream_is_passed_back_as_it_comes_and_logged_whole(backed, llm, tools):
+    def delta(text, **name):
+        return {"tool_calls": [{"index": 0, "function": {"arguments": text, **name}}]} if tools else {"content": text}
+
+    def events():
+        yield chunk(delta(THEIRS[:9], name="Count"))
+        go.wait(20)
+        yield from (chunk(delta(THEIRS[9:]), "stop"), "[DONE]")
+
+    go, llm.answer = threading.Event(), lambda _: Raw(events())
     stream = backed.chat.completions.create(**chat(UNSURE, stream=True, **tools))
-    first = next(stream)  # while the LLM holds back the rest
-    llm.go.set()
-    assert [verdict(chunk) for chunk in (first, *stream)] == [(False, "fallback")] * 2
+    first = next(stream)
+    assert not logged(llm.log)  # the LLM still holds back the rest
+    go.set()
+    assert list(map(verdict, (first, *stream))) == [(False, "fallback")] * 2
     answer = logged(llm.log)[0]["messages"][-1]
     if tools:
         assert answer["tool_calls"][0]["function"] == {"name": "Count", "arguments": THEIRS}
@@ -281,10 +251,11 @@ def test_the_llms_stream_is_passed_back_as_it_comes_and_logged_whole(backed, llm
         assert answer["content"] == THEIRS
 
 
-@pytest.mark.parametrize(("user", "status"), [("429", 429), ("400", 400), ("500", 500), ("401", 502), ("garble", 502)])
-def test_the_llms_error_comes_back_without_its_key_and_is_not_retried(backed, llm, user, status):
+@pytest.mark.parametrize(("theirs", "status"), [(429, 429), (400, 400), (500, 500), (401, 502), (200, 502)])
+def test_the_llms_error_comes_back_without_its_key_and_is_not_retried(backed, llm, theirs, status):
+    llm.answer = lambda _: Raw([1] if theirs == 200 else THEIR_ERROR, theirs, {"Retry-After": "7"})
     with pytest.raises(openai.APIStatusError) as failed:
-        backed.chat.completions.create(**chat(user, system="Fail."))
+        backed.chat.completions.create(**chat(UNSURE))
     response = failed.value.response
     assert (response.status_code, THEIR_KEY in response.text, len(llm.requests)) == (status, False, 1)
     assert (response.headers.get("retry-after"), failed.value.code) == (("7", "c") if status != 502 else (None, None))
@@ -292,30 +263,38 @@ def test_the_llms_error_comes_back_without_its_key_and_is_not_retried(backed, ll
 
 
 def test_an_answer_that_is_cut_or_breaks_off_is_not_logged_and_the_client_can_tell(backed, llm):
-    llm.go.set()
-    assert backed.chat.completions.create(**chat("cut", system="Fail.")).choices[0].finish_reason == "length"
-    list(backed.chat.completions.create(**chat("cut", system="Fail.", stream=True)))
-    for user, message in {"break": "broke off", "fail": "^Bearer OPENAI_API_KEY$"}.items():
-        with pytest.raises(openai.APIError, match=message):
-            list(backed.chat.completions.create(**chat(user, system="Fail.", stream=True)))
+    def streamed(*ending):
+        llm.answer = lambda _: Raw(iter([chunk({"content": THEIRS}), *ending]))
+        return list(backed.chat.completions.create(**chat(UNSURE, stream=True)))
+
+    llm.answer = lambda _: completion(THEIRS, "length")
+    assert backed.chat.completions.create(**chat(UNSURE)).choices[0].finish_reason == "length"
+    assert streamed(chunk({}, "length"), "[DONE]")[-1].choices[0].finish_reason == "length"
+    with pytest.raises(openai.APIError, match="broke off"):
+        streamed()
+    with pytest.raises(openai.APIError, match=r"^Bearer OPENAI_API_KEY$"):
+        streamed(THEIR_ERROR)
     assert not logged(llm.log)
 
 
 def test_an_llm_that_hangs_holds_up_no_other_request(backed, llm, monkeypatch):
     monkeypatch.setattr(relay, "MAX_WAITING", 2)
+    hanging, go = threading.Semaphore(0), threading.Event()
+    llm.answer = lambda _: hanging.release() or (go.wait(20) and THEIRS)
     with ThreadPoolExecutor() as pool:
         hung = pool.submit(backed.chat.completions.create, **chat("hang")), pool.submit(generate, backed, SURE, "hang")
-        assert llm.hanging.acquire(timeout=20) and llm.hanging.acquire(timeout=20)
+        assert hanging.acquire(timeout=20) and hanging.acquire(timeout=20)
         assert backed.chat.completions.create(**chat()).accepted and generate(backed, SURE)[0]["accepted"]
         with pytest.raises(openai.InternalServerError, match="2 requests are waiting for the fallback"):
             backed.chat.completions.create(**chat(UNSURE))
-        llm.go.set()
+        go.set()
     assert [row["answered_by"] for row in hung[1].result()] == ["model", "fallback"]
     assert [line["messages"][:2] for line in logged(llm.log)] == [chat("hang")["messages"]] * 2
 
 
 def test_a_dead_or_silent_llm_is_an_error_that_does_not_name_it(llm, monkeypatch):
     monkeypatch.setattr("condgen.inference.endpoint._RETRIES", 0)
+    llm.answer = lambda _: HANG
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         dead = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
@@ -349,8 +328,8 @@ def test_the_model_or_the_system_prompt_names_the_task():
     with serving(model) as client:
         assert [entry.id for entry in client.models.list()] == ["whole", "first"]
         for task in ("whole", "first"):
-            completion = client.chat.completions.create(**chat(system=None, model=task))
-            assert completion.choices[0].message.content == model.generate([SURE], task=task)[0].text
+            response = client.chat.completions.create(**chat(system=None, model=task))
+            assert response.choices[0].message.content == model.generate([SURE], task=task)[0].text
         assert client.chat.completions.create(**chat()).model == "first"
         with pytest.raises(openai.NotFoundError, match="Did you mean 'whole'"):
             client.chat.completions.create(**chat(system=None, model="hwole"))
@@ -402,7 +381,8 @@ def test_the_command_takes_the_jobs_prompt_with_no_llm(cli, here, monkeypatch):
     monkeypatch.setattr(uvicorn.Server, "run", lambda server, sockets: apps.append(server.config.app))
     cli("serve", EXPORTED, "--port", 0, "--prompt", write_lines(here / "prompt.txt", [JOB]))
     with TestClient(apps[0], base_url="http://localhost") as client:
-        assert client.post("/v1/chat/completions", json=chat()).json()["accepted"]
+        for system, accepted in {JOB: True, None: True, "Rhyme.": None}.items():
+            assert client.post("/v1/chat/completions", json=chat(system=system)).json().get("accepted") is accepted
 
 
 def test_a_log_that_cannot_work_is_refused_at_the_start(cli, here):

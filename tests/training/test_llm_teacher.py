@@ -77,7 +77,7 @@ def test_distill_learns_nothing_wrong_and_loses_nothing_from_a_server_that_misbe
     for count in ("1 input whose answer was cut", "2 inputs that the LLM refused", "2 inputs whose answer breaks"):
         assert count in caplog.text
     assert "1 input for which the server answered 500" in caplog.text
-    assert llm.keys == {f"Bearer {KEY}"}
+    assert {headers["Authorization"] for headers in llm.headers} == {f"Bearer {KEY}"}
     assert llm.requests[-1] | {"messages": llm.requests[-1]["messages"][0]} == {
         "model": "mock",
         "messages": {"role": "system", "content": "Translate.\nBe brief."},
@@ -102,7 +102,7 @@ def test_distill_scores_both_on_true_dev_rows_and_keeps_them_out_of_training(llm
     llm.first = {SOURCES[0]: ["wrong"]}
     write_lines(here / "dev.tsv", ["de\ten", *map("\t".join, PAIRS[10:14])])
     options = {"dev": "dev.tsv", "reading": {"source": "de", "target": "en"}, "out": "student", "progress": False}
-    with pytest.raises(condgen.CondgenError, match="train.stepz"):
+    with pytest.raises(condgen.CondgenError, match="stepz"):
         condgen.distill(llm.address, "inputs.txt", overrides={"train.stepz": 1}, **options)
     assert llm.requests == []
     result = condgen.distill(llm.address, "inputs.txt", overrides=TINY | {"metrics": "exact_match"}, **options)
