@@ -36,7 +36,6 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.installed
 
-# No package needs its install script, and onnxruntime-node's would download CUDA.
 node_modules: package.json condgen/javascript/package.json
-	npm install --ignore-scripts --no-package-lock --no-audit --no-fund
+	npm install --no-audit --no-fund
 	touch $@

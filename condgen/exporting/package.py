@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter
 
 from condgen.atomic import write_all_atomically
 from condgen.config.facts import DataFacts
@@ -14,9 +16,10 @@ from condgen.folder import GRAPH, ModelFolder, sums
 from condgen.inference.onnx_backend import FOLLOWED
 from condgen.interfaces.javascript import MODULES, JavaScript
 
-_ALWAYS = "index.js index.d.ts codec.js confidence.js files.js search.js strings.js package.json"
+_ALWAYS = "index.js index.d.ts codec.js confidence.js files.js search.js settings.js strings.js package.json"
 _PAGE = "index.html page.js worker.js"
-_NPMRC = b"# No package here needs its install script, and onnxruntime-node's would download CUDA.\nignore-scripts=true\n"
+_NPMRC = b"# No package needs its install script, and onnxruntime-node's would download CUDA.\nignore-scripts=true\n"
+_BOUNDS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to"}
 
 
 class Package:
@@ -36,11 +39,12 @@ class Package:
             for name, source in codec.sources.items()
         ]
         splits = facts.piecewise and not may_write_json(codec, facts)
+        splitter = JavaScript(MODULES / "sentences.js", settings={"size": facts.sentences})
         description = {
             "sources": sources,
             "target": self._part(codec.tokenizer, "target"),
-            "splitter": self._describe(JavaScript(MODULES / "sentences.js"), "splitter") if splits else None,
-            "defaults": SearchOptions().model_dump(include=set(FOLLOWED) - {"precision"}),
+            "splitter": self._describe(splitter, "splitter") if splits else None,
+            "settings": {name: _schema(name) for name in sorted(FOLLOWED - {"precision"})},
         }
         self._data["web.json"] = json.dumps(description, ensure_ascii=False).encode()
 
@@ -94,3 +98,13 @@ class Package:
             "};\n",
         ]
         return "\n".join(lines)
+
+
+def _schema(name: str) -> dict[str, Any]:
+    """The JSON Schema of a numeric setting, with a description such as "a whole number from 1 up to 10,000"."""
+    field = SearchOptions.model_fields[name]
+    whole = TypeAdapter(Annotated[field.annotation, field]).json_schema()
+    schema = whole.get("anyOf", [whole])[0]  # without the alternative null
+    bounds = (f"{words} {schema[key]:,}" for key, words in _BOUNDS.items() if key in schema)
+    kind = "a whole number" if schema["type"] == "integer" else "a number"
+    return {**schema, "default": field.default, "description": " ".join([kind, *bounds])}

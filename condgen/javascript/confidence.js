@@ -2,6 +2,7 @@
 
 import { strip } from "./strings.js";
 
+export const REJECTED = { confidence: 0, accepted: false };
 const [LEAST_LOSS, MOST_LEAD] = [0.005, 8];
 const dot = (weights, features) => features.reduce((sum, feature, index) => sum + weights[index] * feature, 0);
 
@@ -14,14 +15,14 @@ export class Judge {
   }
 
   /** Whether it was calibrated on this graph, and with this search. */
-  holdsFor(graph, settings, defaults) {
-    const isSame = (name) => name === "batch_size" || settings[name] === (this.setup.settings[name] ?? defaults[name]);
-    return this.setup.weights === graph && Object.keys(defaults).every(isSame);
+  holdsFor(graph, settings, schemas) {
+    const isSame = (name) => settings[name] === (this.setup.settings[name] ?? schemas[name].default);
+    return this.setup.weights === graph && Object.keys(schemas).every((name) => name === "batch_size" || isSame(name));
   }
 
   /** The `confidence` and `accepted` of an output for the input with these token `ids`. */
   verdict({ text, tokens, finished, log_prob }, lead, ids) {
-    if (!finished || !strip(text) || !Number.isFinite(log_prob)) return { confidence: 0, accepted: false };
+    if (!finished || !strip(text) || !Number.isFinite(log_prob)) return REJECTED;
     const pairs = this.common.size ? ids.map((id, index) => `${ids[index - 1] ?? 0},${id}`) : [];
     const features = [
       -Math.log(LEAST_LOSS + Math.max(-log_prob, 0) / (tokens.length + 1)),

@@ -45,13 +45,14 @@ export async function readFiles(files, onProgress) {
 }
 
 export const inPackages = (path) => new URL(`node_modules/${path}`, HERE);
+export const notInstalled = (path) => (why) => refuse(`${path} cannot be loaded (${why.message}). Run 'npm install'.`);
 
 /**
  * A package's module straight from node_modules, for a page or a worker that cannot import it by name.
  * It is imported from a blob, since many servers give an .mjs file a type that browsers refuse.
  */
 export async function importFile(path, cause) {
-  const missing = (why) => refuse(`${path.split("/dist")[0]} cannot be loaded (${why.message}). Run 'npm install'.`);
+  const missing = notInstalled(IN_NODE ? "A package" : path);
   const source = IN_NODE ? missing(cause) : await read(inPackages(path)).catch(missing);
   return unbundled(URL.createObjectURL(new Blob([source], { type: "text/javascript" }))).catch(missing);
 }

@@ -1,6 +1,6 @@
 // Parses any form of table into cells, as in cells.py and triples.py.
 
-import { fieldName, isObject, pattern, refuse, space, str, strip, words } from "./strings.js";
+import { fieldName, isObject, lstrip, pattern, refuse, space, str, strip, words } from "./strings.js";
 
 export const TRIPLE = ["subject", "predicate", "object"];
 const MAX_DEPTH = 32;
@@ -22,15 +22,9 @@ export function compare(a, b) {
 
 /** The cells of an object, an array, JSON or field[value] pairs: each an `entity`, `field`, `name`, `row`, `value`. */
 export function readCells(table) {
-  if (typeof table !== "string") return sorted(walk(table, []));
-  if (table !== latest.text) latest = { text: table, cells: sorted(walk(/^[{[]/.test(strip(table)) ? parse(table) : table, [])) };
-  return latest.cells;
-}
-
-let latest = { text: "", cells: [] }; // a table is read several times in a row
-
-function sorted(cells) {
-  return cells.sort((a, b) => compare(a.entity, b.entity) || compare(a.field, b.field) || a.row - b.row || compare(a.value, b.value));
+  const isJson = typeof table === "string" && /^[{[]/.test(lstrip(table));
+  const inOrder = (a, b) => compare(a.entity, b.entity) || compare(a.field, b.field) || a.row - b.row;
+  return walk(isJson ? parse(table) : table, []).sort((a, b) => inOrder(a, b) || compare(a.value, b.value));
 }
 
 /** Numbers keep the digits that they were typed with. */

@@ -33,23 +33,22 @@ export default class Table {
   }
 
   featurize(value) {
-    const cells = this.#cells(value);
-    const [entities, magnitudesOf] = [new Map(), this.#magnitudes(cells)];
+    const [cells, entities] = [this.#cells(value), new Map()];
+    if (cells.reduce((sum, { ids }) => sum + ids.length, 0) > MAX_POSITIONS) {
+      refuse(`the table has more than the limit of ${grouped(MAX_POSITIONS)} tokens. Give a part of it.`);
+    }
+    const magnitudesOf = this.#magnitudes(cells);
     const [tokens, fields, owners, places, magnitudes] = [[], [], [], [], []];
     for (const cell of cells) {
-      const entity = JSON.stringify(cell.entity);
+      const [entity, features] = [JSON.stringify(cell.entity), magnitudesOf(cell)];
       if (!entities.has(entity)) entities.set(entity, entities.size + 1);
-      const [ids, features] = [this.read(cell.value).ids, magnitudesOf(cell)];
-      ids.forEach((id, index) => {
+      cell.ids.forEach((id, index) => {
         tokens.push(id);
         fields.push(this.ids.get(cell.field));
         owners.push(entities.get(entity));
-        places.push([index, ids.length - 1 - index, cell.row].map((place) => Math.min(place, PLACES - 1)));
+        places.push([index, cell.ids.length - 1 - index, cell.row].map((place) => Math.min(place, PLACES - 1)));
         magnitudes.push(features);
       });
-      if (tokens.length > MAX_POSITIONS) {
-        refuse(`the table has more than the limit of ${grouped(MAX_POSITIONS)} tokens. Give a part of it.`);
-      }
     }
     return {
       tokens: [...tokens, 0],
@@ -61,7 +60,7 @@ export default class Table {
   }
 
   texts(value) {
-    return [...this.#cells(value).flatMap((cell) => this.read(cell.value).texts), ""];
+    return [...this.#cells(value).flatMap(({ texts }) => texts), ""];
   }
 
   /** The text of each cell, across which no span of a record runs. The values of one list count as one cell. */
@@ -69,7 +68,7 @@ export default class Table {
     const place = (cell) => cell && `${cell.entity.join(" ")}\n${cell.name}`;
     const texts = [];
     this.#cells(value).forEach((cell, index, cells) => {
-      texts.push((place(cell) === place(cells[index - 1]) ? texts.pop() : "") + this.read(cell.value).texts.join(""));
+      texts.push((place(cell) === place(cells[index - 1]) ? texts.pop() : "") + cell.texts.join(""));
     });
     return texts.map(strip).filter(Boolean);
   }
@@ -78,7 +77,7 @@ export default class Table {
     return [...new Set(readCells(value).map(({ field }) => field))];
   }
 
-  /** The cells of known fields. A field that looks like a misspelling is refused, and any other is ignored. */
+  /** The cells of known fields, read. A field that looks like a misspelling is refused, and any other is ignored. */
   #cells(table) {
     const [cells, names] = [readCells(table), [...this.ids.keys()]];
     const known = cells.filter(({ field }) => this.ids.has(field));
@@ -91,31 +90,30 @@ export default class Table {
       const absent = names.filter((name) => !present.has(name) && digitsOf(name) === digitsOf(field));
       const [shown, meant] = [field.slice(0, 80), closest(field, absent, MISSPELT)];
       if (meant) refuse(`the model knows no field '${shown}'. Did you mean '${meant}'? Rename it, or leave it out.`);
-      if (!this.#ignored.has(shown))
-        console.warn(`The field '${shown}' is ignored: no training row had a value for it.`);
+      if (!this.#ignored.has(shown)) console.warn(`The field '${shown}' is ignored: no training row had it.`);
       this.#ignored.add(shown);
     }
-    return known;
+    return known.map((cell) => Object.assign(cell, this.read(cell.value)));
   }
 
   /** From a cell with a number: 1, its signed logarithm, its z-score, and its ranks in its field and in the table. */
   #magnitudes(cells) {
-    const numbers = new Map(cells.map((cell) => [cell, this.read(cell.value).number]).filter(([, number]) => number !== null));
-    return (cell) => {
-      const number = numbers.get(cell);
-      if (number === undefined) return [0, 0, 0, 0, 0];
-      const rank = (isPeer) => {
-        let [count, lead] = [0, 0];
-        numbers.forEach(
-          (other, peer) => isPeer(peer) && ([count, lead] = [count + 1, lead + Math.sign(number - other)]),
-        );
-        return lead / Math.max(count - 1, 1);
-      };
-      const [mean, deviation] = this.scales.get(cell.name) ?? [number, 1];
+    const numeric = cells.filter(({ number }) => number !== null).sort((a, b) => a.number - b.number);
+    const [inTable, inField] = [numeric.map(({ number }) => number), new Map(numeric.map(({ name }) => [name, []]))];
+    for (const { name, number } of numeric) inField.get(name).push(number);
+    return ({ name, number }) => {
+      if (number === null) return [0, 0, 0, 0, 0];
+      const [mean, deviation] = this.scales.get(name) ?? [number, 1];
       const log = (Math.sign(number) * Math.log1p(Math.abs(number))) / 3;
-      return [1, log, clamp((number - mean) / deviation, 5), rank(({ name }) => name === cell.name), rank(() => true)];
+      return [1, log, clamp((number - mean) / deviation, 5), rank(number, inField.get(name)), rank(number, inTable)];
     };
   }
+}
+
+/** From −1 for the smallest to 1 for the largest. */
+function rank(number, ordered) {
+  const [smaller, larger] = [ordered.indexOf(number), ordered.length - 1 - ordered.lastIndexOf(number)];
+  return (smaller - larger) / Math.max(ordered.length - 1, 1);
 }
 
 /** The text's only number, or null. 1,234 and 1.234.567 and 1.234,5 have thousands separators. */
