@@ -47,11 +47,13 @@ def essence(output):
 def compare_outputs(runners, model, inputs):
     calls = [("generate", inputs, {}), *(("generate", inputs[:FEW], settings) for settings in SETTINGS)]
     wanted = in_python(model, *calls)
-    print(f"Python accepts {sum(output['accepted'] for output in wanted[0])} of {len(inputs)}")
+    print(f"Python accepts {sum(bool(output['accepted']) for output in wanted[0])} of {len(inputs)}")
     for name, run in runners.items():
         for (*_, settings), ours, theirs in zip(calls, run(*calls), wanted, strict=True):
             equal = sum(essence(a) == essence(b) for a, b in zip(ours, theirs, strict=True))
-            changed = sum(a["tokens"] != b["tokens"] or bool(a["n_best"]) for a, b in zip(ours, wanted[0], strict=False))
+            changed = sum(
+                a["tokens"] != b["tokens"] or bool(a["n_best"]) for a, b in zip(ours, wanted[0], strict=False)
+            )
             effect = f"; {changed} differ from the default search's" if settings else ""
             print(f"{name} {settings or ''}: {equal} of {len(ours)} equal ({equal / len(ours):.1%}){effect}")
 

@@ -21,25 +21,27 @@ _CALL = """async ([address, calls]) => {
   const refused = (error) => { if (error.name !== "CondgenError") throw error; return { error: error.message }; };
   const model = await (await import(address)).load().catch(refused);
   const results = [];
-  for (const [name, ...rest] of calls) results.push(model.error ? model : await (async () => model[name](...rest))().catch(refused));
+  const call = async (name, ...rest) => model[name](...rest);
+  for (const given of calls) results.push(model.error ? model : await call(...given).catch(refused));
   return JSON.stringify(results);
 }"""
-_ODD = [
-    *"😀 👩‍👩‍👧 👍🏽 🇩🇪 ❤️ 1️⃣ ▁ ▁▁a a▁b <unk> </s> <0x41> __proto__ constructor".split(),
-    *"Ærø İstanbul ıslak Straße STRASSE ΟΔΟΣ ǅ ﬁn Ångström naïve Łódź Nguyễn d'Été l’eau ½ x² ① Ｆｕｌｌ".split(),
-    *"Привет 東京タワー 한국어 สวัสดี مرحبا שלום नमस्ते ᏣᎳᎩ 𝒜𝒷 ٣٤ ४२".split(),
-    *'3.5 1,234 1.234,5 -7 −$2 1e3 .5 12:30 z.B. Dr. 3. etc. ... ?! . ! 。 "a" „b“ (c) [d] {e} a_b e-mail \\ aaaaa'.split(),
-]
-_SPACES = [" "] * 12 + ["", "", "  ", "\t", "\n", "\r\n", " \n\n", *"\xa0\u2003\u3000\u200b\ufeff\x85\x1f\u2028\u2029\xad"]
+_ODD = """
+    😀 👩‍👩‍👧 👍🏽 🇩🇪 ❤️ 1️⃣ ▁ ▁▁a a▁b <unk> </s> <0x41> __proto__ constructor
+    Ærø İstanbul ıslak Straße STRASSE ΟΔΟΣ ǅ ﬁn Ångström naïve Łódź Nguyễn d'Été l’eau ½ x² ① Ｆｕｌｌ
+    Привет 東京タワー 한국어 สวัสดี مرحبا שלום नमस्ते ᏣᎳᎩ 𝒜𝒷 ٣٤ ४२
+    3.5 1,234 1.234,5 -7 −$2 1e3 .5 12:30 z.B. Dr. 3. etc. ... ?! . ! 。 "a" „b“ (c) [d] {e} a_b e-mail \\ aaaaa
+"""
+_SPACES = [" "] * 12 + ["", "", "  ", "\t", "\n", "\r\n", " \n\n"]
+_SPACES += [*"\xa0\u2003\u3000\u200b\ufeff\x85\x1f\u2028\u2029\xad"]
 
 
 def odd_texts(count, words):
     """Synthetic texts of `words`, among emoji, decomposed accents, ▁, capitals, other scripts and odd spaces."""
-    rng, texts = random.Random(0), []
+    rng, texts, odd = random.Random(0), [], _ODD.split()
     forms = [str] * 4 + [str.upper, str.upper, str.lower, str.title, partial(unicodedata.normalize, "NFD")]
     for _ in range(count):
         share = rng.random()
-        parts = [rng.choice(_ODD if rng.random() < share**2 else words) for _ in range(rng.randint(1, 12))]
+        parts = [rng.choice(odd if rng.random() < share**2 else words) for _ in range(rng.randint(1, 12))]
         texts.append(rng.choice(forms)(rng.choice(_SPACES) + "".join(part + rng.choice(_SPACES) for part in parts)))
     return texts
 
@@ -84,8 +86,8 @@ def agree(found, wanted, tolerance=1e-3):
         return "error" in wanted or all(agree(found[key], wanted[key], tolerance) for key in wanted)
     if isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
         return all(agree(*pair, tolerance) for pair in zip(found, wanted, strict=True))
-    if isinstance(wanted, float) and isinstance(found, int | float):
-        return abs(found - wanted) <= tolerance * max(abs(wanted), 1)
+    if isinstance(found, int | float) and float in (type(found), type(wanted)):  # as a long integer becomes
+        return wanted is not None and abs(found - wanted) <= tolerance * max(abs(wanted), 1)
     return found == wanted
 
 

@@ -32,9 +32,7 @@ def checked_settings(
     }
     rules = [*_setting_rules(graph, codec, settings), *_input_rules(graph, codec, inputs)]
     zero = reduce(Value.__add__, (_zero_if_kept(graph, *rule) for rule in rules))
-    return {
-        name: value if name in ("margin", "length_penalty") else value + zero for name, value in settings.items()
-    }
+    return {name: value if name in ("margin", "length_penalty") else value + zero for name, value in settings.items()}
 
 
 def _zero_if_kept(g: Graph, demand: str, holds: Value) -> Value:

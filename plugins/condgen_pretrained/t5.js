@@ -8,10 +8,11 @@ const ODD_SPACE = pattern("g")`(?! )${space}|(?<=^|${space}) | (?=${space}|$)`;
 export default class T5 {
   constructor({ tokenizer, characters, added, special, ...settings }, { Tokenizer }) {
     this.backend = new Tokenizer({ ...tokenizer, normalizer: null, added_tokens: [], post_processor: null }, {});
+    this.backend.model.fuse_unk = false; // so that each unknown character stays a token
     this.standIns = new Map(Object.entries(characters.stand_ins));
     this.foreign = new Set(characters.foreign);
     this.added = added;
-    this.special = new Set(special);
+    this.special = new Set([...special, settings.unknown]);
     this.pieces = tokenizer.model.vocab.map(([piece]) => piece.replaceAll("▁", " "));
     this.settings = settings;
     this.stop = settings.stop;
@@ -50,12 +51,11 @@ export default class T5 {
       if (standIn === UNKNOWN) lacking.push(this.#addedId(character));
       return standIn;
     });
-    const runs = plain.match(/\u{10fffd}+/gu) ?? []; // the tokenizer gives each one id
-    return this.backend.encode(plain).ids.flatMap((id) => {
-      if (id !== this.unknown && !this.special.has(id)) return id;
-      if (id !== this.unknown || !runs.length) refuse("the text holds a special token of the tokenizer. Remove it.");
-      return lacking.splice(0, runs.shift().length / UNKNOWN.length);
-    });
+    const { ids, tokens } = this.backend.encode(plain);
+    const idOf = (letter) =>
+      letter === UNKNOWN ? lacking.shift() : (this.backend.token_to_id(letter) ?? this.unknown);
+    // A special token that was typed is spelt letter by letter.
+    return ids.flatMap((id, at) => (this.special.has(id ?? this.unknown) ? Array.from(tokens[at], idOf) : id));
   }
 
   #standIn(character) {

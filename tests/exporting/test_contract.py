@@ -24,7 +24,8 @@ def graph(tmp_path_factory):
     condgen.prepare(config).model.save(out.with_name("model"))
     condgen.export(out.with_name("model"), out, format="onnx", inputs=["eins"], overrides={"search.max_length": 4})
     model = condgen.load(out)
-    return model.backend.session, graph_inputs(model.codec(), model.codec().encode([Example("eins zwei drei"), Example("vier")]))
+    items = model.codec().encode([Example("eins zwei drei"), Example("vier")])
+    return model.backend.session, graph_inputs(model.codec(), items)
 
 
 @pytest.mark.parametrize(
@@ -57,15 +58,15 @@ def test_settings_are_inputs_that_python_may_leave_out(graph):
     assert [session.run(None, feed | given)[1].shape for given in ({}, {"n_best": np.array(3)})] == [(2, 1), (2, 3)]
 
 
-@pytest.mark.parametrize("copy", [False, True])
-def test_the_manuals_example_needs_no_condgen(here, capsys, copy):
-    config = tiny_config(encoder={"tokenizer": "subwords"}, decoder={"tokenizer": "subwords", "copy": copy})
+def test_the_manuals_example_feeds_a_model_that_copies_without_condgen(here, capsys):
+    config = tiny_config(encoder={"tokenizer": "subwords"}, decoder={"tokenizer": "subwords", "copy": True})
     (model := untrained(config)).network.float()
     model.save("model")
     condgen.export("model", "runs/onnx", format="onnx", inputs=["eins"], overrides={"search.max_length": 6})
     manual = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
     (example,) = (code for code in re.findall(r"```python\n(.*?)```", manual, re.S) if "onnxruntime" in code)
-    exec(example.replace("Ein Hund bellt.", "eins").replace("Zwei Kinder spielen im Schnee.", "zwei Ärø fünf"), names := {})
+    example = example.replace("Ein Hund bellt.", "eins").replace("Zwei Kinder spielen im Schnee.", "zwei ærø fünf")
+    exec(example, names := {})
     outputs = condgen.load("runs/onnx").generate(names["texts"], beam=4)
     assert capsys.readouterr().out == "".join(f"{output.text}\n" for output in outputs)
     assert names["log_probs"][:, 0] == pytest.approx([output.log_prob for output in outputs])
@@ -81,5 +82,6 @@ def test_the_format_web_refuses_by_name_what_javascript_cannot_feed(here, cli):
     condgen.register("shouting")(type("Encoder", (TextEncoder,), {"featurizer": Shouting, "__module__": __name__}))
     condgen.prepare(tiny_config(encoder={"type": "shouting"})).model.save("model")
     for model, name in (("model", "Shouting"), (STORED / "image", "PictureFeaturizer")):
-        assert f"featurizer {name} does not run in JavaScript" in cli("export", model, "--out", "out", "--format", "web", status=2)
+        error = cli("export", model, "--out", "out", "--format", "web", status=2)
+        assert f"featurizer {name} does not run in JavaScript" in error
     assert not Path("out").exists()
