@@ -9,6 +9,7 @@ from each side's best round.
 
 import argparse
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -116,14 +117,15 @@ def main():
     parser.add_argument("--inputs", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    logging.getLogger("condgen").setLevel(logging.ERROR)  # synthetic tables have many unknown fields
     trained = condgen.load(args.model)
     inputs = [example.source for example in trained.examples("test")[: args.inputs]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.folder or Path(scratch, "web")).absolute()
         if not folder.exists():
             condgen.export(args.model, folder, format="web")
-            condgen.calibrate(folder, trained.examples("dev"), right=args.right, accuracy=args.accuracy)
             (folder / "node_modules").symlink_to(PACKAGES)
+        condgen.calibrate(folder, trained.examples("dev"), right=args.right, accuracy=args.accuracy)
         model = condgen.load(folder)
         with sync_playwright() as playwright, static_server(folder) as address:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
