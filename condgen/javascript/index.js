@@ -89,7 +89,7 @@ function modelOf(codec, search, splitter, judge, schemas) {
     settings: settingsOf({}),
     generate,
     featurize: (input) => (codec.isBlank(input) ? {} : codec.encode(input).arrays),
-    release: () => search.session.release(),
+    release: () => search.release(),
   };
 }
 

@@ -28,6 +28,7 @@ export class Search {
 
   /** For each item, its best outputs' `tokens`, `score`, `log_prob`, `finished` and `lead`. Items have a `limit`. */
   async run(items, settings) {
+    if (!this.session) refuse("The model was released. Load it again.");
     const found = new Map();
     const failed = (error) => refuse(`The graph failed on these inputs: ${error.message} Try shorter ones.`);
     for (const batch of batches(items, settings)) {
@@ -36,6 +37,11 @@ export class Search {
       batch.forEach((item, row) => found.set(item, this.#best(outputs, row, settings)));
     }
     return items.map((item) => found.get(item));
+  }
+
+  async release() {
+    await this.session?.release();
+    this.session = null;
   }
 
   /** One input of the graph: a setting, or the items' arrays or masks, padded with zeros. */

@@ -51,7 +51,7 @@ export default class T5 {
       if (standIn === UNKNOWN) lacking.push(this.#addedId(character));
       return standIn;
     });
-    const { ids, tokens } = this.backend.encode(plain);
+    const { ids, tokens } = this.backend.encode(plain.replaceAll("\x85", " ")); // white space, but not to \s
     const idOf = (letter) =>
       letter === UNKNOWN ? lacking.shift() : (this.backend.token_to_id(letter) ?? this.unknown);
     // A special token that was typed is spelt letter by letter.

@@ -90,8 +90,9 @@ def _record():
 def _t5():
     """Gains characters, and reads tables too."""
     pairs = [({"name": f"{source} {{ř}}"}, f"{target}\n{{ř}}") for source, target in PAIRS[:8]]
+    pairs += PAIRS[8:10]  # so that it requires no field
     model = tiny_models.prepared(tiny_models.half("t5", prompt="eins:\n"), "t5", pairs=pairs)
-    return model, [*({"name": text} for text in ["eins {ř}", "Zwei, drei.", "vier", *TEXTS]), *TABLES[:14]]
+    return model, ["eins {ř}", "Zwei, drei.", "vier", "eins\x85zwei </s><unk>", *TEXTS, *TABLES[:30]]
 
 
 KINDS = {"text": _text, "table": _table, "record": _record, "t5": _t5}
@@ -200,6 +201,11 @@ def test_a_damaged_or_missing_file_is_named(export, tmp_path, name):
     else:
         (copy / name).unlink()
     assert in_node(copy, ("generate", []))[0]["error"].startswith(f"{name} is damaged or missing")
+
+
+def test_a_released_model_says_so(export):
+    *_, refused = in_node(export("text")[0], ("release",), ("release",), ("generate", ["eins"]))
+    assert "was released" in refused["error"]
 
 
 def test_a_folder_without_its_packages_says_to_install_them(export, tmp_path):
