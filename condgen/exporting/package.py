@@ -2,9 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import TypeAdapter
+from typing import Any
 
 from condgen.atomic import write_all_atomically
 from condgen.config.facts import DataFacts
@@ -40,11 +38,12 @@ class Package:
         ]
         splits = facts.piecewise and not may_write_json(codec, facts)
         splitter = JavaScript(MODULES / "sentences.js", settings={"size": facts.sentences})
+        schemas = SearchOptions.model_json_schema()["properties"]
         description = {
             "sources": sources,
             "target": self._part(codec.tokenizer, "target"),
             "splitter": self._describe(splitter, "splitter") if splits else None,
-            "settings": {name: _schema(name) for name in sorted(FOLLOWED - {"precision"})},
+            "settings": {name: _described(schemas[name]) for name in sorted(FOLLOWED - {"precision"})},
         }
         self._data["web.json"] = json.dumps(description, ensure_ascii=False).encode()
 
@@ -100,11 +99,9 @@ class Package:
         return "\n".join(lines)
 
 
-def _schema(name: str) -> dict[str, Any]:
-    """The JSON Schema of a numeric setting, with a description such as "a whole number from 1 up to 10,000"."""
-    field = SearchOptions.model_fields[name]
-    whole = TypeAdapter(Annotated[field.annotation, field]).json_schema()
+def _described(whole: dict[str, Any]) -> dict[str, Any]:
+    """A numeric setting's JSON Schema, with a description such as "a whole number from 1 up to 10,000"."""
     schema = whole.get("anyOf", [whole])[0]  # without the alternative null
     bounds = (f"{words} {schema[key]:,}" for key, words in _BOUNDS.items() if key in schema)
     kind = "a whole number" if schema["type"] == "integer" else "a number"
-    return {**schema, "default": field.default, "description": " ".join([kind, *bounds])}
+    return {**schema, "default": whole["default"], "description": " ".join([kind, *bounds])}

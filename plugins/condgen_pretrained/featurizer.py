@@ -203,8 +203,16 @@ class TextInputs(condgen.Featurizer):
         """
         if self._is_prose(value):
             words = value if isinstance(value, list | tuple) else [value]
-            return self.tokenizer.normalize(" ".join(map(str, words))).strip()
-        return "; ".join(_record_as_text(list(cells)) for _, cells in groupby(read_cells(value), lambda c: c.entity))
+            text = self.tokenizer.normalize(" ".join(map(str, words))).strip()
+        else:
+            records = groupby(read_cells(value), lambda cell: cell.entity)
+            text = "; ".join(_record_as_text(list(cells)) for _, cells in records)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            message = "the text holds half of a surrogate pair, as a cut emoji does. Remove it."
+            raise condgen.CondgenError(message) from None
+        return text
 
     def _check_script(self, text: str) -> None:
         """A foreign name can be transliterated, but a text that is mostly in an unknown script would be noise."""

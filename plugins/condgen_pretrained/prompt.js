@@ -40,7 +40,7 @@ export default class Prompt {
       if (!index || compare(cell.entity, cells[index - 1].entity)) records.push([]);
       records.at(-1).push(cell);
     });
-    return [records.map(recordText).join("; ")];
+    return [asText(records.map(recordText).join("; "))];
   }
 
   fields(value) {

@@ -147,8 +147,8 @@ def check(run, folder, calls, tolerance=1e-3):
 @pytest.mark.parametrize("kind", KINDS)
 def test_node_feeds_refuses_and_decodes_as_python_does(export, kind):
     folder, inputs = export(kind)
-    inputs = [*inputs, "", None, 12, ["eins", 2], {"a": {"b": "c"}}, "\ud83d", "a" * 50_001]
-    calls = [("featurize", input) for input in inputs] + [("generate", [input]) for input in inputs[:30] + inputs[-7:]]
+    inputs = [*inputs, "", None, 12, ["eins", 2], {"a": {"b": "c"}}, "\ud83d", {"name": "\ud83d"}, "a" * 50_001]
+    calls = [("featurize", input) for input in inputs] + [("generate", [input]) for input in inputs[:30] + inputs[-8:]]
     found = check(partial(in_node, folder), folder, calls)
     assert 1 < sum("error" in result for result in found) < len(calls) * 2 / 3
 
@@ -223,6 +223,8 @@ def test_the_page_shows_progress_and_text_as_text_and_asks_no_other_host(export,
             "shown.push(addedNodes[0]?.textContent))).observe(document, { childList: true, subtree: true })"
         )
         page.goto(address)
+        page.wait_for_selector("progress", state="hidden", timeout=120_000)
+        assert not page.inner_text("output")
         page.fill("textarea", text := f"{ATTACK} eins")
         assert page.evaluate("shown.some((text) => /Loading the model: [\\d.]+ of/.test(text))")
         page.click("button")
@@ -246,4 +248,4 @@ def test_the_manuals_example_runs_under_vite(export, browser, tmp_path):
     (output,) = condgen.load(folder).generate(["play some jazz"])
     with static_server(tmp_path / "dist") as address, browser.new_page() as page:
         page.goto(address)
-        assert page.wait_for_function("window.text").json_value() == output.text
+        assert page.wait_for_function("window.text", timeout=120_000).json_value() == output.text
