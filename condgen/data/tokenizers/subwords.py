@@ -184,13 +184,13 @@ class SubwordTokenizer(Tokenizer):
         halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
         merges = [(left, right) for left, right in halves if left in pieces and right in pieces]
         normalizers = [{"type": "Lowercase"}] * self.options.lowercase + [{"type": "NFC"}]
-        strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+        decoders = [{"type": "ByteFallback"}, {"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
         description = {
             "added_tokens": [],
             "normalizer": {"type": "Sequence", "normalizers": [*normalizers, {"type": "Prepend", "prepend": " "}]},
             "pre_tokenizer": {"type": "Split", "pattern": {"Regex": " [^ ]*"}, "behavior": "Isolated", "invert": False},
             "post_processor": None,
-            "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}, strip]},
+            "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {"type": "BPE", "byte_fallback": True, "vocab": ids, "merges": merges},
         }
         file = json.dumps(description, ensure_ascii=False, separators=(",", ":")).encode()
