@@ -11,11 +11,11 @@ from condgen.evaluation.scores import compute_metrics
 from condgen.inference.model import Model
 from condgen.inference.results import Generation
 
-TOLERANCE = 0.005  # the share of a score that may be lost
+TOLERANCE = 0.0075  # the share of a score that may be lost: 0.3 of a BLEU of 40, a little over its noise
 FEWEST_ROWS, MOST_ROWS = 200, 1000
 _ROWS_TIMES_WEIGHTS = 3e10  # at most, so that a large model is tried on fewer rows
 # Beams and margins, from the fastest to the slowest. The order is fixed, so that the choice does not depend on a clock.
-CANDIDATES = (1, None), (2, 0.75), (2, 1.5), (3, 1.5), (5, 1.5), (5, 3.0)
+CANDIDATES = (1, None), (2, 0.75), (2, 1.5), (3, 1.5), (5, 1.5)
 
 
 @dataclass(frozen=True)

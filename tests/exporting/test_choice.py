@@ -21,16 +21,16 @@ EXAMPLES = [condgen.Example(source, (target,)) for source, target in PAIRS[:200]
     ("metric", "rows", "wrong", "chosen"),
     [
         ("exact_match", 1000, lambda beam, margin: 0, (1, None)),
-        ("exact_match", 1000, lambda beam, margin: 4 * (beam == 1), (1, None)),
-        ("exact_match", 1000, lambda beam, margin: 6 * (beam < 3), (3, 1.5)),
+        ("exact_match", 1000, lambda beam, margin: 7 * (beam == 1), (1, None)),
+        ("exact_match", 1000, lambda beam, margin: 8 * (beam < 3), (3, 1.5)),
         ("wer", 1000, lambda beam, margin: 100 + (beam < 3), (3, 1.5)),
         ("wer", 1000, lambda beam, margin: 100 + 10 * beam, (1, None)),
-        ("exact_match", 1000, lambda beam, margin: 0 if (beam, margin) == (5, None) else 6, (5, None)),
+        ("exact_match", 1000, lambda beam, margin: 0 if (beam, margin) == (5, None) else 8, (5, None)),
         ("exact_match", 199, lambda beam, margin: 0, (5, None)),
         ("exact_match", 1000, lambda beam, margin: 1000, (5, None)),
     ],
 )
-def test_the_first_search_within_half_a_percent_is_chosen(metric, rows, wrong, chosen):
+def test_the_first_search_within_the_tolerance_is_chosen(metric, rows, wrong, chosen):
     def generate(examples, task, beam=5, margin=None):
         return ["no" if index < wrong(beam, margin) else "yes" for index in range(len(examples))]
 
