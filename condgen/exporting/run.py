@@ -38,7 +38,8 @@ logger = logging.getLogger("condgen")
 _TRACED = 16  # inputs, among which tracing finds short and long ones
 _CHECK_SECONDS = 20  # about as long as torch may take over the inputs that the graph is compared on
 _MAX_BYTES = 2**31 - 2**24  # of the weights in one ONNX file, which leaves room for its nodes
-_BATCH_SIZE = 128  # a graph's step has a fixed cost, which more inputs share
+_SMALL = 10_000_000  # weights. Much of such a model's step is a fixed cost, which a larger batch shares.
+_SMALL_MODELS_BATCH = 128
 _FORMATS = ["condgen", "onnx", "web"]
 Row = dict[str, Any]
 Precision = Literal["fp32", "int8"]
@@ -90,8 +91,9 @@ def export(
         # A confidence needs the runners-up, which a narrow search drops.
         needs_beam = rows is not None or _is_for_confidence(trained, trial)
         choose = precision == "int8" and not needs_beam and given.isdisjoint({"beam", "margin", "n_best"})
-        batch_size = trained.config.search.batch_size if "batch_size" in given else _BATCH_SIZE
-        exported = write_graph(trained, staged, trial, precision, choose_search=choose, batch_size=batch_size)
+        exported = write_graph(
+            trained, staged, trial, precision, choose_search=choose, choose_batch="batch_size" not in given
+        )
         measured = _compare(trained, exported, trial, precision)
         if rows:
             store(_calibration(trained, exported, name, rows), exported, staged)
@@ -112,16 +114,19 @@ def write_graph(
     precision: Precision,
     *,
     choose_search: bool,
-    batch_size: int = _BATCH_SIZE,
+    choose_batch: bool = True,
 ) -> Model:
     """Writes the graph of the trial's task to the empty folder `out`, and opens it. `model` must be on the CPU.
 
-    With `choose_search`, it gets the fastest beam and margin that keep its score in the trial.
+    With `choose_search`, it gets the fastest beam and margin that keep its score in the trial. With `choose_batch`,
+    a small model gets a larger `batch_size`.
     """
     import_extra("onnx", "onnx")
     from condgen.exporting.defaults import set_defaults
 
-    task, search = model.task(trial.task), model.config.search.changed({"precision": "auto", "batch_size": batch_size})
+    task, search = model.task(trial.task), model.config.search.changed({"precision": "auto"})
+    if choose_batch and sum(weight.numel() for weight in task.parameters()) < _SMALL:
+        search = search.changed({"batch_size": _SMALL_MODELS_BATCH})
     _check_search(search)
     _check_size(model, task, trial.examples[0], precision)
     graph = _graph(model, task, trial.examples, search, precision)
