@@ -56,6 +56,7 @@ nav:
       - python.md
       - serving.md
       - export.md
+      - javascript.md
   - Extend:
       - plugins.md
       - architecture.md
