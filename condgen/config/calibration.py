@@ -111,6 +111,8 @@ class Calibration(Options):
                 "Nothing is promised, so outputs have a confidence, but none is accepted.",
                 f"The {self.rows:,} rows of {self.data} do not prove {target} right ({self.right}). {remedy}",
             ]
+            if "margin" in self.setup.settings or self.setup.settings.get("beam") == 1:
+                lines.append("This search drops the runners-up that confidence rests on. Try a beam with no margin.")
         if self.left_out:
             lines.append(f"Left out {self.left_out:,} more rows, which stand in the training data.")
         elif self.left_out is None and self.data != "dev":

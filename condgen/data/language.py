@@ -11,6 +11,7 @@ from condgen.interfaces.tokens import UNSPACED
 
 SAMPLE = 1000  # texts that tell what a corpus is like
 _UNSPACED = regex.compile(UNSPACED)
+_LANGUAGE = regex.compile(r"([a-z]{2,3})([-_].*)?")
 _SURROGATE = regex.compile(r"[\ud800-\udfff]")
 _ORDINAL = regex.compile(r"\b\d\d?\. $")
 _OPENER = regex.compile(r"(?i)(?:he|she|it|they|we|you|i|the|this|that|there|then|but|and|my|his|her)\b")
@@ -41,7 +42,7 @@ def split_sentences(text: str, language: str | None = None) -> list[str]:
     Without one they are English, "3." is taken for the ordinal that it is in many languages, and a word with no vowel
     for an abbreviation. A line also ends a sentence, unless the next begins in lower case.
     """
-    if not (code := regex.fullmatch(r"([a-z]{2,3})([-_].*)?", (language or "en").lower())):
+    if not (code := _LANGUAGE.fullmatch((language or "en").lower())):
         raise CondgenError(f"'{language:.40}' is no language's code. Give one such as de or pt-BR.")
     if _SURROGATE.search(text):  # it is refused later
         return [text]

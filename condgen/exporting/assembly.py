@@ -15,6 +15,7 @@ from condgen.errors import Unexportable
 from condgen.exporting.contract import checked_settings
 from condgen.exporting.graph import FLOAT, INT, Graph, Value
 from condgen.exporting.search import BeamSearch, StepFunction
+from condgen.exporting.slices import encode_in_slices
 from condgen.exporting.tracing import Traced, tensors_in, trace
 from condgen.inference.onnx_backend import graph_inputs
 from condgen.interfaces.decoder import Decoder
@@ -55,7 +56,8 @@ def build_graph(graph: Graph, task: Task, items: Sequence[Item], options: Search
         assert isinstance(encoder, Encoder)
         traced, batches = trace_encoder(encoder, [item.sources[index] for item in items])
         names = [f"{source or 'source'}.{name}{suffix}" for suffix in ("", ".mask") for name in batches[0].tensors]
-        inputs += traced(graph, list(map(add_input, names, *map(tensors_in, batches))))
+        given = list(map(add_input, names, *map(tensors_in, batches)))
+        inputs += encode_in_slices(graph, traced, given, sum(weight.numel() for weight in encoder.parameters()))
         memories.append([encode(encoder, batch) for batch in batches])
         if task.codec.copies:
             slots.append([Slots(**batch.tensors) for batch in _two_batches([item.slots[index] for item in items])])

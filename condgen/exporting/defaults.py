@@ -4,7 +4,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from condgen.config.search import SearchOptions
-from condgen.exporting.graph import _prune
+from condgen.exporting.graph import prune
 from condgen.inference.onnx_backend import graph_settings
 
 
@@ -17,6 +17,6 @@ def set_defaults(model: onnx.ModelProto, options: SearchOptions) -> None:
             default.CopyFrom(
                 helper.make_node("Constant", [], default.output, value=numpy_helper.from_array(values[name]))
             )
-    needed = _prune(graph)
+    needed = prune(graph)
     for tensor in [tensor for tensor in graph.initializer if tensor.name not in needed]:
         graph.initializer.remove(tensor)

@@ -132,7 +132,7 @@ class Graph:
         renamed = [helper.make_node("Identity", [value.name], [name]) for name, (value, _, _) in outputs.items()]
         described = [helper.make_tensor_value_info(name, kind, shape) for name, (_, kind, shape) in outputs.items()]
         graph = helper.make_graph([*self._constant_nodes, *self.nodes, *renamed], "condgen", [], described)
-        needed = _prune(graph)
+        needed = prune(graph)
         graph.input.extend(info for info in self._inputs if info.name in needed)
         graph.initializer.extend(tensor for tensor in self.constants.values() if tensor.name in needed)
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
@@ -177,7 +177,7 @@ class Graph:
         return self._subgraph(lambda: self._copy(other, {**outer, **inner}), inputs)
 
 
-def _prune(graph: onnx.GraphProto) -> set[str]:
+def prune(graph: onnx.GraphProto) -> set[str]:
     """Removes the nodes that no output depends on, and returns the names that the others read."""
     needed = {info.name for info in graph.output}
     for index in reversed(range(len(graph.node))):
@@ -185,7 +185,7 @@ def _prune(graph: onnx.GraphProto) -> set[str]:
         if needed.isdisjoint(node.output):
             del graph.node[index]
         else:
-            needed.update(node.input, *map(_prune, _inner_graphs(node)))
+            needed.update(node.input, *map(prune, _inner_graphs(node)))
     return needed
 
 

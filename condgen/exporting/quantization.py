@@ -100,7 +100,7 @@ class Int8Graph(FoldingGraph):
 
         (w, *w_scaling), (r, *r_scaling) = widened(weight[..., :-1], 3), widened(recurrent, 2)
         biases = self.Reshape(bias or np.zeros(8 * hidden, np.float32), [2, 4, hidden])
-        wide_open = np.float32([[[1, 1], [1, 1], [1, 1], [1, -1]]] * 2) * _SATURATING  # gates: i, o, f, candidate
+        wide_open = np.array([[[1, 1], [1, 1], [1, 1], [1, -1]]] * 2, np.float32) * _SATURATING  # i, o, f, candidate
         extremes = self.Expand([bound, -bound], self.Concat(self.Shape(x, end=2), [2], axis=0))
         is_real = self.Cast(self.Equal(self.Gather(x, -1, axis=2), 0.0), to=onnx.TensorProto.INT32)
         outputs = self.DynamicQuantizeLSTM(

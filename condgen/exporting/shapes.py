@@ -46,9 +46,9 @@ class FoldingGraph(Graph):
         if operator == "Concat":
             return [size for value in inputs for size in self._sizes.get(value) or self._integers(value) or [value]]
         match operator, self._sizes.get(inputs[0]), *map(self._integers, inputs[1:]):
-            case "Gather", [_Axes(tensor, 0, end)], [axis] if end == _MAX_RANK:
+            case "Gather", [_Axes(tensor, 0, end)], [int(axis)] if end == _MAX_RANK:
                 return [_Axes(tensor, axis, axis + 1 or _MAX_RANK)]
-            case "Slice", [_Axes(tensor, 0, end)], [start], [stop], [0] if end == _MAX_RANK:
+            case "Slice", [_Axes(tensor, 0, end)], [int(start)], [int(stop)], [0] if end == _MAX_RANK:
                 return [_Axes(tensor, start, min(stop, _MAX_RANK))]
             case "Unsqueeze", [_Axes(_, start, end) as size], [0] if (start, end) != (0, _MAX_RANK):
                 return [size]

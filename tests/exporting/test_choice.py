@@ -55,6 +55,11 @@ def test_the_choice_is_reported_and_is_the_default_of_the_bare_graph(exported):
         model.backend.session.run(None, feed)
 
 
+def test_a_narrow_search_is_named_where_it_proves_nothing(exported):
+    assert "drops the runners-up" in str(condgen.calibrate(exported[0], PAIRS[:30]))
+    assert "drops the runners-up" not in str(condgen.calibrate(exported[0], PAIRS[:30], beam=5))
+
+
 @pytest.mark.parametrize(
     "options",
     [
