@@ -23,13 +23,14 @@ from typing import Any
 import openai
 
 import condgen
+from condgen.data.splits import Splits
 from processes import mock_llm, run_condgen, serving
 
 Row = dict[str, Any]
 PROMPT = "Give the intent and the slots of the request, as one JSON object."
 INTENT, NEW_ROWS = "GetWeather", 50
 FIRST_ROWS, ROUNDS = 500, 4
-SHORT_EPOCHS = 1  # for `logs`, which compares two runs
+SHORT_RUN = "--set=train.epochs=3", "--set=train.validate_every=9999"  # for `logs`, on the first 2,000 rows
 SPLITS = {
     name: list(map(json.loads, gzip.open(Path(os.environ["CONDGEN_DATA"], f"snips/{name}.jsonl.gz"))))  # noqa: SIM115
     for name in ("train", "dev", "test")
@@ -64,7 +65,7 @@ def cpu_seconds(*command: str, out: str) -> float:
     """Runs a command that trains into `out`, unless it has been run."""
     if not (record := Path(f"{out}.seconds")).exists():
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        with open(f"{out}.txt", "w") as log:
+        with Path(f"{out}.txt").open("w") as log:
             condgen_command = [sys.executable, "-m", "condgen", *command, "--out", out]
             subprocess.run(condgen_command, stdout=log, stderr=log, check=True)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -95,22 +96,15 @@ def percent(flags: list[bool]) -> str:
 
 
 def logs() -> None:
-    found = {}
+    examples = []
     for form, convert in {"records": list, "logs": as_log}.items():
         Path(form).mkdir(exist_ok=True)
         config = init(f"{form}/task.yaml", *(write(f"{form}/{name}.jsonl", convert(SPLITS[name])) for name in SPLITS))
-        model = condgen.prepare(config).model
-        found[form] = {
-            "examples": [(row.source, row.references) for split in SPLITS for row in model.examples(split)],
-            "tokenizers": [featurizer.save() for featurizer in model.network.featurizers.values()],
-            "configurations, but for their files": model.config.model_dump(
-                exclude={"tasks": {"main": {"data"}}, "decoders": {"main": {"tokenizer": {"schema"}}}}
-            ),
-        }
-    for name in found["logs"]:
-        print(f"The {name} are {'the same' if found['logs'][name] == found['records'][name] else 'DIFFERENT'}.")
-    for form in found:
-        cpu_seconds("train", f"{form}/task.yaml", "--set", f"train.epochs={SHORT_EPOCHS}", out=f"{form}/model")
+        splits = Splits(condgen.load_config(config).tasks["main"])
+        examples.append([(row.source, row.references) for name in SPLITS for row in splits.examples(name)])
+        first = f"--set=data.train={{path: {form}/train.jsonl, first: 2000}}"
+        cpu_seconds("train", config, first, *SHORT_RUN, out=f"{form}/model")
+    print(f"The {len(examples[0]):,} examples are {'the same' if examples[0] == examples[1] else 'DIFFERENT'}.")
     print(f"Exact match on test, from records: {condgen.load('records/model').evaluate().scores['exact_match']:.1f}")
     print(f"From logs, by the openai client: {percent([right for _, right in ask('logs/model', SPLITS['test'])])}")
 

@@ -17,7 +17,7 @@ from typing import Any
 from condgen.atomic import writing
 from condgen.config.address import read_prompt_file
 from condgen.config.calibration import ACCURACY, EXACT
-from condgen.config.schema import IN_MEMORY, TrainOptions
+from condgen.config.schema import IN_MEMORY
 from condgen.data.chat import as_system_prompt
 from condgen.data.examples import Example, as_rows, group_by_source
 from condgen.data.facts import conform
@@ -33,19 +33,22 @@ from condgen.inference.model import Model, load
 from condgen.inference.results import Evaluation
 from condgen.interfaces.module import brings_pretrained_weights
 from condgen.training.run import train
-from condgen.training.schedule import MAX_DEFAULT_EPOCHS, Schedule
+from condgen.training.schedule import MAX_DEFAULT_EPOCHS
 from condgen.training.teachers import label_parts, training_rows
 
 _ROWS_FOLDER = re.compile(r"rows-[0-9a-f]{12}")
+_WEIGHT = re.compile(r"train-x([\d.e+-]+)\.jsonl$")
 _NEW = "new.jsonl"
 _HELD_OUT = "new, held out"
 _MOST_TESTED = 200  # of the new rows that are trained on, if none is held out
-_LEAST_BUDGET = 0.1  # of the default number of epochs
+_BUDGET = 800  # pairs that a run reads, times the root of the number of new ones
+_FEWEST_NEW = 50  # that the budget is set for
 _NEW_SHARE = 0.1  # of an epoch, that few new rows are repeated to fill
 _MOST_REPEATS = 40  # of a new row, in the whole run
 _GENTLE_RATE = 0.3  # of the optimizer's usual one
 _GENTLE_DROPOUT = 0.1  # the schedule would start from none, as if the old pairs were new
-_KEPT_OPTIONS = {"optimizer", "batch_tokens", "accumulate", "temperature", "weight_decay", "clip", "label_smoothing"}
+_KEPT_OPTIONS = {"optimizer", "batch_tokens", "accumulate", "temperature", "weight_decay", "clip"}
+_KEPT_OPTIONS |= {"label_smoothing", "dropout_growth"}
 _DATA_KEY = re.compile(r"(tasks\.[^.]+\.)?data(\..*)?")
 Weighted = tuple[float, Example]  # a training row, with the weight of its part
 
@@ -154,9 +157,8 @@ def _old_data(model: Model, task: str) -> _Data:
 
     def weighted() -> Iterator[Weighted]:
         for part, row in rows:
-            was_new = part.format == SNAPSHOT and part.path and part.path.name.endswith(_NEW)
             if given[task].is_pair(row) and not part.sources_from:
-                yield 1.0 if was_new else part.weight, row
+                yield _weight_of(part.path.name) if part.format == SNAPSHOT and part.path else part.weight, row
 
     return _Data(Rereadable(weighted), held_out, facts.system_prompt)
 
@@ -250,13 +252,12 @@ def _write_config(model: Model, task: str, data: Mapping[str, _Data], schema: Pa
     counts, rows = _write_rows(model, data, out)
     new = sum(count for (_, file), count in counts.items() if file == _NEW)
     old = sum(_weight_of(file) * count for (_, file), count in counts.items() if file.startswith("train"))
-    options = _train_options(model, old, new)
-    new_weight = round(max(min(_NEW_SHARE * old / new, _MOST_REPEATS / options["epochs"]), 1), 2)
+    budget = _Budget.of(model, old, new)
     tasks = {}
     for name, config in model.config.tasks.items():
         paths = {file: rows / f"{name}.{file}" for owner, file in counts if owner == name}
         parts = [
-            {"path": path, "weight": new_weight if file == _NEW else _weight_of(file)}
+            {"path": path, "weight": budget.new_weight if file == _NEW else budget.old_weight * _weight_of(file)}
             for file, path in paths.items()
             if file.startswith(("train", _NEW))
         ]
@@ -279,27 +280,44 @@ def _write_config(model: Model, task: str, data: Mapping[str, _Data], schema: Pa
         name = model.config.tasks[task].decoder
         tokenizer = (model.config.decoders[name].model_extra or {})["tokenizer"] | {"schema": schema}
         modules["decoders"].setdefault(name, {})["tokenizer"] = tokenizer
+    options = _train_options(model, budget.epochs, are_few=new < _NEW_SHARE * (old + new))
     return {"from": model.folder, "seed": model.config.seed, "tasks": tasks, **modules, "train": options}
 
 
-def _train_options(model: Model, old: float, new: int) -> dict[str, Any]:
-    """The run is longer the more pairs are new. If few are, its rate is lower, as a pretrained model's always is."""
-    modules, earlier, share = model.network.trained_modules, model.config.train, new / (old + new)
-    most = min(module.max_default_epochs or MAX_DEFAULT_EPOCHS for module in modules)
-    usual = Schedule(TrainOptions(), round(old + new), most).epochs or 1
-    options = earlier.model_dump(include=_KEPT_OPTIONS)
-    options["epochs"] = round(usual * max(math.sqrt(share), _LEAST_BUDGET), 2)
+@dataclass(frozen=True)
+class _Budget:
+    """The epochs of a run, and how often each of them holds an old pair and a new one."""
+
+    epochs: float
+    old_weight: float
+    new_weight: float
+
+    @classmethod
+    def of(cls, model: Model, old: float, new: int) -> "_Budget":
+        """It grows with the new pairs alone. Where it does not reach to all the old ones, it takes a sample of them."""
+        most = min(module.max_default_epochs or MAX_DEFAULT_EPOCHS for module in model.network.trained_modules)
+        passes = min(_BUDGET * math.sqrt(max(new, _FEWEST_NEW)) / (old + new), most)
+        repeats = max(min(_NEW_SHARE * passes * old / new, _MOST_REPEATS), passes)
+        epochs = max(passes, 1)
+        return cls(*(float(f"{value:.2g}") for value in (epochs, passes / epochs, repeats / epochs)))
+
+
+def _train_options(model: Model, epochs: float, *, are_few: bool) -> dict[str, Any]:
+    """If the new pairs `are_few`, the learning rate is lower, as a pretrained model's always is."""
+    earlier = model.config.train
+    options = earlier.model_dump(include=_KEPT_OPTIONS) | {"epochs": epochs}
     options["validate_every"] = 10**9  # so that dev chooses no checkpoint, and can prove a lower threshold
-    if any(map(brings_pretrained_weights, modules)):
+    if any(map(brings_pretrained_weights, model.network.trained_modules)):
         return options | earlier.model_dump(include={"learning_rate", "dropout"})
-    if share < _NEW_SHARE:
+    if are_few:
         rate = _GENTLE_RATE * earlier.optimizer.load("optimizer")[0].learning_rate
         return options | {"learning_rate": rate, "dropout": _GENTLE_DROPOUT}
     return options
 
 
 def _weight_of(file: str) -> float:
-    return float(file.removesuffix(".jsonl").partition("-x")[2] or 1)
+    """The weight that the rows of a snapshot's file had before any update."""
+    return float(found[1]) if (found := _WEIGHT.search(file)) else 1.0
 
 
 def _write_rows(model: Model, data: Mapping[str, _Data], out: Path) -> tuple[dict[tuple[str, str], int], Path]:

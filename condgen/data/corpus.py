@@ -78,7 +78,7 @@ def prepare_corpus(
     augment = codec.tokenizer.augmentation((row.source, target) for row in texts for target in row.references)
 
     def pairs(rows: Iterable[tuple[int, tuple[TrainingPart, Example]]]) -> Iterator[Example]:
-        for number, (_, example) in rows:
+        for number, (part, example) in rows:
             if not splits.is_pair(example):
                 blank.add("with a blank side", example)
                 continue
@@ -86,7 +86,8 @@ def prepare_corpus(
             builder.add_to_digest(example, identity)
             with at(example.place):
                 varied = [codec.vary(example, reference, rng) for reference in example.references]
-                made = _variants(example, augment, rng) if augment and isinstance(example.source, str) else []
+                is_plenty = part.weight < 1  # an epoch takes only some of its own pairs
+                made = _variants(example, augment, rng) if augment and not is_plenty else []
             variants.update(map(id, made))
             varied += made
             builder.augmented.update(id(pair) for pair in varied if pair.source is not example.source)
@@ -135,6 +136,8 @@ def prepare_corpus(
 
 
 def _variants(example: Example, augment: Augmentation, rng: np.random.Generator) -> list[Example]:
+    if not isinstance(example.source, str):
+        return []
     pairs = (pair for target in example.references for pair in augment(example.source, target, rng))
     return [replace(example, source=source, references=(target,)) for source, target in pairs]
 

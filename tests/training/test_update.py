@@ -12,6 +12,7 @@ import tiny_models
 from condgen.data.examples import Example
 from condgen.data.schemas import schema_of
 from condgen.datasets.new_rows import hold_out, like_the_traffic
+from condgen.training.preparation import prepare_run
 from condgen_record.inference import infer_schema, widen_schema
 from mock_llm import mock_llm
 from toy import PAIRS, tiny_config, two_tasks, write_lines
@@ -161,6 +162,20 @@ def test_hard_rows_replace_the_hard_ones_of_dev_so_that_its_mix_stays():
 )
 def test_only_a_log_of_the_whole_traffic_fills_up_dev(rows, accepts, are_all_traffic, count):
     assert len(hold_out(range(rows), [accepts] * 200, are_all_traffic=are_all_traffic)) == count
+
+
+def test_short_update_samples_the_old_rows_and_the_next_one_knows_their_weights(here, monkeypatch):
+    monkeypatch.setattr("condgen.updating._BUDGET", 2)  # 14 pairs, of the 28 that an epoch would have
+    parts = [{"path": write("a.jsonl", map(chat, SOURCES[:13])), "weight": 2}]
+    data = {"train": {"parts": parts}, "dev": write("dev.jsonl", map(chat, SOURCES[20:22]))}
+    untrained(tiny_config(data=data, decoder={"tokenizer": "record"}))
+    first = condgen.update("old", write("b.jsonl", map(chat, SOURCES[13:15])), out="first", **QUICK).model
+    assert [part.weight for part in first.config.tasks["main"].data.parts] == [1.02, 0.66]
+    (_, varied), (_, sampled) = prepare_run(first.config, torch.device("cpu"))[1]["main"].parts
+    assert (varied > 13, sampled) == (True, 2)  # a part that is only sampled needs no variants
+    monkeypatch.setattr("condgen.updating._BUDGET", 800)
+    again = condgen.update(first.folder, [("eins eins", {"kind": "twin"})], out="second", **QUICK).model
+    assert [part.weight for part in again.config.tasks["main"].data.parts] == [2, 1, 1]
 
 
 def test_update_finds_moved_data_and_the_new_model_reads_files_as_the_old(here, cli):
