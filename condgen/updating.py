@@ -43,9 +43,10 @@ _HELD_OUT = "new, held out"
 _MOST_TESTED = 200  # of the new rows that are trained on, if none is held out
 _BUDGET = 800  # pairs that a run reads, times the root of the number of new ones
 _FEWEST_NEW = 50  # that the budget is set for
-_NEW_SHARE = 0.1  # of an epoch, that few new rows are repeated to fill
+_NEW_FOR_EACH_OLD = 1 / 3  # pairs in a run, which few new rows are repeated to reach
+_FEW = 0.1  # of all pairs
 _MOST_REPEATS = 40  # of a new row, in the whole run
-_GENTLE_RATE = 0.3  # of the optimizer's usual one
+_GENTLE_RATE = 0.5  # of the optimizer's usual one
 _GENTLE_DROPOUT = 0.1  # the schedule would start from none, as if the old pairs were new
 _KEPT_OPTIONS = {"optimizer", "batch_tokens", "accumulate", "temperature", "weight_decay", "clip"}
 _KEPT_OPTIONS |= {"label_smoothing", "dropout_growth"}
@@ -280,7 +281,7 @@ def _write_config(model: Model, task: str, data: Mapping[str, _Data], schema: Pa
         name = model.config.tasks[task].decoder
         tokenizer = (model.config.decoders[name].model_extra or {})["tokenizer"] | {"schema": schema}
         modules["decoders"].setdefault(name, {})["tokenizer"] = tokenizer
-    options = _train_options(model, budget.epochs, are_few=new < _NEW_SHARE * (old + new))
+    options = _train_options(model, budget.epochs, are_few=new < _FEW * (old + new))
     return {"from": model.folder, "seed": model.config.seed, "tasks": tasks, **modules, "train": options}
 
 
@@ -297,7 +298,7 @@ class _Budget:
         """It grows with the new pairs alone. Where it does not reach to all the old ones, it takes a sample of them."""
         most = min(module.max_default_epochs or MAX_DEFAULT_EPOCHS for module in model.network.trained_modules)
         passes = min(_BUDGET * math.sqrt(max(new, _FEWEST_NEW)) / (old + new), most)
-        repeats = max(min(_NEW_SHARE * passes * old / new, _MOST_REPEATS), passes)
+        repeats = max(min(_NEW_FOR_EACH_OLD * passes * old / new, _MOST_REPEATS), passes)
         epochs = max(passes, 1)
         return cls(*(float(f"{value:.2g}") for value in (epochs, passes / epochs, repeats / epochs)))
 

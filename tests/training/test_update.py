@@ -168,11 +168,13 @@ def test_short_update_samples_the_old_rows_and_the_next_one_knows_their_weights(
     monkeypatch.setattr("condgen.updating._BUDGET", 2)  # 14 pairs, of the 28 that an epoch would have
     parts = [{"path": write("a.jsonl", map(chat, SOURCES[:13])), "weight": 2}]
     data = {"train": {"parts": parts}, "dev": write("dev.jsonl", map(chat, SOURCES[20:22]))}
-    untrained(tiny_config(data=data, decoder={"tokenizer": "record"}))
+    old = condgen.load(untrained(tiny_config(data=data, decoder={"tokenizer": "record"})))
     first = condgen.update("old", write("b.jsonl", map(chat, SOURCES[13:15])), out="first", **QUICK).model
-    assert [part.weight for part in first.config.tasks["main"].data.parts] == [1.02, 0.66]
-    (_, varied), (_, sampled) = prepare_run(first.config, torch.device("cpu"))[1]["main"].parts
-    assert (varied > 13, sampled) == (True, 2)  # a part that is only sampled needs no variants
+    assert [part.weight for part in first.config.tasks["main"].data.parts] == [1.02, 2.2]
+    parts[0]["weight"] = 0.5  # a part that is only sampled needs no variants
+    sampled = condgen.load_config(tiny_config(data=data, decoder={"tokenizer": "record"}))
+    whole, half = (len(prepare_run(c, torch.device("cpu"))[1]["main"].items) for c in (old.config, sampled))
+    assert whole > half == 13
     monkeypatch.setattr("condgen.updating._BUDGET", 800)
     again = condgen.update(first.folder, [("eins eins", {"kind": "twin"})], out="second", **QUICK).model
     assert [part.weight for part in again.config.tasks["main"].data.parts] == [2, 1, 1]
