@@ -20,6 +20,7 @@ from condgen.data.readers.reading import join_sources
 from condgen.data.readers.structured import parse_json
 from condgen.errors import CondgenError, at
 from condgen.interfaces.featurizer import Featurizer
+from condgen.interfaces.reader import normalize_name
 from condgen.options import Options
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ MAX_TEXT = 10_000
 MAX_TARGET = MAX_TEXT // 4
 MAX_PIECES = 200  # of an input that the model splits
 _MAX_FIELDS = 40  # more make no usable form
+_LONGEST_LINE = 64  # in positions
 _SETTINGS_ON_PAGE = "method", "beam", "n_best", "temperature", "require"
 
 Phrase = Annotated[str, Field(max_length=200)]
@@ -251,8 +253,9 @@ def _describe_task(model: "Model", task: str, example: Any, has_fallback: bool) 
 
 
 def _reads_lines(facts: DataFacts) -> bool:
-    """A model that did not store its longest source did not count its sources' sentences either."""
-    return facts.piecewise or (facts.sentences == 1 and facts.longest_source is not None)
+    """A news story's lead is one sentence too, but a long one. A model that stored no length counted no sentences."""
+    is_short = facts.longest_source is not None and facts.longest_source <= _LONGEST_LINE
+    return facts.piecewise or (facts.sentences == 1 and is_short)
 
 
 def _can_split(codec: Codec) -> bool:
@@ -276,6 +279,8 @@ def _describe_source(featurizer: Featurizer, value: Any) -> SourceInfo:
         if len({row for row, _, _ in cells}) > 1:  # several records
             fields = []
         else:
+            given = list(map(normalize_name, value)) if isinstance(value, Mapping) else []
+            fields.sort(key=lambda name: given.index(name) if name in given else len(given))  # the user's own order
             example = {name: "".join(text for _, column, text in cells if column == name).strip() for name in fields}
     elif isinstance(example, dict) and not featurizer.reads_files:
         fields = list(example) if all(isinstance(cell, str | int | float) for cell in example.values()) else []
