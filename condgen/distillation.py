@@ -77,7 +77,8 @@ def distill(
     if endpoint := as_endpoint(teacher):
         if task:
             raise CondgenError("An LLM has no tasks. Leave --task out, and say what it is to do in a --prompt.")
-        lesson = LlmLesson(endpoint, paths, dev and Path(dev), reading or {}, overrides or {}, progress=progress)
+        dev_file = Path(dev) if dev else None
+        lesson = LlmLesson(endpoint, paths, dev_file, reading or {}, overrides or {}, progress=progress)
         student = teach(lesson.student_config(ModelFolder(out), overwrite=overwrite))
         return Distillation(student=student, comparison=_beside_llm(student, lesson))
     assert not isinstance(teacher, Endpoint)
