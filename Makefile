@@ -10,9 +10,10 @@ NPM := $(shell command -v npm)
 demo: $(VENV)/.installed
 	$(BIN)/condgen demo
 
-# The tests' models are too small to gain from threads, so each core takes its own tests.
+# The tests' models are too small to gain from threads, so each core takes its own files, in their order:
+# a file's fixtures are then made once, and the slow demo starts first.
 test: $(VENV)/.installed-dev $(if $(NPM),node_modules)
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev docs $(if $(NPM),node_modules)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import shutil
 
@@ -12,12 +13,18 @@ from toy import PAIRS, tiny_config, write_lines
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(50_000)  # the libraries' imports make millions of objects, and hardly any garbage
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def _registry_is_restored():
-    registry.entries()
-    saved = copy.deepcopy(vars(registry))
+    registry.failures()  # finds the installed plugins
+    saved = {name: copy.copy(value) for name, value in vars(registry).items()}
+    saved["_entries"] = {key: dict(rivals) for key, rivals in saved["_entries"].items()}
     yield
     vars(registry).update(saved)
 

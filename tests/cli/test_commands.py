@@ -12,20 +12,18 @@ from toy import PAIRS, write_lines
 CONDGEN = [sys.executable, "-m", "condgen"]
 
 
-def test_generate_keeps_blank_lines_and_bytes_in_any_locale(trained):
+def test_generate_answers_each_line_as_it_is_typed_and_keeps_blank_lines_and_bytes_in_any_locale(trained):
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [*CONDGEN, "generate", trained, "--with-input"]
-    done = subprocess.run(command, input="fünf eins\n\nzwei drei\n".encode(), capture_output=True, env=environment)
-    assert done.stdout.decode() == "fünf eins\tfive one\n\t\nzwei drei\ttwo three\n"
-
-
-def test_generate_answers_each_line_as_it_is_typed(trained):
-    with subprocess.Popen([*CONDGEN, "generate", trained], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        for source, target in PAIRS[50:52]:
-            process.stdin.write(source.encode() + b"\n")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
+        for typed, answer in {
+            "fünf eins\n": "fünf eins\tfive one\n",
+            "\nzwei drei\n": "\t\nzwei drei\ttwo three\n",
+        }.items():
+            process.stdin.write(typed.encode())
             process.stdin.flush()
-            assert process.stdout.readline().decode() == target + "\n"
-    assert process.returncode == 0
+            assert b"".join(process.stdout.readline() for _ in typed.splitlines()).decode() == answer
+        assert (process.communicate()[0], process.returncode) == (b"", 0)
 
 
 def test_generate_json_with_n_best(cli, trained, here):

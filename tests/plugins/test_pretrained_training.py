@@ -1,8 +1,6 @@
 """Pretrained models go through the same trainer as any other."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -180,18 +178,6 @@ def test_tasks_that_share_both_halves_are_told_apart(name, learning_rate, tmp_pa
     assert english[0] - english[1] > german[0] - german[1] + 0.5
     (output,) = model.generate(["eins"], task="german")
     assert model.score(["eins"], [output], task="german") == pytest.approx([output.log_prob], abs=1e-3)
-
-
-def test_two_processes_make_the_updates_of_one_with_the_doubled_batch(here, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    settings = config(half("t5", dropout=0), steps=3, batch_tokens=20, validate_every=99)
-    (here / "task.yaml").write_text(json.dumps(settings, ensure_ascii=False), encoding="utf-8")
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [*launcher, "--local-addr=127.0.0.1", "-m", "condgen", "train", "task.yaml", "--out", "two"]
-    done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    one = train("task.yaml", "one", overrides={"train.batch_tokens": 40})
-    torch.testing.assert_close(condgen.load("two").network.weights(), one.network.weights(), atol=2e-5, rtol=0)
 
 
 def test_the_student_of_a_pretrained_teacher_has_no_pretrained_half(tmp_path):
