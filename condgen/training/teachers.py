@@ -30,7 +30,6 @@ from condgen.exporting.run import make_trial, write_graph
 from condgen.folder import ModelFolder
 from condgen.inference.model import load
 from condgen.inference.onnx_backend import FOLLOWED
-from condgen.inference.results import Generation
 from condgen.training.llm_teacher import LlmLabeller, Output, Progress
 
 _CHUNK = 512  # inputs between two writes, and so the most that a kill can lose
@@ -111,7 +110,7 @@ class _Teacher:
         self.codec = self.model.codec(self.task)
         ensemble = {"ensemble": options.model[1:]} if options.model[1:] else {}
         self._given, self._is_on_cpu = (options.model_extra or {}) | ensemble, device == "cpu"
-        self.search = self.model.config.search.changed({"n_best": None} | self._given)
+        self.search = self.model.config.search.changed(self._given | {"n_best": None})
         self._folders = [folder, *(folder_and_task(other)[0] for other in self.search.other_models)]
 
     def rehearse(self, inputs: Iterable[Example]) -> list[Output]:
@@ -145,7 +144,7 @@ class _Teacher:
             if trial.is_conclusive and not self.search.set_beyond(FOLLOWED):
                 graph = write_graph(self.model, ModelFolder(folder), trial, "int8", choose_search=is_open)
                 if keeps(trial.score(graph, **self._given), trial.score(self.model, **self._given)):
-                    self.model, self.search = graph, graph.config.search.changed({"n_best": None} | self._given)
+                    self.model, self.search = graph, graph.config.search.changed(self._given | {"n_best": None})
 
     def _generate(self, inputs: list[Example], first: int) -> list[Output]:
         """Samples are seeded by the first input's number, so that a resumed run draws the same."""
@@ -154,7 +153,8 @@ class _Teacher:
         if self.search.method == "sample":
             search["seed"] = fingerprint([self.search.seed, first])
         try:
-            found = list(map(_as_output, self.model.generate(inputs, task=self.task, **search)))
+            outputs = self.model.generate(inputs, task=self.task, **search)
+            found = [{"output": output.text, "finished": output.finished} for output in outputs]
         except CondgenError as error:
             if not (isinstance(error, TooLong) or (self._skips_unreadable and self.codec.reads_files)):
                 raise
@@ -176,11 +176,6 @@ class _Teacher:
             for _, value in self.codec.values(example) if self.codec.reads_files else ():
                 digest.update(_file_digest(value) if isinstance(value, Path) else b"")
         return digest.hexdigest()[:16], count
-
-
-def _as_output(generation: Generation) -> Output:
-    others = [other.text for other in generation.n_best[1:] if other.finished]
-    return {"output": generation.text, "finished": generation.finished} | ({"others": others} if others else {})
 
 
 def _inputs(part: TrainingPart, sources: list[str], is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
@@ -222,12 +217,10 @@ def _pairs(
             failed.add("whose output was cut off at the teacher's max_length", example)
         elif not (text := as_text(output["output"])):
             failed.add("whose output is blank", example)
+        elif part.targets_from:
+            yield replace(example, references=(text,))
         else:
-            texts = tuple(dict.fromkeys(filter(None, [text, *map(as_text, output.get("others", ()))])))
-            if part.targets_from:
-                yield replace(example, references=texts)
-            else:
-                yield from (replace(example, source=source, references=(example.source,)) for source in texts)
+            yield replace(example, source=text, references=(example.source,))
 
 
 def _keep_whole_chunks(file: Any, total: int) -> int:
@@ -246,7 +239,7 @@ def _read(path: Path) -> Iterator[Output]:
         for number, line in enumerate(file, 1):
             try:
                 output = json.loads(line)
-                yield {"output": output["output"], "finished": output["finished"], "others": output.get("others", ())}
+                yield {key: output[key] for key in ("output", "finished")}
             except (ValueError, KeyError, TypeError):
                 raise CondgenError(
                     f"{path}:{number}: the line is damaged. Delete the file to have it redone."

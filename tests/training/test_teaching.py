@@ -288,15 +288,6 @@ def test_a_count_based_decoder_keeps_its_vocabulary_and_the_unknown_is_reported(
     assert "1 target tokens of the training data (20.00%) are unknown" in caplog.text
 
 
-def test_a_teacher_may_write_several_targets_for_each_input(trained, model):
-    sources = [source for source, _ in NEW[:5]]
-    part = {"records": sources, "targets_from": {"model": trained, "n_best": 3}}
-    bench = condgen.prepare(in_parts() | {"data": {"train": part, "dev": DEV}})
-    outputs = zip(sources, model.generate(sources, n_best=3), strict=True)
-    expected = {(source, 0, other.text) for source, output in outputs for other in output.n_best if other.finished}
-    assert len(expected) > 5 and set(epoch(bench)) == expected
-
-
 @pytest.mark.parametrize("is_as_good", [True, False])
 def test_many_inputs_are_labelled_by_the_graph_if_it_keeps_the_dev_score(is_as_good, trained, model, monkeypatch):
     generate, by_graph, sources = condgen.Model.generate, [], [source for source, _ in NEW]
