@@ -62,8 +62,8 @@ class Document:
             self.values = section = dict(self.values)
             for depth, parent in enumerate(parents, 1):
                 child = section.get(parent) or {}
-                if isinstance(child, str):
-                    child = {"type": child}
+                if isinstance(child, str | os.PathLike):  # the short form of a split, or of a component
+                    child = {"path" if "data" in path[: depth - 1][-1:] else "type": child}
                 if not isinstance(child, Mapping):
                     raise CondgenError(f"{_OVERRIDE} {key}: {dotted(path[:depth])} has no keys to set.")
                 section[parent] = section = dict(child)
