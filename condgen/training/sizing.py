@@ -20,6 +20,7 @@ from condgen.training.schedule import DROPOUT_GROWTH, MAX_DEFAULT_EPOCHS
 FULL_WIDTH = 256
 # For each width, the pairs that a run must read, repeats included, for it to do better than the next narrower one.
 _PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 120_000, 160: 0}
+_MOST_EPOCHS_COUNTED = 9  # further repeats give a wider model nothing more to learn
 _FEWEST_PAIRS_READ = 60_000
 _AMPLE_PAIRS = 30_000
 _CHARACTERS_A_SECOND = {torch.bfloat16: 65_000, torch.float32: 25_000}  # that one core trains on, at the full width
@@ -117,7 +118,7 @@ def _measure(splits: Mapping[str, Splits]) -> _DataSize:
 
 def _pairs_read(data: _DataSize, train: TrainOptions, width: int, device: torch.device) -> float:
     """About how many pairs a model of `width` reads before the first of its budgets ends."""
-    epochs = [train.epochs or math.inf]
+    epochs = [train.epochs or math.inf, _MOST_EPOCHS_COUNTED]
     if train.steps:
         tokens = train.steps * train.accumulate * (train.batch_tokens or _USUAL_BATCH)
         epochs.append(tokens * _CHARACTERS_A_TOKEN / data.target_characters)

@@ -26,7 +26,9 @@ def chosen(config):
 
 @pytest.fixture
 def ample(monkeypatch):
+    """Lets 2,500 pairs stand for a large corpus."""
     monkeypatch.setattr("condgen.training.sizing._AMPLE_PAIRS", 2500)
+    monkeypatch.setattr("condgen.training.sizing._MOST_EPOCHS_COUNTED", 1000)
 
 
 @pytest.mark.parametrize(("epochs", "width"), [(2, 160), (50, 192), (100, 256)])
@@ -36,8 +38,9 @@ def test_a_longer_run_gets_a_wider_model_and_more_dropout(epochs, width, ample):
     assert train["dropout_growth"] == pytest.approx(0.15 * (width / 256) ** 2, abs=0.001)
 
 
-def test_a_small_corpus_keeps_the_full_dropout_and_vocabulary():
-    config = condgen.check(configured(epochs=2))["config"]
+def test_a_small_corpus_keeps_a_narrow_model_and_the_full_dropout_and_vocabulary():
+    config = condgen.check(configured(epochs=100))["config"]
+    assert config["decoders"]["main"]["hidden"] == 160
     assert (config["train"]["dropout_growth"], config["decoders"]["main"]["tokenizer"].get("size")) == (0.15, None)
 
 
@@ -46,7 +49,7 @@ def test_without_a_budget_the_epochs_follow_from_the_pairs():
     assert chosen(configured(pairs=MANY[:110]))[2]["epochs"] == 40
 
 
-def test_minutes_and_steps_are_budgets_too():
+def test_minutes_and_steps_are_budgets_too(ample):
     assert [chosen(configured(minutes=minutes))[1] for minutes in (0.1, 600)] == [160, 256]
     assert [chosen(configured(steps=steps))[1] for steps in (10, 100_000)] == [160, 256]
     assert chosen(configured(minutes=600, epochs=2))[1] == 160
