@@ -56,7 +56,7 @@ data:
 encoder: {type: text, hidden: 96}
 decoder: {type: lstm, hidden: 96}
 metrics: [exact_match, bleu]
-train: {epochs: 3, batch_tokens: 600, dropout: 0.1}
+train: {epochs: 3, batch_tokens: 600, dropout: 0.1, precision: fp32}   # bf16 only speeds up larger models
 """
 
 
@@ -130,7 +130,7 @@ data:
 encoder: {type: text, hidden: 64, tokenizer: words}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: words}
 metrics: [rouge1, exact_match]
-train: {epochs: 4, batch_tokens: 300, dropout: 0.1}
+train: {epochs: 4, batch_tokens: 300, dropout: 0.1, precision: fp32}   # bf16 only speeds up larger models
 """
 
 
@@ -201,7 +201,7 @@ data:
 encoder: {type: table, hidden: 64}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: words}
 metrics: [exact_match, invented_numbers]
-train: {epochs: 5, batch_tokens: 600, dropout: 0.1}
+train: {epochs: 5, batch_tokens: 600, dropout: 0.1, precision: fp32}   # bf16 only speeds up larger models
 """
 
 
@@ -240,7 +240,7 @@ data:
 encoder: {type: text, hidden: 64}
 decoder: {type: lstm, hidden: 64, copy: true, tokenizer: {type: record, schema: booking.schema.json}}
 metrics: [exact_match, field_f1]
-train: {epochs: 4, batch_tokens: 450, dropout: 0.1}
+train: {epochs: 4, batch_tokens: 450, dropout: 0.1, precision: fp32}   # bf16 only speeds up larger models
 """
 _GREETINGS = [*[""] * 8, "Hi,", "Hello!", "Hey", "Good evening.", "Sorry,"]
 _WISHES = ["", "", "", "please", "I want to", "I'd like to", "we would like to", "I need to", "can I", "could you"]
@@ -333,7 +333,7 @@ data:
 encoder: {type: image, backbone: cnn, size: 32, hidden: 64}
 decoder: {type: lstm, hidden: 64, tokenizer: words}
 metrics: [bleu4, exact_match]
-train: {epochs: 8, batch_tokens: 200, dropout: 0}
+train: {epochs: 8, batch_tokens: 200, dropout: 0, precision: fp32}   # bf16 only speeds up larger models
 """
 
 
@@ -384,7 +384,7 @@ data:
 encoder: {type: audio, hidden: 64, layers: 1, augment: false}   # a masked note could not be guessed
 decoder: {type: lstm, hidden: 64, tokenizer: words}
 metrics: [wer, exact_match]
-train: {epochs: 6, batch_tokens: 70, dropout: 0.1}
+train: {epochs: 6, batch_tokens: 70, dropout: 0.1, precision: fp32}   # bf16 only speeds up larger models
 """
 
 
