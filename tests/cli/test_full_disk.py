@@ -73,12 +73,12 @@ def test_sweep_keeps_its_scores(fails_then_works, cli, here):
 def test_data_get_leaves_no_partial_file_or_folder(fails_then_works, here, monkeypatch):
     files = {"files": {"pictures": {}, "captions.txt": {}}, "recipes": ["flickr8k"]}
     corpus = condgen.PublicCorpus(about="Synthetic", credit="", licence="", **files)
-    monkeypatch.setattr(corpora, "list_corpora", lambda: {"toy": corpus})
+    monkeypatch.setattr(corpora, "list_corpora", lambda: {"flickr8k": corpus})
     (here / "mirror/pictures").mkdir(parents=True)
     shutil.copy(STORED / "red.png", "mirror/pictures")
     write_lines(here / "mirror/captions.txt", ["red.png, a red square"])
-    command = ["data", "get", "toy", "--from", "mirror", "--out", "out"]
+    command = ["data", "get", "flickr8k", "--from", "mirror", "--out", "out"]
     fails_then_works(*command)
-    for name in ("toy/captions.txt", "flickr8k.yaml"):
+    for name in ("flickr8k/captions.txt", "flickr8k.yaml"):
         (here / "out" / name).unlink()
         fails_then_works(*command)
