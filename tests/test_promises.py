@@ -22,6 +22,11 @@ def test_stored_model_gives_its_outputs(folder, name, monkeypatch):
     ]
 
 
+def test_stored_calibration_still_holds():
+    model = condgen.load(STORED.with_name("format-3") / "record", device="cpu")
+    assert model.setup() == model.calibrations["main"].setup
+
+
 def test_checkpoint_of_format_1_resumes(tmp_path):
     shutil.copytree(STORED / "text", tmp_path / "text")
     steps = []

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from condgen.data.batching import plan_batches
 from condgen.data.codec import Item
@@ -89,5 +91,12 @@ def weight_cache(tasks: Sequence[Task], precision: str) -> WeightCache:
 def weights_digest(tasks: Sequence[Task], cache: WeightCache) -> str:
     """It is computed once for each `weight_cache` of these tasks, and so anew whenever their weights change."""
     if "digest" not in cache.kept:
-        cache.kept["digest"] = "+".join(digest(task.state_dict().values()) for task in tasks)
+        cache.kept["digest"] = "+".join(digest(_defining_tensors(task)) for task in tasks)
     return cache.kept["digest"]
+
+
+def _defining_tensors(task: Task) -> Iterator[Tensor]:
+    """The weights and any grammar. The automaton's form of it may change, and stored calibrations must still hold."""
+    yield from (tensor for name, tensor in task.state_dict().items() if not name.startswith("automaton."))
+    if (grammar := task.codec.tokenizer.grammar) is not None:
+        yield from (torch.as_tensor(getattr(grammar, field.name)).long() for field in fields(grammar))
