@@ -21,6 +21,7 @@ _RATES = range(100, 768_001)
 _MAX_SAMPLES_A_SECOND = 64 * 48_000  # over all channels
 _MAX_STREAMS = 10_000
 _MAX_JUNK = 4096  # bytes after the sound of an MP3
+_GSM_BLOCK = 320  # frames, in a WAV
 _CONVERT = "Convert it to WAV, FLAC, OGG or MP3, as with: ffmpeg -i FILE out.flac"
 # libsndfile reads what there is of a cut file, and says so only in its log. A streamed WAV claims 2 or 4 GB.
 _CUT_OFF = re.compile(r"^ *(?:data|SSND) : \d{1,9} \(should be|lacks an end-of-stream", re.MULTILINE)
@@ -64,7 +65,7 @@ def read_blocks(path: Any, max_seconds: float) -> Iterator[Samples]:
                 if count == _MAX_STREAMS:
                     raise condgen.CondgenError(f"{path} joins over {_MAX_STREAMS:,} files. {_CONVERT}")
                 with SequentialFile(stream) as sound:
-                    rate, stated = sound.samplerate, sound.frames if stream.states_length else 0
+                    rate, stated = sound.samplerate, _frames(sound) if stream.states_length else 0
                     _check_header(path, rate, sound.channels, stated)
                     _check_length(path, seconds + stated / rate, max_seconds)
                     resampler, frames = soxr.ResampleStream(rate, RATE, 1), 0
@@ -107,10 +108,17 @@ def _check_length(path: Path, seconds: float, max_seconds: float) -> None:
         raise condgen.TooLong(f"{path} lasts {seconds:,.2f} seconds or more, {limit}. Split it.")
 
 
+def _frames(sound: Any) -> int:
+    """The length. libsndfile takes the byte that pads a GSM WAV for one more block, and decodes it as loud noise."""
+    has_partial_block = (sound.format, sound.subtype) == ("WAV", "GSM610") and "to be truncated" in sound.extra_info
+    return int(sound.frames) - _GSM_BLOCK * has_partial_block
+
+
 def _mono_blocks(path: Path, sound: Any) -> Iterator[Samples]:
     """The mean of the channels. One that is the inverse of the loudest is turned back, or they would cancel."""
-    products = np.zeros((sound.channels, sound.channels))
-    while len(block := sound.read(sound.samplerate, dtype="float32", always_2d=True)):
+    products, left = np.zeros((sound.channels, sound.channels)), _frames(sound)
+    while len(block := sound.read(min(sound.samplerate, left), dtype="float32", always_2d=True)):
+        left -= len(block)
         if not np.isfinite(block).all():
             raise condgen.CondgenError(f"{path} holds samples that are NaN or infinite. Replace it.")
         if sound.channels > 1:

@@ -21,7 +21,7 @@ from condgen.serving.app import make_app
 from condgen_audio.encoder import AudioEncoder, CtcLoss
 from condgen_audio.features import AudioFeaturizer, spec_augment
 from condgen_audio.sound import read_sound
-from toy import same_weights, tone, write_lines
+from toy import same_weights, tiny_config, tone, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,12 @@ def test_any_format_gives_the_same_transcript(name, subtype, rate, channels, tun
         samples = np.fft.irfft(np.fft.rfft(samples), len(samples) * rate // 16000) * rate / 16000
         soundfile.write(name, np.stack([samples] * channels, 1), rate, subtype)
         assert [output.text for output in model.generate([name, path])] == [example.references[0]] * 2
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 51])
+def test_the_padding_of_a_gsm_file_is_no_sound(blocks, here):
+    soundfile.write(path := here / "a.wav", np.zeros(320 * blocks), 8000, "GSM610")
+    assert read_sound(path) == pytest.approx(np.zeros(640 * blocks), abs=0.01)
 
 
 def cut(path):
@@ -220,10 +226,13 @@ def test_augmentation_masks_a_copy_and_follows_its_seed():
     assert 0 < (~first.any(0)).sum() <= 16 and 0 < (~first.any(1)).sum() <= 50
 
 
-def test_ctc_is_logged_and_shared_among_workers(tunes, here, caplog):
+def test_ctc_is_logged_and_shared_among_workers(here, caplog):
+    clips = [(str(tone(here / f"{n}.wav", seconds=0.3 + n / 10)), " ".join(["do"] * n)) for n in range(1, 6)]
+    config = tiny_config(data={"train": clips[1:], "dev": clips[:1]}, steps=3, workers=2)
+    config["encoder"] = {"type": "audio", "hidden": 8, "augment": True}
+
     def train(folder, **overrides):
-        settings = {"train.steps": 3, "train.workers": 2, "encoder.augment": True} | overrides
-        return condgen.train(tunes / "task.yaml", folder, overrides=settings, progress=False)
+        return condgen.train(config, folder, overrides=overrides, progress=False)
 
     assert same_weights(train("a"), train("b"))
     assert not same_weights(condgen.load("a"), train("c", **{"losses.ctc": 0}))
