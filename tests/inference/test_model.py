@@ -180,7 +180,8 @@ def test_a_long_pair_is_scored_without_its_whole_attention_matrix(model):
     with torch.profiler.profile(profile_memory=True) as profile, pytest.MonkeyPatch.context() as patch:
         patch.setattr("condgen.inference.score._MAX_CELLS", 200**2)
         model.score(["eins " * 1000], ["one " * 200])
-    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * 1000 * 200 * 4
+    allocations = [event.nbytes() for event in profile.profiler.kineto_results.events()]
+    assert 4 * 1000 < max(allocations) < 4 * 1000 * 200 * 4
 
 
 def test_an_evaluation_prints_as_its_scores(model):

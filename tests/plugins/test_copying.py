@@ -62,8 +62,9 @@ def test_coverage_loss_is_the_attention_paid_again():
     torch.testing.assert_close(task(batch).auxiliary["coverage"], expected)
 
 
-@pytest.mark.parametrize(("encoder", "tokenizer"), list(product(["text", "table"], ["words", "subwords"])))
-def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path):
+@pytest.mark.parametrize("encoder", ["text", "table"])
+@pytest.mark.parametrize(("tokenizer", "steps"), [("words", 40), ("subwords", 130)])
+def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, steps, tmp_path):
     rng = random.Random(0)
 
     def pair(name, number):
@@ -79,8 +80,10 @@ def test_unseen_names_and_numbers_come_out_exactly(encoder, tokenizer, tmp_path)
         width=48,
         encoder={"type": encoder, "tokenizer": tokenizer},
         decoder={"copy": True, "tokenizer": tokenizer},
-        steps=250,
-        batch_tokens=250,
+        steps=steps,
+        batch_tokens=200,
+        warmup=10,
+        dropout=0,
     )
     model = condgen.train(config, tmp_path, progress=False)
     for name, number in (("Quwych", 70419), ("Jhoc", 3088), ("Ñacho", 5)):

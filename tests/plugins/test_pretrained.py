@@ -27,8 +27,13 @@ LSTM = {"type": "lstm", "hidden": 16, "tokenizer": "words"}
 BOTH_KINDS = pytest.mark.parametrize("name", ["t5", "llama"])
 
 
+@cache
+def their_tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 def their_ids(folder, text):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = their_tokenizer(folder)
     if tokenizer.chat_template:
         return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True).input_ids
     return tokenizer(text).input_ids
@@ -52,7 +57,7 @@ def memory_of(model, values):
 
 
 def expect_greedy_search_of_transformers(model, folder, sources):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = their_tokenizer(folder)
     is_causal = not (settings := transformers.AutoConfig.from_pretrained(folder)).is_encoder_decoder
     theirs = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
     theirs = theirs.from_pretrained(folder)
@@ -78,7 +83,7 @@ def test_inputs_get_the_tokens_and_the_template_of_transformers(name):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_targets_get_the_tokens_of_transformers(name):
-    tokenizer, space = transformers.AutoTokenizer.from_pretrained(tiny(name)), " " * (name == "gpt2")
+    tokenizer, space = their_tokenizer(tiny(name)), " " * (name == "gpt2")
     for text in ["one two, Six.", "eins fünf"]:
         ids = untuned(name).token_ids(text)
         assert ids == tokenizer(text_target=space + text, add_special_tokens=False).input_ids
@@ -101,7 +106,7 @@ def test_table_is_read_as_its_fields_and_values():
 
 @pytest.mark.parametrize("name", [*WRITERS, "bert"])
 def test_special_tokens_typed_in_a_text_stay_text_also_after_pickling(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny(name))
+    tokenizer = their_tokenizer(tiny(name))
     special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id} or {tokenizer.eos_token_id}
     model, text = untuned(name) if name in WRITERS else reader(name), tokenizer.eos_token or tokenizer.sep_token
     for copy in (model, pickle.loads(pickle.dumps(model))):

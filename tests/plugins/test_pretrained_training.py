@@ -43,10 +43,20 @@ def test_zero_steps_save_the_model_as_it_came(name, tmp_path):
 
 @pytest.mark.parametrize(("name", "precision"), [("flan-t5", "fp32"), ("marian", "fp32"), ("llama", "bf16")])
 def test_full_tuning_learns_and_moves_every_matrix(name, precision, tmp_path):
-    train(config(half(name, dropout=0), pairs=SINGLE_WORDS, precision=precision, **FAST), tmp_path)
+    halves = half(name, dropout=0), half(name, dropout=0, tune_embeddings=True)
+    train(config(*halves, pairs=SINGLE_WORDS, precision=precision, **FAST), tmp_path)
     expect_learnt(model := condgen.load(tmp_path), SINGLE_WORDS)
     matrices = {key for key, weight in model.network.weights().items() if weight.ndim == 2}
     assert all("task_embedding" in key or "positions" in key for key in matrices - changed(untuned(name), model))
+
+
+@pytest.mark.parametrize(("name", "are_kept"), [("flan-t5", True), ("marian", True), ("llama", False)])
+def test_by_default_only_an_encoder_decoder_keeps_its_token_embeddings(name, are_kept, tmp_path):
+    model, size = train(config(name, steps=1), tmp_path), transformers.AutoConfig.from_pretrained(tiny(name)).vocab_size
+    tables = {key for key, weight in model.network.weights().items() if weight.ndim == 2 and len(weight) == size}
+    moved = changed(untuned(name), model)
+    assert tables and moved - tables
+    assert moved & tables == (set() if are_kept else tables)
 
 
 @pytest.mark.parametrize(("name", "given_for"), [("flan-t5", 0), ("bart", 1), ("gpt2", 0), ("llama", 1)])
@@ -99,7 +109,7 @@ def test_encoder_feeds_an_lstm(name, options, tmp_path):
     ],
 )
 def test_decoder_learns_from_another_encoder(encoder, decoder, pairs, tmp_path):
-    train(config(encoder, half(decoder, dropout=0), pairs=pairs, dropout=0, **GENTLE), tmp_path)
+    train(config(encoder, half(decoder, dropout=0, tune_embeddings=True), pairs=pairs, dropout=0, **GENTLE), tmp_path)
     expect_learnt(condgen.load(tmp_path), pairs)
 
 

@@ -9,7 +9,7 @@ from toy import PAIRS, tiny_config, two_tasks
 
 
 def test_one_decoder_serves_two_outputs_from_one_source(tmp_path):
-    config = two_tasks(steps=400, batch_tokens=200, dropout=0)
+    config = two_tasks(steps=150, batch_tokens=200, dropout=0, warmup=10, validate_every=999)
     condgen.train(config, tmp_path, progress=False)
     model = condgen.load(tmp_path)
     assert {name.partition("/")[0] for name in model.network.weights()} == {"encoder.german", "decoder.english"}
@@ -21,9 +21,7 @@ def test_one_decoder_serves_two_outputs_from_one_source(tmp_path):
         model.generate(["eins"])
 
 
-@pytest.mark.parametrize(
-    ("overrides", "share"), [({}, 0.1), ({"train.temperature": 2}, 0.25), ({"tasks.first.weight": 9}, 0.5)]
-)
+@pytest.mark.parametrize(("overrides", "share"), [({}, 0.1), ({"train.temperature": 2, "tasks.first.weight": 3}, 0.5)])
 def test_tasks_are_drawn_by_size_temperature_and_weight(overrides, share, tmp_path):
     drawn = Counter()
 
@@ -31,7 +29,7 @@ def test_tasks_are_drawn_by_size_temperature_and_weight(overrides, share, tmp_pa
         def on_update(self, update):
             drawn[update.task] += 1
 
-    config = two_tasks(width=4, steps=200, batch_tokens=1, optimizer="sgd")
+    config = two_tasks(width=4, steps=200, batch_tokens=1, optimizer="sgd", validate_every=999)
     for name, count in (("whole", 90), ("first", 10)):
         config["tasks"][name]["data"]["train"] = PAIRS[20 : 20 + count]
     condgen.train(config, tmp_path, overrides=overrides, callbacks=[Tally()], progress=False)
