@@ -273,7 +273,7 @@ def test_every_output_of_an_untrained_model_fits_in_torch_and_in_the_graph(decod
 
 @pytest.fixture(scope="module")
 def trips(tmp_path_factory):
-    config = tiny_config(data=DATA, width=48, steps=200, batch_tokens=300, encoder={"tokenizer": "subwords"})
+    config = tiny_config(data=DATA, width=48, steps=120, batch_tokens=250, warmup=10, encoder={"tokenizer": "subwords"})
     config["decoder"] = {"type": "lstm", "hidden": 48, "copy": True}
     return condgen.train(config, tmp_path_factory.mktemp("trips"), progress=False)
 
