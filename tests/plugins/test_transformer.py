@@ -38,5 +38,5 @@ def test_a_decoder_layer_equals_torchs_own():
 @pytest.mark.parametrize("halves", [("encoder", "decoder"), ("encoder",), ("decoder",)])
 def test_it_learns_alone_and_beside_an_rnn(halves, tmp_path):
     data = {"train": PAIRS[20:], "dev": PAIRS[:20]}
-    config = tiny_config(data=data, width=32, steps=250, batch_tokens=200, dropout=0, **dict.fromkeys(halves, SMALL))
+    config = tiny_config(data=data, width=32, steps=150, batch_tokens=200, dropout=0, **dict.fromkeys(halves, SMALL))
     assert condgen.train(config, tmp_path, progress=False).evaluate(split="dev").scores["bleu"] > 80
