@@ -24,6 +24,8 @@ from condgen.serving.fallback import EndpointFallback, Fallback, ModelFallback
 from condgen.serving.messages import as_examples
 from condgen.serving.runner import Runner
 
+_FAR_LONGER = 4  # times the longest input of training. A search may take minutes there, and proves nothing.
+
 
 class _UnknownModel(CondgenError):
     """A request that names none of the tasks."""
@@ -70,7 +72,7 @@ class Chat:
         self._prompts = {task: {facts.system_prompt or "", *given} for task, facts in runner.model.facts.items()}
         entry = {"object": "model", "created": int(time.time()), "owned_by": "condgen"}
         self.models = {name: {"id": name, **entry} for name in self._names.values()}
-        self._writers = {task: _Writer(runner, task) for task in tasks}
+        self._writers = {task: _Writer(runner, task, declines_long_inputs=fallback is not None) for task in tasks}
         if isinstance(fallback, ModelFallback):
             self._second_writers = {task: _Writer(fallback.runner, fallback.tasks[task]) for task in tasks}
 
@@ -141,9 +143,12 @@ class Chat:
 class _Writer:
     """Writes one task's outputs as a request wants them, or raises a `CondgenError` that says why it cannot."""
 
-    def __init__(self, runner: Runner, task: str) -> None:
+    def __init__(self, runner: Runner, task: str, *, declines_long_inputs: bool = False) -> None:
         self._runner, self._task, self._codec = runner, task, runner.model.codec(task)
-        self.system_prompt = runner.model.facts[task].system_prompt
+        facts = runner.model.facts[task]
+        self.system_prompt = facts.system_prompt
+        longest = facts.longest_source if declines_long_inputs and not facts.piecewise else None
+        self._most_tokens = _FAR_LONGER * longest if longest else math.inf
         tokenizer = self._codec.tokenizer
         self._schema = schemas.read_schema(schema_of(tokenizer)) if tokenizer.writes_records else []
 
@@ -157,9 +162,10 @@ class _Writer:
             raise CondgenError("it writes text, and not JSON")
         schema = None if wanted.schema is None else await run_in_threadpool(self._same_schema, wanted.schema)
         with as_examples(codec, [question.prompt.user]) as examples:
+            if (read := await run_in_threadpool(_count_tokens, codec, examples[0])) > self._most_tokens:
+                raise CondgenError("the user's message is far longer than any that it learnt from")
             search: dict[str, Any] = {"n_best": wanted.choices} if wanted.choices > 1 else {}
             (best,) = await self._runner.generate(self._task, examples, **search)
-            read = await run_in_threadpool(_count_tokens, codec, examples[0])
         if not (best.text or best.finished):
             raise CondgenError("no output keeps its constraints")
         found = best.n_best or [best]

@@ -391,3 +391,10 @@ def test_a_log_that_cannot_work_is_refused_at_the_start(cli, here):
     for log, cause in {"no/folder.jsonl": "cannot be written", table: "something else"}.items():
         with pytest.raises(condgen.CondgenError, match=cause):
             built(counter(), fallback=counter(), log=log)
+
+
+def test_a_message_far_longer_than_the_training_inputs_is_passed_on_without_a_search(backed, llm, alone):
+    long = " ".join([SURE] * 2 * counter().facts["main"].longest_source)
+    passed_on = backed.chat.completions.create(**chat(long))
+    assert (passed_on.answered_by, passed_on.confidence, llm.asked) == ("fallback", None, {long: 1})
+    assert alone.chat.completions.create(**chat(long)).answered_by == "model"
