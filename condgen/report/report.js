@@ -1,10 +1,12 @@
+// The report's script: shows where an output word attended, plays a recording from it, and reads values off curves.
+
 const numbers = (text) => (text ? text.split(" ").map(Number) : []);
 const wordAt = (node) => node.closest?.(".token");
 
-// The places of the word's input, each with its share of the largest weight; and the place that has that.
+// The places of the word's input, each with its share of the largest weight; and the `peak`, which has that weight.
 function attention(word) {
-  const all = numbers(word.dataset.weights),
-    places = [...word.closest(".case").querySelectorAll("[data-position]")];
+  const all = numbers(word.dataset.weights);
+  const places = [...word.closest(".case").querySelectorAll("[data-position]")];
   const weights = places.map((place) => numbers(place.dataset.position).reduce((sum, at) => sum + (all[at] ?? 0), 0));
   const most = weights.reduce((a, b) => Math.max(a, b), 1);
   return {
@@ -13,7 +15,7 @@ function attention(word) {
   };
 }
 
-// In a recording, the second at which the stretch around the peak begins that has half its weight or more.
+// The second of a recording at which a word begins: back from its peak, while the weight stays at half or more.
 function startOf({ shares, peak }) {
   let place = peak;
   while (place && shares.get(place.previousElementSibling) >= 0.5) place = place.previousElementSibling;
@@ -25,36 +27,35 @@ let shownWord;
 // Lights what the word attended to, and says its probability beside it. Without a word, it only clears the last one.
 function show(word) {
   if (shownWord) light(shownWord, false);
-  if ((shownWord = word)) light(word, true);
+  if (word) light(word, true);
+  shownWord = word;
 }
 
 function light(word, isOn) {
-  const { shares, peak } = attention(word),
-    note = word.closest(".case").querySelector(".chance");
-  const start = startOf({ shares, peak });
+  const { shares, peak } = attention(word);
+  const note = word.closest(".case").querySelector(".chance");
   for (const [place, share] of shares) {
     place.style.setProperty("--weight", isOn && share ? 0.8 * share : "");
     place.classList.toggle("lit", isOn && share >= 0.5);
     place.classList.toggle("peak", isOn && place === peak);
   }
-  note.textContent = isOn
-    ? [
-        `p = ${Math.exp(word.dataset.logProb).toPrecision(2)}`,
-        "copied" in word.dataset && "likely copied",
-        start >= 0 && `at ${start.toFixed(1)} s`,
-      ]
-        .filter(Boolean)
-        .join(", ")
-    : "";
+  note.textContent = isOn ? describe(word, startOf({ shares, peak })) : "";
   if (isOn && peak) reveal(peak);
   if (isOn) putBeside(note, word);
 }
 
+function describe(word, start) {
+  const notes = [`p = ${Math.exp(word.dataset.logProb).toPrecision(2)}`];
+  if ("copied" in word.dataset) notes.push("likely copied");
+  if (start >= 0) notes.push(`at ${start.toFixed(1)} s`);
+  return notes.join(", ");
+}
+
 // Scrolls the input's own pane. Scrolling the page would move the word from under the pointer.
 function reveal(place) {
-  const pane = place.closest(".input"),
-    inner = place.getBoundingClientRect(),
-    outer = pane.getBoundingClientRect();
+  const pane = place.closest(".input");
+  const inner = place.getBoundingClientRect();
+  const outer = pane.getBoundingClientRect();
   const offset = (start, end) =>
     inner[start] < outer[start] || inner[end] > outer[end]
       ? (inner[start] + inner[end] - outer[start] - outer[end]) / 2
@@ -64,19 +65,19 @@ function reveal(place) {
 
 // Under the word, where it hides none of the input; or above it, at the bottom of the screen.
 function putBeside(note, word) {
-  const at = [...word.getClientRects()].at(-1),
-    frame = word.closest(".case").getBoundingClientRect();
-  const height = note.offsetHeight + 4,
-    top = at.bottom + height > innerHeight ? at.top - height : at.bottom + 4;
+  const at = [...word.getClientRects()].at(-1);
+  const frame = word.closest(".case").getBoundingClientRect();
+  const height = note.offsetHeight + 4;
+  const top = at.bottom + height > innerHeight ? at.top - height : at.bottom + 4;
   note.style.top = `${top - frame.top}px`;
   note.style.left = `${Math.max(Math.min(at.left - frame.left, frame.width - note.offsetWidth), 0)}px`;
 }
 
 // Attention may miss a word's first sound, so the recording starts a little earlier.
 function play(word) {
-  const found = attention(word),
-    start = startOf(found),
-    player = found.peak?.closest(".input").nextElementSibling;
+  const found = attention(word);
+  const start = startOf(found);
+  const player = found.peak?.closest(".input").nextElementSibling;
   if (Number.isNaN(start) || !(player instanceof HTMLMediaElement)) return;
   for (const other of document.querySelectorAll("audio, video")) if (other !== player) other.pause();
   player.currentTime = Math.max(start - 0.1, 0);
@@ -108,37 +109,32 @@ addEventListener("keydown", (event) => {
 });
 for (const word of document.querySelectorAll(".case:has([data-start]) .token")) word.setAttribute("role", "button");
 
+// The index of the value that is nearest to another.
+const nearest = (values, to) =>
+  values.reduce((best, value, at) => (Math.abs(value - to) < Math.abs(values[best] - to) ? at : best), 0);
+
 // Each curve says one of its values: at first that of the kept step, and then the one that is pointed at.
 for (const chart of document.querySelectorAll(".chart")) {
-  const curve = JSON.parse(chart.dataset.curve),
-    svg = chart.querySelector("svg");
-  const points = [...chart.querySelector("polyline").points],
-    marker = chart.querySelector(".marker");
-  const nearest = (values, to) =>
-    values.reduce((best, value, at) => (Math.abs(value - to) < Math.abs(values[best] - to) ? at : best), 0);
-  const kept = nearest(
-    curve.map(([step]) => step),
-    chart.dataset.kept,
-  );
+  const curve = JSON.parse(chart.dataset.curve);
+  const svg = chart.querySelector("svg");
+  const points = [...chart.querySelector("polyline").points];
+  const marker = chart.querySelector(".marker");
+  const steps = curve.map(([step]) => step);
+  const offsets = points.map(({ x }) => x);
+  const kept = nearest(steps, chart.dataset.kept);
   let shown;
 
   function mark(index) {
     shown = Math.min(Math.max(index, 0), curve.length - 1);
-    const [step, value] = curve[shown].map((number, at) =>
-      number.toLocaleString("en", at ? { maximumSignificantDigits: 4 } : {}),
-    );
+    const step = curve[shown][0].toLocaleString("en");
+    const value = curve[shown][1].toLocaleString("en", { maximumSignificantDigits: 4 });
     chart.querySelector("output").textContent = `${value} at step ${step}`;
     marker.setAttribute("transform", `translate(${points[shown].x} ${points[shown].y})`);
   }
 
   function pointAt(event) {
     const { x } = new DOMPoint(event.clientX, event.clientY).matrixTransform(svg.getScreenCTM().inverse());
-    mark(
-      nearest(
-        points.map((point) => point.x),
-        x,
-      ),
-    );
+    mark(nearest(offsets, x));
   }
 
   mark(kept);
