@@ -63,7 +63,7 @@ export interface Model {
   generate(inputs: readonly Input[], settings?: Settings): Promise<Generation[]>;
   /** The arrays that the graph gets for an input that is searched whole, by their names there. */
   featurize(input: Input): Record<string, number[] | number[][]>;
-  /** Frees the graph's memory. */
+  /** Frees the graph's memory, once the calls that were made before have ended. */
   release(): Promise<void>;
 }
 

@@ -42,8 +42,9 @@ const handlers = {
 };
 
 function view({ text, record, confidence, accepted, finished }) {
+  const rounded = (Math.floor(100 * confidence) / 100).toFixed(2); // down, since 1.00 would claim certainty
   const notes = [
-    confidence !== null && `${accepted ? "Accepted" : "Not accepted"}, with a confidence of ${confidence.toFixed(2)}.`,
+    confidence !== null && `${accepted ? "Accepted" : "Not accepted"}, with a confidence of ${rounded}.`,
     !finished && "It was cut off at the length limit.",
   ].filter(Boolean);
   const shown = record ? JSON.stringify(record, null, 2) : text;

@@ -5,6 +5,7 @@ import { refuse } from "./strings.js";
 const BATCH_POSITIONS = 16_000; // of the sources, times the beam
 const FLOATS = ["margin", "length_penalty"];
 const ARRAYS = { int64: BigInt64Array, float32: Float32Array, bool: Uint8Array };
+const QUEUE = Symbol.for("condgen.queue");
 const SESSION = {
   intraOpNumThreads: 1, // a search's operations are too small to share between cores
   logSeverityLevel: 4,
@@ -27,7 +28,26 @@ export class Search {
   }
 
   /** For each item, its best outputs' `tokens`, `score`, `log_prob`, `finished` and `lead`. Items have a `limit`. */
-  async run(items, settings) {
+  run(items, settings) {
+    return this.#inTurn(() => this.#search(items, settings));
+  }
+
+  release() {
+    return this.#inTurn(async () => {
+      await this.session?.release();
+      this.session = null;
+    });
+  }
+
+  /** Calls that overlap would corrupt onnxruntime-web's stack. The queue is the runtime's, which models may share. */
+  #inTurn(action) {
+    const { env } = this.runtime;
+    const result = Promise.resolve(env[QUEUE]).then(action);
+    env[QUEUE] = result.catch(() => {}); // the caller gets the error
+    return result;
+  }
+
+  async #search(items, settings) {
     if (!this.session) refuse("The model was released. Load it again.");
     const found = new Map();
     const failed = (error) => refuse(`The graph failed on these inputs: ${error.message} Try shorter ones.`);
@@ -37,11 +57,6 @@ export class Search {
       batch.forEach((item, row) => found.set(item, this.#best(outputs, row, settings)));
     }
     return items.map((item) => found.get(item));
-  }
-
-  async release() {
-    await this.session?.release();
-    this.session = null;
   }
 
   /** One input of the graph: a setting, or the items' arrays or masks, padded with zeros. */
