@@ -8,7 +8,8 @@ const element = (tag, properties, ...children) => {
   node.append(...children);
   return node;
 };
-let [exported, began] = [{ beam: 1 }, 0];
+let exported; // the model's own settings
+let began; // the time of the last request
 
 const handlers = {
   progress({ loaded, total }) {
@@ -54,7 +55,7 @@ function view({ text, record, confidence, accepted, finished }) {
 
 function finish(status, nodes) {
   ui.progress.hidden = true;
-  ui.generate.disabled = false;
+  ui.generate.ariaDisabled = null;
   ui.status.textContent = status;
   ui.output.replaceChildren(...nodes);
 }
@@ -65,11 +66,13 @@ worker.onerror = () => handlers.error("A script of this folder is damaged or mis
 
 ui.form.onsubmit = (event) => {
   event.preventDefault();
+  if (ui.generate.ariaDisabled) return;
   const boxes = Array.from(ui.fields.querySelectorAll("input"), ({ name, value }) => [name, value]);
   const input = boxes.length ? Object.fromEntries(boxes) : ui.text.value;
   const n_best = ui.count.valueAsNumber;
   finish("Generating…", []);
-  [began, ui.generate.disabled] = [performance.now(), true];
+  ui.generate.ariaDisabled = "true"; // `disabled` would take the keyboard's focus away
+  began = performance.now();
   worker.postMessage({ inputs: [input], settings: { n_best, beam: Math.max(exported.beam, n_best) } });
 };
 ui.text.onkeydown = (event) => {
