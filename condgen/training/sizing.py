@@ -81,10 +81,14 @@ def with_stored_sizes(config: Config, stored: Config) -> Config:
 
 def _default_epochs(config: Config, pairs: float) -> int:
     """Records get more, since only a whole one counts as right. So does a small corpus, whose epochs cost little."""
-    tokenizers = (dict(decoder).get("tokenizer") for decoder in config.decoders.values())
-    has_records = any(registry.find("tokenizer", t["type"]).load().writes_records for t in tokenizers if t)
+    has_records = any(map(_writes_records, config.decoders.values()))
     epochs = max((1400 if has_records else 800) / math.sqrt(pairs), _FEWEST_PAIRS_READ / pairs, 2)
     return min(round(epochs), MAX_DEFAULT_EPOCHS)
+
+
+def _writes_records(decoder: Module) -> bool:
+    tokenizer = dict(decoder).get("tokenizer")
+    return bool(tokenizer and registry.find("tokenizer", tokenizer["type"]).load().writes_records)
 
 
 def _has_budget(train: TrainOptions) -> bool:
@@ -149,7 +153,9 @@ def _with_width(config: Config, width: int | None) -> Config:
 
 
 def _capacity(decoder: Module, data: _DataSize) -> float:
-    """Its weights for each pair, against those of the full width on an ample corpus; at most 1."""
+    """Its weights for each pair, against those of the full width on an ample corpus; at most 1, as for records."""
+    if _writes_records(decoder):
+        return 1
     width = dict(decoder)[str(width_option("decoder", decoder))]
     return min((width / FULL_WIDTH) ** 2 * max(_AMPLE_PAIRS / data.pairs, 1), 1)
 

@@ -66,7 +66,7 @@ def label_parts(
         return _Teacher(part, task, tasks[task], device)
 
     jobs = [  # all inputs are read, and all teachers opened, before any long work
-        (task, part, _inputs(part, splits.sources, partial(held_out.holds, task)), open_teacher(part, task))
+        (task, part, _inputs(part, splits, partial(held_out.holds, task)), open_teacher(part, task))
         for task, splits in tasks.items()
         for part in splits.data.parts
         if part.teacher
@@ -178,8 +178,10 @@ class _Teacher:
         return digest.hexdigest()[:16], count
 
 
-def _inputs(part: TrainingPart, sources: list[str], is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
+def _inputs(part: TrainingPart, splits: Splits, is_held_out: Callable[[Example], bool]) -> Iterable[Example]:
     """What the teacher reads. A source that stands in several rows in turn, as for several captions, is read once."""
+    sources, real = splits.sources, [(other.path, other.source) for other in splits.data.parts if not other.teacher]
+    is_also_real = (part.path, part.source) in real  # then dev and test may well be cut from it
     if part.sources_from and sources != [""]:
         raise CondgenError("sources_from needs a task with one source, which is text.")
 
@@ -193,10 +195,10 @@ def _inputs(part: TrainingPart, sources: list[str], is_held_out: Callable[[Examp
         for _, (example, *_) in groupby(rows, lambda row: fingerprint(row.source)):
             if is_blank(example.source):
                 skipped.add("with no content", example)
-            elif is_held_out(example):
-                skipped.add("found in a dev or test split", example)
-            else:
+            elif not is_held_out(example):
                 yield example
+            elif not is_also_real:
+                skipped.add("found in a dev or test split", example)
 
     skipped = Skipped("unlabelled input")
     for _ in read(skipped):

@@ -82,3 +82,8 @@ def test_a_resumed_run_keeps_its_sizes_under_another_budget(tmp_path):
     later = run("resumed", Stop(), steps=100_000)
     assert later.config.decoders == first.config.decoders and later.config.encoders == first.config.encoders
     assert later.config.train.dropout_growth == first.config.train.dropout_growth
+
+
+def test_records_get_more_epochs_and_the_full_dropout(ample):
+    train = chosen(configured(pairs=[(source, {"words": len(target)}) for source, target in MANY]))[2]
+    assert (train["epochs"], train["dropout_growth"]) == (28, 0.15)

@@ -305,3 +305,12 @@ def test_many_inputs_are_labelled_by_the_graph_if_it_keeps_the_dev_score(is_as_g
     bench = condgen.prepare(in_parts() | {"data": {"train": part, "dev": DEV}})
     assert by_graph == [is_as_good]
     assert len(set(epoch(bench)) & set(expected)) >= len(sources) - 2
+
+
+def test_a_dev_split_that_is_cut_from_the_teachers_own_inputs_is_no_cause_for_a_warning(trained, here, caplog):
+    write_lines(here / "pairs.csv", ["source,target", *map(",".join, NEW)])
+    parts = [{"path": "pairs.csv"}, {"path": "pairs.csv", "targets_from": trained}]
+    bench = condgen.prepare(in_parts() | {"data": {"train": {"parts": parts}}})
+    held_out = {example.source for example in bench.model.examples("dev")}
+    assert held_out and not held_out & {source for source, *_ in epoch(bench)}
+    assert "unlabelled input" not in caplog.text
