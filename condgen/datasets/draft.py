@@ -24,13 +24,14 @@ from condgen.data.readers.fields import find_key
 from condgen.data.readers.lines import side_reader
 from condgen.data.readers.logs import holds_batch_outputs, job_of
 from condgen.data.readers.reading import read_examples, read_records
+from condgen.data.schemas import record_tokenizer, schema_of
 from condgen.data.splits import NO_EXAMPLES, Rereadable, why_no_pairs
 from condgen.errors import CondgenError, at
 from condgen.evaluation.fields import are_records, as_record
 from condgen.interfaces.reader import Record, normalize_name
 from condgen.interfaces.tokens import UNSPACED, TokenizerOptions
 from condgen.registry import registry
-from condgen.training.defaults import record_metrics, record_tokenizer, schema_of
+from condgen.training.defaults import record_metrics
 
 logger = logging.getLogger("condgen")
 SAMPLE = 50  # rows that the guesses look at

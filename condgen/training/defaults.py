@@ -15,7 +15,7 @@ from condgen.config.search import folder_and_task
 from condgen.data.examples import RecordText
 from condgen.data.readers.reading import read_examples
 from condgen.data.readers.structured import read_json
-from condgen.data.schemas import SCHEMA_FILE, record_tokenizer, schema_of as schema_of
+from condgen.data.schemas import SCHEMA_FILE, record_tokenizer
 from condgen.errors import CondgenError
 from condgen.folder import ModelFolder
 from condgen.registry import registry

@@ -18,7 +18,7 @@ from condgen.registry import registry
 from condgen.training.schedule import DROPOUT_GROWTH, MAX_DEFAULT_EPOCHS
 
 FULL_WIDTH = 256
-# For each width, the pairs that a run must read, repeats included, for it to do better than the next narrower one.
+# For each width, the pairs that a run must read, repeats included, to be given it.
 _PAIRS_NEEDED = {FULL_WIDTH: 250_000, 192: 120_000, 160: 0}
 _MOST_EPOCHS_COUNTED = 9  # further repeats give a wider model nothing more to learn
 _FEWEST_PAIRS_READ = 60_000

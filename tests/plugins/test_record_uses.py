@@ -11,7 +11,7 @@ from PIL import Image
 
 import condgen
 import tiny_models
-from condgen.training.defaults import schema_of
+from condgen.data.schemas import schema_of
 from condgen_record.tokenizer import RecordTokenizer
 from toy import ATTACK, PAIRS, same_weights, served, tiny_config, tone, write_lines
 

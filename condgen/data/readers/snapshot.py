@@ -21,9 +21,9 @@ class SnapshotReader(JsonLinesReader):
 
     class Options(JsonLinesReader.Options):
         like: dict[str, Any] | None = None
-        """The keys of that data's split. Files that are given to the model are read in the same way."""
+        """The keys of the split that the rows were taken from. Files given to the model are read likewise."""
         system: str | None = None
-        """That data's system prompt."""
+        """The system prompt of the logs that the rows were taken from."""
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
