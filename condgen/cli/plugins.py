@@ -68,7 +68,8 @@ def describe_options(options: type[Options], prefix: str = "") -> Iterator[dict[
 def _choices(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+    named = [choice for inner in get_args(annotation) for choice in _choices(inner)]
+    return [*named, "true", "false"] if named and bool in get_args(annotation) else named
 
 
 def _print(rows: list[dict[str, Any]]) -> None:

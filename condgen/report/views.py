@@ -116,8 +116,9 @@ def _respelt(labels: Labels, text: str) -> Labels:
     """The labels, each with its stretch of `text`, which is much like their own texts joined."""
     read = "".join(label.text for _, label in labels)
     places = [len(text)] * (len(read) + 1)  # in `text`, for each character of `read`
-    for _, start, end, first, last in Levenshtein.opcodes(*([c.lower() for c in side] for side in (read, text))):
-        places[start:end] = (min(first + offset, last) for offset in range(end - start))
+    for edit in Levenshtein.opcodes([c.lower() for c in read], [c.lower() for c in text]):
+        for offset in range(edit.src_end - edit.src_start):
+            places[edit.src_start + offset] = min(edit.dest_start + offset, edit.dest_end)
     starts = [0, *(places[end] for end in accumulate(len(label.text) for _, label in labels[:-1])), len(text)]
     spans = zip(labels, pairwise(starts), strict=True)
     return [(positions, replace(label, text=text[start:end])) for (positions, label), (start, end) in spans]

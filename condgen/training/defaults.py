@@ -82,8 +82,10 @@ def _students_schema(decoder: Module) -> dict[str, Any] | None:
 def _teachers_schema(task: TaskConfig, name: str) -> dict[str, Any] | None:
     """That of the first model that writes the task's targets, if it writes records. No weights are read."""
     teacher = next((part.targets_from for part in task.data.parts if part.targets_from), None)
-    if teacher is None or isinstance(teacher, LlmTeacher):
-        return teacher and teacher.json_schema
+    if teacher is None:
+        return None
+    if isinstance(teacher, LlmTeacher):
+        return teacher.json_schema
     path, chosen = folder_and_task(teacher.model[0])
     with suppress(CondgenError):  # it is reported once the teacher is opened in earnest
         return _stored_schema(

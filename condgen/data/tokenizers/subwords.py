@@ -194,7 +194,7 @@ class SubwordTokenizer(Tokenizer):
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": 1, "stop": 0},
         ]
-        description = {
+        description: dict[str, Any] = {
             "added_tokens": [],
             "normalizer": {"type": "Sequence", "normalizers": [*normalizers, {"type": "Prepend", "prepend": " "}]},
             "pre_tokenizer": {"type": "Split", "pattern": {"Regex": " [^ ]*"}, "behavior": "Isolated", "invert": False},
