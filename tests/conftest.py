@@ -2,6 +2,7 @@ import copy
 import gc
 import os
 import shutil
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -32,6 +33,13 @@ def _registry_is_restored():
 @pytest.fixture(autouse=True)
 def _cache_is_private(tmp_path, monkeypatch):
     monkeypatch.setenv("CONDGEN_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """A test's files need not outlast a power cut."""
+    with mock.patch("os.fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture

@@ -25,6 +25,10 @@ def test_options_page_is_what_the_code_says():
     assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run docs/make_options.py"
 
 
+def test_the_configurations_schema_is_a_valid_one():
+    jsonschema.Draft202012Validator.check_schema(schema())
+
+
 def test_reference_lists_every_public_name_once():
     pages = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/reference").glob("*.md"))
     modules = condgen, condgen.nn, condgen.testing
@@ -72,7 +76,7 @@ def test_every_python_block_runs(here, cli, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_yaml_blocks_and_commands_use_keys_and_flags_that_exist(page):
     for block in blocks(page, "yaml"):
-        jsonschema.validate(yaml.safe_load(block), schema())
+        jsonschema.Draft202012Validator(schema()).validate(yaml.safe_load(block))
     for command, arguments in re.findall(r"\bcondgen ([a-z]+) (.*)", "".join(blocks(page, "sh"))):
         importlib.import_module(f"condgen.cli.{command}").configure(parser := ArgumentParser())
         parser.parse_intermixed_args(shlex.split(arguments, comments=True))

@@ -25,6 +25,19 @@ pytestmark = pytest.mark.skipif(
 )
 MANUAL = Path(__file__).parents[2] / "docs/javascript.md"
 TEXTS = odd_texts(200, [*WORDS, "eins.", "Zwei!", "Drei?"])
+# Each call begins a few microtasks after the one before, and the model is released while the last one runs.
+OVERLAP = """async (inputs) => {
+  const model = await (await import("/index.js")).load();
+  const scoreOf = (input) => model.generate([input]).then(([output]) => output.score, String);
+  const [alone, calls] = [[], []];
+  for (const input of inputs) alone.push(await scoreOf(input));
+  for (const input of inputs) {
+    calls.push(scoreOf(input));
+    for (let wait = 0; wait < 3; wait++) await null;
+  }
+  await model.release();
+  return [alone, await Promise.all(calls)];
+}"""
 TABLES = [
     {"name": "Zed's (new) café", "Rating": 4.5, "more": [1e-7, "−$3", True, None]},
     'name[Al], rating[1,234.5]; nick_name[""]',
@@ -167,6 +180,15 @@ def test_settings_are_obeyed_in_node_and_in_chromium(export, browser):
             assert usual not in others
             assert (len(usual[0]["pieces"]), len(others[1][0]["n_best"]), len(others[2][2]["tokens"])) == (3, 3, 2)
             assert "Did you mean 'n_best'?" in others[len(settings) - 1]["error"]
+
+
+def test_calls_that_overlap_in_a_browser_give_what_each_gives_alone(export, browser):
+    folder, inputs = export("text")[0], [source for source, _ in PAIRS[:4]]
+    with static_server(folder) as address, browser.new_page() as page:
+        page.goto(f"{address}requirements.txt")
+        alone, together = page.evaluate(OVERLAP, inputs)
+    scores = [output.score for output in condgen.load(folder).generate(inputs)]
+    assert together == alone == pytest.approx(scores, abs=1e-3)
 
 
 def test_t5_runs_in_chromium(export, browser):

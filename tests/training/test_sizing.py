@@ -9,11 +9,11 @@ from toy import PAIRS, WORDS
 
 MANY = [
     (" ".join(words), " ".join(WORDS[word] for word in words))
-    for words in itertools.islice(itertools.product(WORDS, repeat=5), 2510)
+    for words in itertools.islice(itertools.product(WORDS, repeat=5), 2550)
 ]
 
 
-def configured(*, encoder="text", decoder="lstm", pairs=MANY, **train):
+def configured(*, encoder="text", decoder="lstm", pairs=MANY[::5], **train):
     data = {"train": pairs[10:], "dev": pairs[:10]}
     return {"data": data, "encoder": encoder, "decoder": decoder, "train": {"device": "cpu", **train}}
 
@@ -26,12 +26,12 @@ def chosen(config):
 
 @pytest.fixture
 def ample(monkeypatch):
-    """Lets 2,500 pairs stand for a large corpus."""
-    monkeypatch.setattr("condgen.training.sizing._AMPLE_PAIRS", 2500)
+    """Lets 500 pairs stand for a large corpus."""
+    monkeypatch.setattr("condgen.training.sizing._AMPLE_PAIRS", 500)
     monkeypatch.setattr("condgen.training.sizing._MOST_EPOCHS_COUNTED", 1000)
 
 
-@pytest.mark.parametrize(("epochs", "width"), [(2, 160), (50, 192), (100, 256)])
+@pytest.mark.parametrize(("epochs", "width"), [(2, 160), (250, 192), (500, 256)])
 def test_a_longer_run_gets_a_wider_model_and_more_dropout(epochs, width, ample):
     encoder, decoder, train = chosen(configured(epochs=epochs))
     assert (encoder, decoder, train["epochs"]) == (width, width, epochs)
@@ -45,7 +45,7 @@ def test_a_small_corpus_keeps_a_narrow_model_and_the_full_dropout_and_vocabulary
 
 
 def test_without_a_budget_the_epochs_follow_from_the_pairs():
-    assert chosen(configured())[2]["epochs"] == 24
+    assert chosen(configured(pairs=MANY))[2]["epochs"] == 24
     assert chosen(configured(pairs=MANY[:110]))[2]["epochs"] == 40
 
 
@@ -64,8 +64,8 @@ def test_a_narrow_decoder_gets_fewer_subwords_unless_it_names_their_number(ample
         found = condgen.check(configured(decoder=decoder, epochs=epochs))["config"]
         return found["decoders"]["main"]["tokenizer"].get("size")
 
-    assert size("lstm", 2) < size("lstm", 50)
-    assert size("lstm", 100) is None
+    assert size("lstm", 2) < size("lstm", 250)
+    assert size("lstm", 500) is None
     assert size({"type": "lstm", "tokenizer": {"size": 400}}, 2) == 400
 
 
