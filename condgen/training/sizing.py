@@ -1,10 +1,12 @@
 """Sizes a model that starts from scratch to its data and its budget: width, vocabulary, dropout and epochs together."""
 
 import math
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from condgen.config.choice import Module, width_option
@@ -35,6 +37,7 @@ class _DataSize:
     pairs: float
     source_characters: float
     target_characters: float
+    references: float  # for each distinct input
 
 
 def with_sizes(config: Config, splits: Mapping[str, Splits], device: torch.device) -> Config:
@@ -46,7 +49,7 @@ def with_sizes(config: Config, splits: Mapping[str, Splits], device: torch.devic
         return _with_width(config, None)
     data, train = _measure(splits), config.train
     if not _has_budget(train):
-        train = train.model_copy(update={"epochs": _default_epochs(config, data.pairs)})
+        train = train.model_copy(update={"epochs": _default_epochs(config, data)})
     width = next(width for width, need in _PAIRS_NEEDED.items() if _pairs_read(data, train, width, device) >= need)
     any_is_given = any(width_option(kind, module) in dict(module) for kind, _, module in config.modules())
     config = _with_width(config, None if any_is_given else width)
@@ -79,11 +82,14 @@ def with_stored_sizes(config: Config, stored: Config) -> Config:
     return config.model_copy(update={"train": train, **modules})
 
 
-def _default_epochs(config: Config, pairs: float) -> int:
-    """Records get more, since only a whole one counts as right. So does a small corpus, whose epochs cost little."""
+def _default_epochs(config: Config, data: _DataSize) -> int:
+    """Records get more, since only a whole one counts as right. So does a small corpus, whose epochs cost little.
+
+    Several references for an input mean fewer, since one epoch reads that input several times.
+    """
     has_records = any(map(_writes_records, config.decoders.values()))
-    epochs = max((1400 if has_records else 800) / math.sqrt(pairs), _FEWEST_PAIRS_READ / pairs, 2)
-    return min(round(epochs), MAX_DEFAULT_EPOCHS)
+    epochs = (1400 if has_records else 800) / math.sqrt(data.pairs * data.references)
+    return min(round(max(epochs, _FEWEST_PAIRS_READ / data.pairs, 2)), MAX_DEFAULT_EPOCHS)
 
 
 def _writes_records(decoder: Module) -> bool:
@@ -112,12 +118,15 @@ def _follows_rule(config: Config) -> bool:
 
 def _measure(splits: Mapping[str, Splits]) -> _DataSize:
     pairs = sources = targets = 0.0
-    for task in splits.values():
+    inputs = array("q")  # a hash for each pair
+    for name, task in splits.items():
         for part, row in task.train_with_parts():
+            inputs.extend([hash((name, str(row.source)))] * len(row.references))
             pairs += part.weight * len(row.references)
             sources += part.weight * len(row.references) * len(str(row.source))
             targets += part.weight * sum(map(len, row.references))
-    return _DataSize(max(pairs, 1), max(sources, 1), max(targets, 1))
+    references = len(inputs) / len(np.unique(inputs)) if inputs else 1
+    return _DataSize(max(pairs, 1), max(sources, 1), max(targets, 1), references)
 
 
 def _pairs_read(data: _DataSize, train: TrainOptions, width: int, device: torch.device) -> float:

@@ -49,6 +49,13 @@ def test_without_a_budget_the_epochs_follow_from_the_pairs():
     assert chosen(configured(pairs=MANY[:110]))[2]["epochs"] == 40
 
 
+def test_several_references_for_an_input_mean_fewer_epochs(monkeypatch):
+    monkeypatch.setattr("condgen.training.sizing._FEWEST_PAIRS_READ", 0)
+    apart = [(source, f"{target} {word}") for word in "abcd" for source, target in MANY[10:210]]
+    assert chosen(configured(pairs=MANY[:810]))[2]["epochs"] == 28
+    assert chosen(configured(pairs=MANY[:10] + apart))[2]["epochs"] == 14
+
+
 def test_minutes_and_steps_are_budgets_too(ample):
     assert [chosen(configured(minutes=minutes))[1] for minutes in (0.1, 600)] == [160, 256]
     assert [chosen(configured(steps=steps))[1] for steps in (10, 100_000)] == [160, 256]
