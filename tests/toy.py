@@ -35,7 +35,7 @@ def served(model):
     """A client of a server for the model, on a free local port."""
     from condgen.serving.app import make_app
 
-    server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_level="critical"))
+    server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_config=None, log_level="critical"))
     thread = threading.Thread(target=server.run)
     thread.start()
     while not server.started and thread.is_alive():

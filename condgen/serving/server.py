@@ -58,7 +58,8 @@ def serve(
             )
         print(f"Serving on http://{_in_url(host)}:{port}/ until Ctrl-C.", file=sys.stderr, flush=True)
         limits = {"limit_concurrency": _MAX_CONNECTIONS, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", **limits)).run([listener])
+        # uvicorn's own log configuration would close every log file of the calling program.
+        uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning", **limits)).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -157,15 +157,14 @@ def test_silence_gives_no_nan(samples, tunes, here):
 
 
 def test_digital_silence_changes_no_transcript(tunes, here):
-    model, second = condgen.load(tunes / "model"), np.zeros(8000)
-    examples, paths = model.examples("test")[:10], []
-    for index, example in enumerate(examples):
-        first, rest = np.split(soundfile.read(tunes / example.source)[0], [1100])
-        for name, parts in {"ends": [second, first, rest, second], "middle": [first, second, rest]}.items():
-            paths.append(f"{name}-{index}.wav")
-            soundfile.write(paths[-1], np.concatenate(parts), 8000)
-    texts = [output.text for output in model.generate(paths)]
-    assert texts[::2] == texts[1::2] == [output.text for output in model.generate(examples)]
+    model, second = condgen.load(tunes / "model"), np.zeros(16000)  # resampling would turn a cut into a click
+    for example in model.examples("test")[:10]:
+        first, rest = np.split(read_sound(tunes / example.source), [2200])
+        soundfile.write("ends.wav", np.r_[second, first, rest, second], 16000, "FLOAT")
+        soundfile.write("middle.wav", np.r_[first, second, rest], 16000, "FLOAT")
+        plain, *padded = model.generate([tunes / example.source, "ends.wav", "middle.wav"])
+        for output in padded:
+            assert (output.text, output.log_prob) == (plain.text, pytest.approx(plain.log_prob, abs=1e-3))
 
 
 def test_gaps_are_kept_where_the_training_clips_have_them(here):

@@ -67,7 +67,7 @@ def built(model, **options):
 
 @contextmanager
 def serving(model, **options):
-    server = uvicorn.Server(uvicorn.Config(built(model, **options), port=0, log_level="critical"))
+    server = uvicorn.Server(uvicorn.Config(built(model, **options), port=0, log_config=None, log_level="critical"))
     thread = threading.Thread(target=server.run)
     thread.start()
     while not server.started and thread.is_alive():

@@ -1,11 +1,13 @@
 import base64
 import json
+import logging
 import math
 import queue
 import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import uvicorn
@@ -46,6 +48,13 @@ def test_a_local_server_answers_only_to_its_local_names(command, trained, host):
     client = command(trained, "--host", host)
     names = {"[::1]:8000": 200, "[::1]": 200, "localhost:8000": 200, "127.0.0.1": 200, "other.test:8000": 400, "[": 400}
     assert {name: client.get("/model", headers={"Host": name}).status_code for name in names} == names
+
+
+def test_the_callers_log_files_stay_open(command, trained, here):
+    with closing(logging.FileHandler(here / "mine.log", "w")) as handler:
+        command(trained)
+        handler.emit(logging.makeLogRecord({"msg": "still here"}))
+    assert (here / "mine.log").read_text() == "still here\n"
 
 
 def example_of(client, task="main"):
