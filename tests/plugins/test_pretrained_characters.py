@@ -28,7 +28,8 @@ def source_ids(model, text):
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
-    condgen.train(config(half("t5", dropout=0, lora=8), pairs=PAIRS, **FAST), folder, progress=False)
+    greedy = {"search": {"beam": 1}}  # with tiny frozen embeddings no token gets probable, so a beam would ramble
+    condgen.train(config(half("t5", dropout=0, lora=8), pairs=PAIRS, **FAST) | greedy, folder, progress=False)
     return folder
 
 
