@@ -13,7 +13,7 @@ from tiny_models import SOURCES, config, half, prepared, tiny, untuned
 from toy import STORED
 
 PAIRS = [("eins Ł", "Ł\n}"), ("zwei ř", "ř  two")]
-FAST = {"steps": 60, "learning_rate": 0.01, "validate_every": 99}
+FAST = {"steps": 150, "learning_rate": 0.01, "validate_every": 999}
 
 
 @cache
