@@ -31,22 +31,30 @@ def write_lines(path, lines):
 
 
 @contextmanager
-def served(model):
-    """A client of a server for the model, on a free local port."""
-    from condgen.serving.app import make_app
-
-    server = uvicorn.Server(uvicorn.Config(make_app(model), port=0, log_config=None, log_level="critical"))
+def running(app, port=0):
+    """Serves the app from a thread, and gives its local port."""
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, log_level="critical"))
     thread = threading.Thread(target=server.run)
     thread.start()
     while not server.started and thread.is_alive():
         time.sleep(0.01)
     try:
-        port = server.servers[0].sockets[0].getsockname()[1]
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
-            yield client
+        yield server.servers[0].sockets[0].getsockname()[1]
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def served(model):
+    """A client of a server for the model, on a free local port."""
+    from condgen.serving.app import make_app
+
+    with (
+        running(make_app(model)) as port,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+    ):
+        yield client
 
 
 def tone(path, *, seconds=0.5, rate=16000, hertz=440):

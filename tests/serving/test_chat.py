@@ -4,7 +4,6 @@ import functools
 import json
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Literal
@@ -19,7 +18,7 @@ import condgen
 from condgen.inference.endpoint import Endpoint
 from condgen.serving import relay
 from mock_llm import HANG, Raw, chunk, completion, mock_llm
-from toy import STORED, two_tasks, write_lines
+from toy import STORED, running, two_tasks, write_lines
 
 EXPORTED = STORED.with_name("exported-2")
 JOB, SURE, UNSURE = "Count the words.", "eins zwei drei", "Wie spät ist es?"
@@ -67,19 +66,11 @@ def built(model, **options):
 
 @contextmanager
 def serving(model, **options):
-    server = uvicorn.Server(uvicorn.Config(built(model, **options), port=0, log_config=None, log_level="critical"))
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    while not server.started and thread.is_alive():
-        time.sleep(0.01)
-    address = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}/v1"
-    http = openai.DefaultHttpxClient(trust_env=False, verify=False)  # no certificates to load
-    try:
+    with running(built(model, **options)) as port:
+        address = f"http://127.0.0.1:{port}/v1"
+        http = openai.DefaultHttpxClient(trust_env=False, verify=False)  # no certificates to load
         with openai.OpenAI(base_url=address, api_key=OUR_KEY, max_retries=0, timeout=20, http_client=http) as client:
             yield client
-    finally:
-        server.should_exit = True
-        thread.join()
 
 
 def generate(client, *inputs):

@@ -1,14 +1,11 @@
 """The server's page, in a browser: on a phone by keyboard, unless a test says otherwise. The tests share one tab."""
 
 import json
-import threading
-import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import soundfile
-import uvicorn
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -17,24 +14,10 @@ from condgen.serving.access import KeyCheck
 from condgen.serving.app import make_app
 from condgen.serving.messages import describe
 from tiny_models import untuned
-from toy import ATTACK, PAIRS, STORED, on_phone_and_desk, tiny_config, tone, two_tasks
+from toy import ATTACK, PAIRS, STORED, on_phone_and_desk, running, tiny_config, tone, two_tasks
 
 RECORDS = STORED.parent / "format-3" / "record"
 HEIGHT = 640
-
-
-@contextmanager
-def running(app, port=0):
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, log_level="critical"))
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    while not server.started and thread.is_alive():
-        time.sleep(0.01)
-    try:
-        yield server.servers[0].sockets[0].getsockname()[1]
-    finally:
-        server.should_exit = True
-        thread.join()
 
 
 @pytest.fixture(scope="module")
