@@ -167,6 +167,14 @@ def test_digital_silence_changes_no_transcript(tunes, here):
             assert (output.text, output.log_prob) == (plain.text, pytest.approx(plain.log_prob, abs=1e-3))
 
 
+def test_digital_silence_at_the_ends_changes_no_transcript_at_another_rate(tunes, here):
+    model, second = condgen.load(tunes / "model"), np.zeros(8000)
+    for example in model.examples("test")[:10]:
+        soundfile.write("ends.wav", np.r_[second, soundfile.read(tunes / example.source)[0], second], 8000)
+        plain, padded = model.generate([tunes / example.source, "ends.wav"])
+        assert padded.text == plain.text
+
+
 def test_gaps_are_kept_where_the_training_clips_have_them(here):
     beep = read_sound(tone(here / "beep.wav", seconds=0.1))
     soundfile.write(morse := here / "morse.wav", np.r_[beep, np.zeros(3200), beep, np.zeros(3200)], 16000)
